@@ -1,0 +1,59 @@
+"""Fast, fault-tolerant collection of reinforcement-learning experience."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollstream import envs as envs
+    from rollstream import policies as policies
+    from rollstream.collectors.multi import (
+        AsyncCollector,
+        MultiAsyncCollector,
+        MultiaSyncDataCollector,
+        MultiSyncCollector,
+        MultiSyncDataCollector,
+        aSyncDataCollector,
+    )
+    from rollstream.collectors.sync import Collector, SyncDataCollector
+    from rollstream.collectors.trajectories import split_trajectories
+    from rollstream.common.seeding import seed_generator
+    from rollstream.policies.uniform import RandomPolicy
+    from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncCollector",
+    "Collector",
+    "MultiAsyncCollector",
+    "MultiSyncCollector",
+    "MultiSyncDataCollector",
+    "MultiaSyncDataCollector",
+    "RandomPolicy",
+    "SyncDataCollector",
+    "WorkerDied",
+    "WorkerError",
+    "WorkerTimeout",
+    "aSyncDataCollector",
+    "seed_generator",
+    "split_trajectories",
+]
+
+# Names load on first use: the command line and the template process start before torch does.
+_HOMES = ("workers.errors", "common.seeding", "policies", "collectors")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("collectors", "envs", "policies", "testing"):
+        return importlib.import_module(f"rollstream.{name}")
+    for home in _HOMES if name in __all__ else ():
+        module = importlib.import_module(f"rollstream.{home}")
+        if hasattr(module, name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "collectors", "envs", "policies", "testing"]

@@ -1,0 +1,12 @@
+"""Hosts any object in a supervised process. Internal; knows nothing of RL.
+
+    user's process              template                    worker
+    --------------              --------                    ------
+    launcher --fork request---> fork ---------------------> serve
+    Pool     <--pid, exit code- reaps; kills what is left
+    Pool     --request, channel---------------------------> hosted.method(*args)
+    Pool     <--------------------------------reply or error
+    Pool     <--------------- pulse, shared arrays -------> hosted
+
+The template imports this package before it imports torch, so this file stays empty.
+"""

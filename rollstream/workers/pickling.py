@@ -1,0 +1,67 @@
+"""Copies user objects into workers, and names the culprit when that cannot be done."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+
+_SEARCH_DEPTH = 8
+
+
+class Parcel:
+    """An object packed by value, so lambdas and classes from `__main__` travel too.
+
+    Args:
+        value: What to pack. Later changes to it do not reach the parcel.
+        name: What the user calls it, for errors.
+        remedy: What to do if it cannot be packed.
+    """
+
+    def __init__(self, value: object, name: str, remedy: str) -> None:
+        try:
+            self._bytes: bytes = cloudpickle.dumps(value)
+        except Exception as error:
+            path, culprit = _find_culprit(value, name, _SEARCH_DEPTH, set())
+            raise TypeError(
+                f"{name} cannot be sent to another process, because {path} "
+                f"(a {type(culprit).__name__}) cannot be pickled: {error}. {remedy}"
+            ) from error
+
+    def open(self) -> Any:
+        """A new copy of the object."""
+        return pickle.loads(self._bytes)
+
+
+def _find_culprit(value: object, path: str, depth: int, seen: set[int]) -> tuple[str, object]:
+    seen.add(id(value))
+    for step, member in _members(value) if depth else ():
+        if id(member) in seen:
+            continue
+        try:
+            cloudpickle.dumps(member)
+        except Exception:
+            return _find_culprit(member, path + step, depth - 1, seen)
+    return path, value
+
+
+def _members(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", member) for key, member in value.items())
+    elif isinstance(value, (list, tuple)):
+        yield from ((f"[{index}]", member) for index, member in enumerate(value))
+    elif isinstance(value, functools.partial):
+        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
+    elif inspect.ismethod(value):
+        yield ".__self__", value.__self__
+    elif inspect.isfunction(value):
+        used = inspect.getclosurevars(value)
+        for name, member in {**used.globals, **used.nonlocals}.items():
+            yield f" -> {name}", member
+    else:
+        for name, member in getattr(value, "__dict__", {}).items():
+            yield f".{name}", member

@@ -1,0 +1,214 @@
+"""Supervises workers. Every wait, from start-up to shutdown, is one `poll` on all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from time import monotonic
+from typing import Any
+
+from rollstream.workers.channel import Channel
+from rollstream.workers.errors import WorkerError
+from rollstream.workers.worker import Limit, Request, Worker
+
+#: Seconds that a worker gets to stop and close before it is killed.
+GRACE = 5.0
+#: The same when the user's process is on its way out, and everything must be gone in `GRACE`.
+SHORT_GRACE = 2.0
+_DUMP_SECONDS = 0.5
+_KILL_SECONDS = 2.0
+_LONGEST_POLL = 3600.0
+
+
+class Interrupted(RuntimeError):
+    """A wait was ended by `Pool.interrupt` or `Pool.close`."""
+
+
+class Pool:
+    """Hosts objects in worker processes. Only `interrupt` may be called from a second thread.
+
+    Args:
+        step_timeout: Seconds that a method of a hosted object may go without a `Pulse.beat`.
+        startup_timeout: The same while the object is built.
+        preload: Modules for the template to import, if this pool is the one that starts it.
+    """
+
+    def __init__(
+        self, step_timeout: float | None, startup_timeout: float | None, preload: Sequence[str]
+    ) -> None:
+        self.workers: list[Worker] = []
+        self.closed = False
+        self._step_limit = Limit(step_timeout, "step_timeout")
+        self._startup_limit = Limit(startup_timeout, "startup_timeout")
+        self._preload = preload
+        self._owner = os.getpid()
+        self._interrupted = False
+        self._bell, self._bell_end = Channel.pair()
+
+    def start(self, index: int, build: Callable[..., Any], *args: object) -> Request:
+        """Starts the next worker, or replaces a failed one, to host `build(pulse, *args)`.
+
+        `build` must be importable, and its result needs a `close` method.
+        """
+        if index < len(self.workers):
+            self._retire([self.workers[index]], GRACE)
+        worker = Worker(index, self._preload)
+        for replaced in self.workers[index : index + 1]:
+            replaced.release()
+        self.workers[index : index + 1] = [worker]
+        return worker.submit(build, args, self._startup_limit)
+
+    def submit(self, index: int, method: str, *args: object, startup: bool = False) -> Request:
+        """Calls a method of a hosted object without waiting. Keep few requests outstanding."""
+        limit = self._startup_limit if startup else self._step_limit
+        return self.workers[index].submit(method, args, limit)
+
+    def starting(self) -> bool:
+        """Whether any worker is still in a start-up request."""
+        return any(w.pending and w.pending[0].limit is self._startup_limit for w in self.workers)
+
+    def gather(self, requests: Sequence[Request]) -> list[Any]:
+        """Waits for the results of some requests."""
+        self.wait(lambda: all(request.done for request in requests))
+        return [request.result for request in requests]
+
+    def wait(self, until: Callable[[], bool], deadline: float = math.inf) -> bool:
+        """Waits for a condition, and returns False if the `time.monotonic` deadline comes first.
+
+        Raises:
+            WorkerError: Any worker has failed, even if the condition holds. It is raised by every
+                wait until that worker is replaced.
+        """
+        while True:
+            self._raise_fault()
+            nearest = min(deadline, *(self._next_look(worker) for worker in self.workers))
+            self._poll(self.workers, 0 if until() else nearest - monotonic())
+            if self._interrupted or self.closed:
+                raise Interrupted("The workers were shut down during this call.")
+            if monotonic() >= nearest:
+                self._find_stuck()
+            self._raise_fault()
+            if until():
+                return True
+            if monotonic() >= deadline:
+                return False
+
+    @staticmethod
+    def _next_look(worker: Worker) -> float:
+        if worker.pending and not worker.pulse.last_beat:
+            # The first beat brings the deadline forward, and wakes nobody.
+            return monotonic() + (worker.pending[0].limit.seconds or math.inf)
+        return worker.deadline
+
+    def _find_stuck(self) -> None:
+        now = monotonic()
+        while self._poll(self.workers, 0):  # a worker whose reply is unread is not stuck
+            pass
+        for worker in self.workers:
+            if worker.deadline <= now and not worker.failed:
+                self.time_out(worker.index)
+
+    def time_out(self, index: int, message: str | None = None) -> None:
+        """Kills a worker as stuck. The next wait raises its `WorkerTimeout`."""
+        worker = self.workers[index]
+        worker.time_out(message)
+        self._await_exit([worker], _DUMP_SECONDS)
+        worker.kill()
+
+    def _raise_fault(self) -> None:
+        for worker in self.workers:
+            if worker.failed:
+                raise worker.error()
+
+    def _poll(self, workers: Iterable[Worker], timeout: float) -> bool:
+        """Reads one message from each worker that has one. Returns whether any had."""
+        poll = select.poll()
+        if not self._interrupted:
+            poll.register(self._bell.fileno(), select.POLLIN)
+        live = [worker for worker in workers if not worker.exited]
+        for worker in live:
+            poll.register(worker.lifeline.fileno(), select.POLLIN)
+            if worker.listening:
+                poll.register(worker.channel.fileno(), select.POLLIN)
+        ready = dict(poll.poll(min(max(timeout, 0), _LONGEST_POLL) * 1000))
+        heard = False
+        for worker in live:
+            # The channel first: a worker's last message explains its exit.
+            if worker.channel.fileno() in ready:
+                worker.read_channel()
+                heard = True
+            elif worker.lifeline.fileno() in ready:
+                worker.read_lifeline()
+                heard = True
+        return heard
+
+    def _await_exit(self, workers: Sequence[Worker], seconds: float) -> None:
+        deadline = monotonic() + seconds
+        while not all(w.exited for w in workers) and (left := deadline - monotonic()) > 0:
+            self._poll(workers, left)
+
+    def _retire(self, workers: Sequence[Worker], grace: float) -> None:
+        try:
+            for worker in workers:
+                worker.stop()
+            self._await_exit(workers, grace)
+            for worker in workers:
+                if not worker.exited:
+                    task = "close" if worker.pulse.closing else "stop"
+                    worker.time_out(
+                        f"Worker {worker.index} did not {task} within {grace:g} seconds, "
+                        "and was killed."
+                    )
+            self._await_exit(workers, _DUMP_SECONDS / 2)
+        finally:  # a second Ctrl-C skips the courtesy, not the kill
+            for worker in workers:
+                worker.kill()
+        self._await_exit(workers, _KILL_SECONDS)
+
+    def interrupt(self) -> None:
+        """Makes the current wait, and all later ones, raise `Interrupted`."""
+        if os.getpid() == self._owner:
+            self._interrupted = True
+            with contextlib.suppress(OSError):
+                os.write(self._bell_end.fileno(), b"!")
+
+    def close(self, grace: float = GRACE, *, strict: bool = False) -> None:
+        """Ends every worker. A fault that no wait has raised becomes a warning.
+
+        Args:
+            grace: Seconds after which a worker is killed.
+            strict: Raise, and not only warn, if a hosted object failed to close.
+        """
+        if self.closed or os.getpid() != self._owner:
+            return
+        self.closed = self._interrupted = True
+        unreported = [worker for worker in self.workers if not worker.failed]
+        try:
+            launched = [worker for worker in self.workers if worker.pulse.last_beat]
+            for worker in self.workers:
+                if worker not in launched:  # it has built nothing that needs closing
+                    worker.kill()
+            self._retire(launched, grace)
+            self._await_exit([w for w in self.workers if w.pid is not None], _KILL_SECONDS)
+            faults = [
+                (w.error(), w.failed_closing) for w in unreported if w in launched and w.failed
+            ]
+        finally:
+            for worker in self.workers:
+                worker.release()
+            self._bell.close()
+            self._bell_end.close()
+        _report(faults, strict)
+
+
+def _report(faults: list[tuple[WorkerError, bool]], strict: bool) -> None:
+    fatal = next((error for error, closing in faults if closing and strict), None)
+    for error, _ in faults:
+        if error is not fatal:
+            warnings.warn(f"At shutdown: {error}", RuntimeWarning, stacklevel=2)
+    if fatal is not None:
+        raise fatal

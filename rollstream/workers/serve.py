@@ -1,0 +1,120 @@
+"""The whole life of a worker process: build an object, call its methods on request, close it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import multiprocessing
+import os
+import sys
+import traceback
+from typing import Any, NamedTuple, NoReturn
+
+from rollstream.workers.channel import Channel, Descriptor
+from rollstream.workers.pulse import Pulse, Stopped
+
+# Workers are the parallelism: a thread pool in each would only fight for the same cores.
+ONE_THREAD = dict.fromkeys(
+    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
+)
+
+RESULT, ERROR, CLOSE_ERROR = range(3)
+
+
+class Surroundings(NamedTuple):
+    """What a worker takes from its caller now, since the template's copy may be out of date."""
+
+    environ: dict[str, str]
+    directory: str | None
+    path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def current(cls) -> Surroundings:
+        try:
+            directory = os.getcwd()
+        except FileNotFoundError:
+            directory = None
+        return cls({**os.environ, **ONE_THREAD}, directory, list(sys.path), list(sys.argv))
+
+    def adopt(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environ)
+        if self.directory is not None:
+            os.chdir(self.directory)
+        sys.path[:] = self.path
+        sys.argv[:] = self.argv
+        sys.path_importer_cache.clear()
+
+
+def run_worker(channel_fd: int, pulse_fd: int) -> NoReturn:
+    """Serves until the supervisor hangs up or something fails, then ends the process."""
+    code = 1
+    try:
+        os.set_inheritable(pulse_fd, False)
+        channel, pulse = Channel(Descriptor(channel_fd)), Pulse(Descriptor(pulse_fd))
+        pulse.record_crashes()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
+        _serve(channel, pulse)
+        code = 0
+        for child in multiprocessing.active_children():
+            child.kill()  # multiprocessing's exit handler would wait for it
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # unloading torch takes far longer than everything above
+
+
+def _serve(channel: Channel, pulse: Pulse) -> None:
+    hosted: Any = None
+    try:
+        _next_request(channel, pulse).adopt()
+        build, args = _next_request(channel, pulse)
+        hosted = build(pulse, *args)
+        del build, args
+        _reply(channel, RESULT, None)
+        while True:
+            method, args = _next_request(channel, pulse)
+            _reply(channel, RESULT, getattr(hosted, method)(*args))
+    except Stopped:
+        pass
+    except BaseException as error:
+        with contextlib.suppress(Stopped):
+            _reply(channel, ERROR, describe(error))
+    pulse.mark_closing()
+    try:
+        if hosted is not None:
+            hosted.close()
+    except BaseException as error:
+        with contextlib.suppress(Stopped):
+            _reply(channel, CLOSE_ERROR, describe(error))
+
+
+def _next_request(channel: Channel, pulse: Pulse) -> Any:
+    try:
+        request = channel.receive()
+    except EOFError:
+        raise Stopped from None
+    pulse.beat()
+    return request
+
+
+def _reply(channel: Channel, kind: int, value: object) -> None:
+    try:
+        channel.send((kind, value))
+    except ConnectionError:
+        raise Stopped from None
+
+
+def describe(error: BaseException) -> str:
+    """An exception as text, which arrives even when the exception could not be unpickled."""
+    try:
+        summary = f"{type(error).__name__}: {error}"
+    except Exception:
+        summary = type(error).__name__
+    return f"{summary}\n\nIn the worker:\n{''.join(traceback.format_exception(error)).rstrip()}"

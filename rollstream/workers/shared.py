@@ -1,0 +1,105 @@
+"""Shared memory without a name: it needs no /dev/shm, and vanishes with its last user."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from rollstream.workers.channel import Descriptor, anonymous_file
+
+
+class Region(NamedTuple):
+    """Where an array lies in an `Arena`. Small enough to send in place of the array."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Arena:
+    """A growing file of arrays. One process allocates; any that it is sent to can view.
+
+    Views hold no descriptor and stay valid after `close()`.
+    """
+
+    def __init__(self) -> None:
+        self._file = anonymous_file()
+        self._size = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> Region:
+        """Adds a zeroed array."""
+        region = Region(self._size, tuple(shape), np.dtype(dtype))
+        size = region.offset + _mapped_size(region)
+        if not hasattr(os, "memfd_create"):
+            _require_disk_space(size - self._size)
+        os.ftruncate(self._file.fileno(), size)
+        self._size = size
+        return region
+
+    def view(self, region: Region) -> NDArray[Any]:
+        """Maps a region. Keep the result: each call maps it again."""
+        memory = np.asarray(_Mapping(self._file.fileno(), region.offset, _mapped_size(region)))
+        nbytes = math.prod(region.shape) * region.dtype.itemsize
+        return memory[:nbytes].view(region.dtype).reshape(region.shape)
+
+    @property
+    def file(self) -> Descriptor:
+        return self._file
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _mapped_size(region: Region) -> int:
+    nbytes = max(1, math.prod(region.shape) * region.dtype.itemsize)
+    return -(-nbytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
+
+
+def _require_disk_space(nbytes: int) -> None:
+    """A sparse file that outgrows its disk ends the process with a bus error."""
+    folder = tempfile.gettempdir()
+    disk = os.statvfs(folder)
+    if nbytes > disk.f_bavail * disk.f_frsize:
+        raise MemoryError(
+            f"Shared memory needs {nbytes:,} more bytes than {folder} has free. "
+            "Point TMPDIR at a larger disk, or use smaller batches."
+        )
+
+
+class _Mapping:
+    """Bytes mapped from a file. Python's own mmap would keep a descriptor for each mapping."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        libc = _libc()
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address = libc.mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
+        if address == ctypes.c_void_p(-1).value:
+            reason = os.strerror(ctypes.get_errno())
+            raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {reason}.")
+        # Not at exit: a worker's views are still in use while exit handlers run.
+        weakref.finalize(self, libc.munmap, address, size).atexit = False
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.restype = pointer
+    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
+    libc.munmap.argtypes = [pointer, size]
+    return libc

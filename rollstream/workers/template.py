@@ -1,0 +1,217 @@
+"""The template process: imports the heavy modules once, forks workers, and cleans up after them.
+
+It has one thread, never touches CUDA and runs no user code, so it is safe to fork, and it is
+still there to kill the workers when the user's process is killed while they are stuck.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import os
+import select
+import signal
+import sys
+from dataclasses import dataclass
+from time import monotonic
+from typing import NoReturn
+
+from rollstream.workers.channel import Channel, Descriptor
+from rollstream.workers.pulse import Pulse
+from rollstream.workers.serve import run_worker
+
+_ORPHAN_GRACE = 2.0  # seconds for workers to close their envs once the user's process is gone
+_STRAY_GRACE = 0.25  # seconds from SIGTERM to SIGKILL for what a worker left running
+_STRAY_LIMIT = 1.0  # seconds after which a stray that SIGKILL does not end is given up on
+_TICK = 0.05
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+@dataclass
+class _Child:
+    lifeline: Channel  # tells the user's process the pid and exit code; EOF on it means "kill"
+    pulse: Pulse
+    killed: bool = False
+    exit_code: int | None = None
+    exit_time: float = 0.0
+
+
+def python_command(module: str, function: str, *args: object) -> list[str]:
+    """The command that calls a function in a new interpreter with our `sys.path`."""
+    path = [os.fspath(entry) for entry in sys.path]
+    code = f"import sys; sys.path[:] = {path!r}; import {module} as m; m.{function}(*{args!r})"
+    return [sys.executable, "-c", code]
+
+
+def run_template(control_fd: int, parent: int, preload: list[str]) -> NoReturn:
+    """Serves fork requests until the parent has gone, then ends every worker and itself."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _preload(preload, parent)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or a pipe that reads it would never end
+    _Template(Channel(Descriptor(control_fd)), parent).run()
+    os._exit(0)
+
+
+def _preload(modules: list[str], parent: int) -> None:
+    def leave_if_orphaned(*_: object) -> None:
+        if os.getppid() != parent:
+            os._exit(0)
+
+    signal.signal(signal.SIGALRM, leave_if_orphaned)
+    signal.setitimer(signal.ITIMER_REAL, 0.25, 0.25)
+    gc.disable()
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # so that a worker's collections neither scan nor copy these pages
+    gc.enable()
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+class _Template:
+    def __init__(self, control: Channel, parent: int) -> None:
+        self._control = control
+        self._parent = parent
+        self._children: dict[int, _Child] = {}
+        self._kill_time: float | None = None
+        # EOF on the control channel is not enough: the parent's forked children keep it open.
+        self._parent_fd: int | None = None
+        with contextlib.suppress(AttributeError, OSError):
+            self._parent_fd = os.pidfd_open(parent)
+        self._signals, self._signal_writer = os.pipe()
+        os.set_blocking(self._signal_writer, False)
+        signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+    def run(self) -> None:
+        while self._kill_time is None or self._children:
+            ready = self._wait()
+            terminated = self._signals in ready and signal.SIGTERM in os.read(self._signals, 4096)
+            if terminated or os.getppid() != self._parent:
+                self._wind_down()
+            overdue = self._kill_time is not None and monotonic() > self._kill_time
+            for pid, child in self._children.items():
+                if overdue or (self._kill_time is None and child.lifeline.fileno() in ready):
+                    child.killed = True
+                    _kill(-pid, signal.SIGKILL)
+                    if child.exit_code is None:
+                        _kill(pid, signal.SIGKILL)  # it may not lead its group yet
+            if self._kill_time is None and self._control.fileno() in ready:
+                self._fork()
+            self._reap()
+            self._report()
+
+    def _wait(self) -> set[int]:
+        fds = [self._signals]
+        timeout = None
+        if self._kill_time is None:
+            fds.append(self._control.fileno())
+            fds += [c.lifeline.fileno() for c in self._children.values() if not c.killed]
+            if self._parent_fd is None:
+                timeout = 1.0
+            else:
+                fds.append(self._parent_fd)
+        if self._kill_time or any(c.exit_code is not None for c in self._children.values()):
+            timeout = _TICK
+        poll = select.poll()
+        for fd in fds:
+            poll.register(fd, select.POLLIN)
+        return {fd for fd, _ in poll.poll(None if timeout is None else timeout * 1000)}
+
+    def _wind_down(self) -> None:
+        if self._kill_time is None:
+            self._kill_time = monotonic() + _ORPHAN_GRACE
+            for child in self._children.values():
+                child.pulse.stop()
+
+    def _fork(self) -> None:
+        try:
+            channel, lifeline, pulse, stdout, stderr, spawn = self._control.receive()
+        except EOFError:
+            self._wind_down()
+            return
+        child = _Child(Channel(lifeline), pulse)
+        pid = os.fork()
+        if pid == 0:
+            try:
+                self._children[0] = child
+                self._become_worker(channel.detach(), os.dup(pulse.fileno()), stdout, stderr, spawn)
+            finally:
+                os._exit(1)
+        self._children[pid] = child
+        with contextlib.suppress(OSError):
+            child.lifeline.send(pid)
+
+    def _become_worker(
+        self, channel_fd: int, pulse_fd: int, stdout: Descriptor, stderr: Descriptor, spawn: bool
+    ) -> NoReturn:
+        os.setsid()  # out of reach of the terminal's Ctrl-C, and one group with its children
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # its daemons become strays only once it has gone
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for target, stream in enumerate((stdout, stderr), start=1):
+            os.dup2(stream.fileno(), target)
+            stream.close()
+        self._control.close()
+        for child in self._children.values():
+            child.lifeline.close()
+            child.pulse.close()
+        for fd in (self._signals, self._signal_writer, self._parent_fd):
+            if fd is not None:
+                os.close(fd)
+        if not spawn:
+            run_worker(channel_fd, pulse_fd)
+        os.set_inheritable(channel_fd, True)
+        os.set_inheritable(pulse_fd, True)
+        command = python_command(run_worker.__module__, "run_worker", channel_fd, pulse_fd)
+        os.execv(command[0], command)
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if child := self._children.get(ended[0]):
+                    child.exit_code = os.waitstatus_to_exitcode(ended[1])
+                    child.exit_time = monotonic()
+
+    def _report(self) -> None:
+        """Reports each worker's end, once the processes that it left behind are gone too."""
+        ended = {pid: c for pid, c in self._children.items() if c.exit_code is not None}
+        strays = _child_pids() - self._children.keys() if ended else set()
+        for pid, child in ended.items():
+            age = monotonic() - child.exit_time
+            for stray in strays:
+                _kill(stray, signal.SIGTERM if age < _STRAY_GRACE else signal.SIGKILL)
+            if strays and age < _STRAY_LIMIT:
+                continue
+            _kill(-pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                child.lifeline.send(child.exit_code)
+            child.lifeline.close()
+            child.pulse.close()
+            del self._children[pid]
+
+
+def _child_pids() -> set[int]:
+    """Our children, orphans of dead workers included. Empty where the system does not tell."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+            return {int(pid) for pid in file.read().split()}
+    except OSError:
+        return set()
+
+
+def _kill(pid: int, signum: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signum)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

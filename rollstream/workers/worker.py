@@ -1,0 +1,173 @@
+"""The supervisor's record of one worker process. Nothing here blocks; `Pool` does the waiting."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple
+
+from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
+from rollstream.workers.launcher import launch
+from rollstream.workers.pulse import DUMP_SIGNAL, Pulse
+from rollstream.workers.serve import ERROR, RESULT, Surroundings
+
+_LAUNCH_SECONDS = 600.0  # for the imports before a worker's first beat, which are not user code
+
+
+class Limit(NamedTuple):
+    """How long one call of user code may take, and the option that sets it."""
+
+    seconds: float | None
+    option: str
+
+
+@dataclass(eq=False)
+class Request:
+    """A call that was sent to a worker."""
+
+    limit: Limit
+    sent_at: float = field(default_factory=monotonic)
+    done: bool = False
+    result: Any = None
+
+
+class Worker:
+    """A process that hosts one object and answers requests in order."""
+
+    def __init__(self, index: int, preload: Sequence[str]) -> None:
+        self.index = index
+        self.pid: int | None = None
+        self.pending: deque[Request] = deque()
+        self.exited = False
+        self.stopping = False
+        self.pulse = Pulse.shared()
+        self.channel, self.lifeline = launch(self.pulse, preload)
+        self.listening = True
+        #: Whether the fault, if there is one, came from closing the hosted object.
+        self.failed_closing = False
+        self._fault: tuple[type[WorkerError], str] | None = None
+        self._send(Surroundings.current())
+
+    def submit(self, target: str | Callable[..., Any], args: object, limit: Limit) -> Request:
+        request = Request(limit)
+        self._send((target, args))
+        self.pending.append(request)
+        return request
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # the lifeline will say how it died
+            self.channel.send(message)
+
+    def read_channel(self) -> None:
+        try:
+            kind, value = self.channel.receive()
+        except EOFError:
+            self.listening = False
+            return
+        if kind == RESULT:
+            request = self.pending.popleft()
+            request.result, request.done = value, True
+        elif kind == ERROR:
+            self._fail(WorkerError, f"Worker {self.index} raised {value}")
+        else:
+            text = f"Worker {self.index}, while closing, raised {value}"
+            self._fail(WorkerError, text, closing=True)
+
+    def read_lifeline(self) -> None:
+        try:
+            number = self.lifeline.receive()
+        except EOFError:
+            self.kill()
+            self.exited = True
+            self._fail(
+                WorkerDied,
+                f"Worker {self.index} was lost, because the template process that starts workers "
+                "was killed or failed (see standard error). The next start makes a new one.",
+            )
+            return
+        if self.pid is None:
+            self.pid = number
+            return
+        self.exited = True
+        closing = self.pulse.closing
+        if not (self.stopping and closing and number == 0):
+            when = " while closing" if closing else ""
+            text = f"Worker {self.index} (pid {self.pid}) died{when}: {_exit_reason(number)}."
+            self._fail(WorkerDied, text, closing=closing)
+
+    @property
+    def deadline(self) -> float:
+        """When the call that the worker is in becomes overdue."""
+        if not self.pending or (seconds := self.pending[0].limit.seconds) is None:
+            return math.inf
+        last_beat = self.pulse.last_beat
+        if not last_beat:
+            seconds = max(seconds, _LAUNCH_SECONDS)
+        return max(last_beat, self.pending[0].sent_at) + seconds
+
+    def time_out(self, message: str | None = None) -> None:
+        """Declares the worker stuck, and has it die with a record of its stack."""
+        if message is None:
+            seconds, option = self.pending[0].limit
+            message = (
+                f"Worker {self.index} spent more than {seconds:g} seconds in one call. If it is "
+                f"slow and not stuck, raise {option}, or set it to None."
+            )
+        self._fail(WorkerTimeout, message, closing=self.pulse.closing)
+        self._signal(DUMP_SIGNAL)
+        self._signal(signal.SIGCONT)
+
+    def stop(self) -> None:
+        """Asks the worker to leave what it is doing, close its object and exit."""
+        self.stopping = True
+        self.pulse.stop()
+        self.channel.hang_up()
+
+    def kill(self) -> None:
+        self.lifeline.hang_up()
+        self._signal(signal.SIGKILL, group=True)
+
+    def _signal(self, signum: int, group: bool = False) -> None:
+        if self.pid is not None and not self.exited:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(-self.pid if group else self.pid, signum)
+
+    def _fail(self, kind: type[WorkerError], text: str, closing: bool = False) -> None:
+        if self._fault is None:  # what follows the first fault is only its consequence
+            self._fault = kind, text
+            self.failed_closing = closing
+
+    @property
+    def failed(self) -> bool:
+        return self._fault is not None
+
+    def error(self) -> WorkerError:
+        """The fault as a new exception, so that no traceback stays attached to this record."""
+        assert self._fault is not None
+        kind, text = self._fault
+        if kind is not WorkerError and (stack := self.pulse.last_words()):
+            text += f"\n\nIn the worker:\n{stack}"
+        return kind(text, self.index)
+
+    def release(self) -> None:
+        self.pending.clear()
+        self.channel.close()
+        self.lifeline.close()
+        self.pulse.close()
+
+
+def _exit_reason(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    hint = " (often the system running out of memory)" if name == "SIGKILL" else ""
+    return f"killed by {name}{hint}"
