@@ -1,0 +1,28 @@
+"""The collectors. Each is only a choice of where rollouts run and of when they are asked."""
+
+from rollstream.collectors.ledger import Episode
+from rollstream.collectors.multi import (
+    AsyncCollector,
+    MultiAsyncCollector,
+    MultiaSyncDataCollector,
+    MultiSyncCollector,
+    MultiSyncDataCollector,
+    aSyncDataCollector,
+)
+from rollstream.collectors.progress import Stats
+from rollstream.collectors.sync import Collector, SyncDataCollector
+from rollstream.collectors.trajectories import split_trajectories
+
+__all__ = [
+    "AsyncCollector",
+    "Collector",
+    "Episode",
+    "MultiAsyncCollector",
+    "MultiSyncCollector",
+    "MultiSyncDataCollector",
+    "MultiaSyncDataCollector",
+    "Stats",
+    "SyncDataCollector",
+    "aSyncDataCollector",
+    "split_trajectories",
+]

@@ -1,0 +1,155 @@
+"""The step loop for envs that speak numpy. Every line in `_step` is paid for at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollstream.collectors.block import Block
+from rollstream.collectors.infos import InfoLog
+from rollstream.collectors.loop import Steps
+from rollstream.collectors.options import Settings
+from rollstream.collectors.outputs import OutputWriter
+from rollstream.common.arrays import OBJECT, Array, to_tensor
+from rollstream.common.keys import FLAGS
+from rollstream.envs.base import ArrayEnv
+from rollstream.policies.agent import Agent
+from rollstream.policies.uniform import UniformActions
+
+
+class ArrayLoop:
+    """A `StepLoop` over an `ArrayEnv`. With no agent, it acts at random."""
+
+    def __init__(
+        self, env: ArrayEnv, agent: Agent | None, block: Block, settings: Settings
+    ) -> None:
+        self._env, self.agent, self._block, self._settings = env, agent, block, settings
+        self._beat = env.settings.pulse.beat
+        self._infos = InfoLog()
+        self._shown = [
+            (key, now, block.column(key, now.shape[1:], now.dtype), _converter(now))
+            for key, now in env.observed.items()
+        ]
+        self._actions = [
+            (leaf.key, block.column(leaf.key, leaf.shape, leaf.dtype))
+            for leaf in env.action_leaves[0]
+        ]
+        for name in FLAGS:
+            block.array((name,), (1,), bool)  # never set: a row that is stored has a live episode
+        self._done, self._terminated, self._truncated = (
+            block.array(("next", name), (1,), bool)[..., 0] for name in FLAGS
+        )
+        self._results: list[tuple[Array, Array]] = []
+        self._outputs = OutputWriter(block, env.action_leaves[0], env.observed, env.outcome)
+        self._uniform: UniformActions
+        self._seeds: Sequence[int] | None = None
+        self._to_reset: list[int] = []
+        self._clock = 0
+        self._cut_times = np.zeros(env.num_envs, np.int64)
+        self._next_cut = -1
+        self._env_seconds = self._policy_seconds = 0.0
+
+    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+        self._to_reset = list(range(self._env.num_envs))
+        if seeds is not None:
+            self._seeds = seeds
+        if entropy is not None:
+            self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
+
+    def run(self, random: bool) -> Steps:
+        pulse = self._env.settings.pulse
+        self._terminated[:] = self._truncated[:] = False
+        self._env_seconds = self._policy_seconds = 0.0
+        random = random or self.agent is None
+        for step in range(self._block.steps):
+            if self._to_reset:
+                self._reset()
+            self._step(step, random)
+            if pulse.hurry:
+                break
+        return self._finish(step)
+
+    def _reset(self) -> None:
+        started = monotonic()
+        positions, self._to_reset = self._to_reset, []
+        seeds, self._seeds = self._seeds, None
+        self._env.reset_envs(positions, seeds)
+        self._env_seconds += monotonic() - started
+        if self.agent is not None and self.agent.stateful:
+            mask = np.zeros(self._env.num_envs, bool)
+            mask[positions] = True
+            self.agent.begin_episodes(torch.from_numpy(mask))
+        if limit := self._settings["max_frames_per_traj"]:
+            self._cut_times[positions] = self._clock + limit
+            self._next_cut = int(self._cut_times.min())
+
+    def _step(self, step: int, random: bool) -> None:
+        env = self._env
+        inputs = {}
+        for key, now, column, convert in self._shown:
+            column[step] = now
+            if self.agent is not None:
+                inputs[key] = convert(now.copy())  # the policy may edit it, or keep it
+        if self.agent is not None:
+            started = self._beat()
+            outputs = self.agent.act(inputs)
+            self._policy_seconds += monotonic() - started
+            self._outputs.write(step, outputs)
+        if random:
+            drawn = self._uniform()
+            for key, column in self._actions:
+                column[step] = drawn[key]
+
+        actions = {key: column[step] for key, column in self._actions}
+        started = monotonic()
+        endings = env.step_envs(actions)
+        self._env_seconds += monotonic() - started
+
+        for now, column in self._results or self._bind_results():
+            column[step] = now
+        for position, terminated, truncated in endings:
+            self._terminated[position, step] = terminated
+            self._truncated[position, step] = truncated
+            self._to_reset.append(position)
+        if env.infos:
+            self._infos.add(step, env.infos)
+        self._clock += 1
+        if self._clock == self._next_cut:
+            self._cut(np.flatnonzero(self._cut_times == self._clock).tolist(), step)
+
+    def _bind_results(self) -> list[tuple[Array, Array]]:
+        """Only after the first step is the reward's shape known."""
+        for key, now in {**self._env.observed, **self._env.outcome}.items():
+            self._results.append(
+                (now, self._block.column(("next", *key), now.shape[1:], now.dtype))
+            )
+        return self._results
+
+    def _cut(self, positions: list[int], step: int) -> None:
+        self._flag_truncated(positions, step)
+        self._to_reset = sorted({*self._to_reset, *positions})
+
+    def _flag_truncated(self, positions: list[int], step: int) -> None:
+        self._truncated[positions, step] = True
+
+    def _finish(self, last: int) -> Steps:
+        everyone = list(range(self._env.num_envs))
+        if self._settings["reset_at_each_iter"]:
+            self._cut(everyone, last)
+        ended = (self._terminated | self._truncated)[:, : last + 1]
+        if self._settings["set_truncated"]:
+            self._flag_truncated(everyone, last)
+        np.logical_or(self._terminated, self._truncated, out=self._done)
+        rewards = np.zeros(ended.shape)
+        for key in self._env.outcome:
+            stored = self._block.arrays[("next", *key)][:, : last + 1]
+            rewards += stored.sum(axis=tuple(range(2, stored.ndim)), dtype=np.float64)
+        return Steps(ended, rewards, self._infos.drain(), self._env_seconds, self._policy_seconds)
+
+
+def _converter(array: Array) -> Any:
+    return to_tensor if array.dtype == OBJECT else torch.from_numpy

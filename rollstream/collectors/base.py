@@ -1,0 +1,304 @@
+"""What all collectors share: iteration, control of live envs, statistics and state."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from time import monotonic
+from types import TracebackType
+from typing import Any, ClassVar, cast
+
+import numpy as np
+from tensordict import TensorDictBase
+from typing_extensions import Self
+
+from rollstream.collectors.batches import BatchMaker, Rows
+from rollstream.collectors.episode_queue import EpisodeQueue
+from rollstream.collectors.ledger import Episode
+from rollstream.collectors.lifecycle import Lifecycle
+from rollstream.collectors.options import Settings, resolve, show_options
+from rollstream.collectors.plan import Share, arrange, share_out
+from rollstream.collectors.progress import Progress, Stats
+from rollstream.collectors.rollout import Start
+from rollstream.collectors.seeds import Seeds
+from rollstream.collectors.source import Source
+from rollstream.collectors.state import read_state, write_state
+from rollstream.collectors.trajectories import split_trajectories
+from rollstream.common.checks import flag, integer
+from rollstream.common.keys import MASK
+from rollstream.workers.pool import GRACE
+
+
+class BaseCollector(ABC):
+    """Yields batches of experience, as TensorDicts whose last dimension is time."""
+
+    _options: ClassVar[type]
+    _fixed_workers: ClassVar[int | None] = None
+    _joins_workers: ClassVar[bool] = False
+    _inline: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "_options" in vars(cls):
+            show_options(cls.__init__, cls._options)
+
+    def __init__(
+        self, create_env_fn: Any, policy: Any, frames_per_batch: int, options: Mapping[str, Any]
+    ) -> None:
+        self._settings = settings = resolve(type(self).__name__, self._options, options)
+        frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
+        _require_consistent(policy, settings)
+        shares = share_out(create_env_fn, settings, self._fixed_workers)
+        self._seeds = Seeds(settings["seed"])
+        self._source = source = self._make_source(shares, policy)
+        self._lifecycle = Lifecycle(source)
+        with self._lifecycle.working():
+            source.build()
+            geometry = arrange(source.descriptions, settings, frames_per_batch, self._joins_workers)
+            source.place(geometry.placements)
+            source.begin(self._seeds.initial(source.sizes, _copies(shares)))
+            self._batches = BatchMaker(geometry, settings)
+        # Made after the template process's finalizer, so that at exit it runs before that one.
+        weakref.finalize(self, self._lifecycle.close)
+        self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
+        per_batch = settings["trajs_per_batch"]
+        self._queue = EpisodeQueue(per_batch, sum(source.sizes)) if per_batch else None
+        self._env_states: list[Mapping[str, Any]] = [{} for _ in shares]
+
+    @abstractmethod
+    def _make_source(self, shares: list[Share], policy: Any) -> Source: ...
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        """Goes on from where the last iteration stopped. Yields `None` with a `replay_buffer`."""
+        return self
+
+    def iterator(self) -> Iterator[TensorDictBase]:
+        """The same as `iter(collector)`."""
+        return self
+
+    def next(self) -> TensorDictBase | None:
+        """The next batch, or `None` once `total_frames` are collected."""
+        return next(self, None)
+
+    def __len__(self) -> int:
+        """The number of batches in the whole run."""
+        return self._progress.total_batches()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __next__(self) -> TensorDictBase:
+        if self._lifecycle.in_background:
+            self._lifecycle.check()
+            raise RuntimeError("After start(), batches go to replay_buffer: sample from that.")
+        settings = self._settings
+        if settings["update_at_each_batch"] and self._progress.wants():
+            self.update_policy_weights_()
+        with self._lifecycle.working():
+            try:
+                batch = self._collect() if self._progress.wants() else None
+            except StopIteration as error:  # from user code; it must not pass for the run's end
+                raise RuntimeError("The env or the policy raised StopIteration.") from error
+        if batch is None:
+            raise StopIteration
+        if settings["split_trajs"] and self._queue is None:
+            batch = split_trajectories(batch)
+        try:
+            return cast(TensorDictBase, self._hand_over(batch))
+        except StopIteration as error:
+            raise RuntimeError("postproc or replay_buffer raised StopIteration.") from error
+
+    def _hand_over(self, batch: TensorDictBase) -> Any:
+        if (postproc := self._settings["postproc"]) is not None:
+            result = postproc(batch)
+            batch = batch if result is None else result
+        if (buffer := self._settings["replay_buffer"]) is None:
+            return batch
+        rows = batch.reshape(-1)
+        buffer.extend(rows if (mask := rows.get(MASK, None)) is None else rows[mask])
+        return None
+
+    def _collect(self) -> TensorDictBase:
+        if self._queue is None:
+            rows, frames, _ = self._step()
+            self._progress.record_batch(frames)
+            self._source.collect_ahead(self._progress)
+            return self._batches.shape(rows)
+        while (episodes := self._queue.pop()) is None:
+            rows, _, finished_ids = self._step()
+            self._source.collect_ahead(self._progress)
+            self._queue.add(rows, finished_ids)
+        self._progress.record_batch(int(episodes.arrays[MASK].sum()))
+        return episodes.to_batch(episodes.arrays[MASK].shape)
+
+    def _step(self) -> tuple[Rows, int, set[int]]:
+        """One round of rollouts: the rows, how many are real, and the ids that ended."""
+        asked_at = monotonic()
+        parts = self._source.collect(self._progress)
+        rows, chunks = self._batches.join(parts), [part.chunk for part in parts]
+        finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
+        return rows, self._progress.record_rollouts(chunks, asked_at), finished_ids
+
+    def update_policy_weights_(self, weights: Any = None) -> None:
+        """Has later rollouts act with new weights. Never waits for a worker.
+
+        Args:
+            weights: A module, a state dict or a TensorDict. By default, the policy that was given.
+        """
+        if weights is None and self._settings["policy_factory"] is not None:
+            raise ValueError(
+                "With policy_factory there is no policy to take weights from. Pass them: "
+                "update_policy_weights_(module)."
+            )
+        self._lifecycle.check()
+        self._source.publish(weights)
+
+    def reset(self) -> None:
+        """Starts new episodes in every env. Batches that were collected ahead are dropped."""
+        with self._lifecycle.working():
+            self._begin([Start()] * len(self._source.sizes))
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seeds everything anew, and resets.
+
+        Args:
+            seed: The first env's. Each further env gets `seed_generator` of the one before.
+            static_seed: Give every env `seed` itself.
+
+        Returns:
+            The seed that one more env would get.
+        """
+        seed, static = integer(0)("seed", seed), flag("static_seed", static_seed)
+        with self._lifecycle.working():
+            starts, following = self._seeds.set(seed, self._source.sizes, static)
+            self._begin(starts)
+        return following
+
+    def _begin(self, starts: list[Start]) -> None:
+        self._source.begin(starts)
+        if self._queue is not None:
+            self._queue.clear()
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every env, through wrappers. Returns the results in env order."""
+        return [each for part in self._control("call", name, args, kwargs) for each in part]
+
+    def get_attr(self, name: str) -> list[Any]:
+        """An attribute of every env, found through wrappers, in env order."""
+        return [each for part in self._control("get_attr", name, (), {}) for each in part]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        self._control("set_attr", name, (value,), {})
+
+    def set_policy_attr(self, name: str, value: Any) -> None:
+        """Sets a non-tensor attribute of the acting policy. A dotted name reaches submodules."""
+        self._control("set_policy_attr", name, (value,), {})
+
+    def _control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        with self._lifecycle.working(tolerant=True):
+            return self._source.control(operation, name, args, kwargs)
+
+    def pop_episodes(self) -> list[Episode]:
+        """The episodes that ended since the last call. At least the newest 10,000 are kept."""
+        self._lifecycle.check(closed_is_fine=True)
+        return self._progress.pop_episodes()
+
+    def stats(self) -> Stats:
+        """Frames, speed, recent return, restarts, and where the time went."""
+        self._lifecycle.check(closed_is_fine=True)
+        return self._progress.stats(self._source.restarts, self._source.policy_version)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The workers' process ids, in worker order. Empty for `SyncDataCollector`."""
+        return self._source.pids()
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
+        source, progress = self._source, self._progress
+        self._lifecycle.raise_background_error()
+        if not self._lifecycle.can_ask:
+            weights = source.known_weights()
+            known = [(weights, copy.deepcopy(env_state)) for env_state in self._env_states]
+            return write_state(source, progress, self._seeds, known, self._inline)
+        with self._lifecycle.working(tolerant=True):
+            rollouts = source.states()
+            self._env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
+            return write_state(source, progress, self._seeds, rollouts, self._inline)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes on counting from a state, with new episodes, new ids and new randomness.
+
+        Raises:
+            ValueError: The state does not fit this collector, which is left as it was.
+        """
+        source, progress = self._source, self._progress
+        loaded = read_state(state_dict, source, self._inline)
+        with self._lifecycle.working():
+            self._seeds.continue_from(loaded.seeds)
+            source.load_states(loaded.rollouts, loaded.policy_version)
+            self._env_states = [copy.deepcopy(env_state) for _, env_state in loaded.rollouts]
+            # Never backwards: ids that this collector has handed out stay used.
+            pairs = zip(source.episode_counts, loaded.episode_counts, strict=True)
+            source.episode_counts = [np.maximum(*pair).tolist() for pair in pairs]
+            starts = self._seeds.fresh(source.sizes, salt=loaded.frames_stepped)
+            counted = zip(starts, source.episode_counts, strict=True)
+            self._begin([start._replace(episode_counts=counts) for start, counts in counted])
+            progress.frames, progress.batches = loaded.frames, loaded.batches
+            progress.frames_stepped = loaded.frames_stepped
+
+    def shutdown(self) -> None:
+        """Stops the workers and closes the envs, within seconds. Calling it again does nothing.
+
+        Raises:
+            WorkerError: An env failed to close. Everything has been released all the same.
+        """
+        self._lifecycle.close(GRACE, strict=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.shutdown()
+        else:  # nothing may hide that error, or hold it up for long
+            self._lifecycle.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A collector cannot be copied or pickled. Save its state_dict() instead")
+
+
+def _require_consistent(policy: Any, settings: Settings) -> None:
+    has_factory = settings["policy_factory"] is not None
+    if isinstance(policy, type) or not (policy is None or callable(policy)):
+        raise TypeError(
+            f"policy must be a module, a callable on TensorDicts, or None, not {policy!r}. "
+            "Something that builds a policy goes in policy_factory."
+        )
+    if has_factory and policy is not None:
+        raise ValueError(
+            "Give policy or policy_factory, not both. With a factory, pass your module to "
+            "update_policy_weights_(module)."
+        )
+    if has_factory and settings["update_at_each_batch"]:
+        raise ValueError(
+            "update_at_each_batch has no policy to take weights from when policy_factory is used. "
+            "Call update_policy_weights_(module) in your loop."
+        )
+    if policy is None and not has_factory and settings["initial_state"] is not None:
+        raise ValueError("initial_state is a policy's memory, but there is no policy. Give one.")
+    if settings["cat_results"] != "stack" and (settings["num_envs"] or settings["trajs_per_batch"]):
+        raise ValueError(
+            "cat_results has no effect with num_envs or trajs_per_batch, which fix the batch's "
+            "shape. Leave it out, and call batch.reshape(-1) for flat rows."
+        )
+
+
+def _copies(shares: list[Share]) -> list[bool]:
+    """Which workers get a copy of an env that an earlier worker gets too."""
+    sources = [id(share.recipe.source) for share in shares]
+    return [s.recipe.is_instance and sources[w] in sources[:w] for w, s in enumerate(shares)]

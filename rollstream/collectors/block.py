@@ -1,0 +1,102 @@
+"""The preallocated arrays that a rollout fills, and the parent's view of them."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rollstream.common.arrays import OBJECT, Array, blank
+from rollstream.common.keys import Key, show
+from rollstream.workers.resources import available_memory
+from rollstream.workers.shared import Arena, Region
+
+_ALWAYS_FITS = 1 << 24
+
+
+def require_memory(nbytes: int, what: str) -> None:
+    """Refuses what the system would accept now and kill us for later."""
+    needed = 2 * nbytes  # the block, and the user's copy
+    if needed > _ALWAYS_FITS and needed > (available := available_memory()):
+        raise MemoryError(
+            f"{what} takes {nbytes:,} bytes ({nbytes / 1e9:,.1f} GB) and is held twice while it is "
+            f"handed over, but only {available / 1e9:,.1f} GB are available. "
+            "Lower frames_per_batch."
+        )
+
+
+class BlockExport(NamedTuple):
+    """A filled block, in a message: where the shared arrays lie, and the other arrays whole."""
+
+    regions: bytes
+    arrays: dict[Key, Array]
+    branch_shapes: dict[Key, tuple[int, ...]]
+
+
+class Block:
+    """One `[rows, steps, ...]` array for each key, in shared memory if an arena is given.
+
+    Attributes:
+        arrays: Allocated at first use, as zeros, and reused for every batch.
+        branch_shapes: The further batch dimensions of nested TensorDicts, such as agents.
+    """
+
+    def __init__(self, rows: int, steps: int, arena: Arena | None) -> None:
+        self.rows, self.steps = rows, steps
+        self.arrays: dict[Key, Array] = {}
+        self.branch_shapes: dict[Key, tuple[int, ...]] = {}
+        self._arena = arena
+        self._regions: dict[Key, Region] = {}
+        self._packed_regions = b""
+
+    def array(self, key: Key, trailing: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """The array for a key, allocated if this is its first use."""
+        if key in self.arrays:
+            return self.arrays[key]
+        shape, dtype = (self.rows, self.steps, *trailing), np.dtype(dtype)
+        held = sum(array.nbytes for array in self.arrays.values())
+        require_memory(held + math.prod(shape) * dtype.itemsize, f"A batch with {show(key)}")
+        if self._arena is None or dtype == OBJECT:
+            self.arrays[key] = blank(shape, dtype)
+        else:
+            self._regions[key] = self._arena.allocate(shape, dtype)
+            self._packed_regions = pickle.dumps(self._regions)
+            self.arrays[key] = self._arena.view(self._regions[key])
+        return self.arrays[key]
+
+    def column(self, key: Key, trailing: tuple[int, ...], dtype: DTypeLike) -> Array:
+        """The same memory as `[steps, rows, ...]`, so that `column[t] = values` stores a step."""
+        return self.array(key, trailing, dtype).swapaxes(0, 1)
+
+    def clear_from(self, step: int) -> None:
+        for array in self.arrays.values():
+            array[:, step:] = blank((), array.dtype)
+
+    def export(self) -> BlockExport:
+        unshared = {key: array for key, array in self.arrays.items() if key not in self._regions}
+        return BlockExport(self._packed_regions, unshared, self.branch_shapes)
+
+
+class BlockReader:
+    """Turns exports back into arrays, which are valid until the rollout's next task."""
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        self._arena = arena
+        self._packed_regions = b""
+        self._views: dict[Key, Array] = {}
+
+    def read(self, export: BlockExport) -> dict[Key, Array]:
+        if export.regions != self._packed_regions:
+            assert self._arena is not None
+            regions: dict[Key, Any] = pickle.loads(export.regions)
+            self._views = {key: self._arena.view(region) for key, region in regions.items()}
+            self._packed_regions = export.regions
+        return {**self._views, **export.arrays}
+
+    def close(self) -> None:
+        self._views = {}
+        if self._arena is not None:
+            self._arena.close()

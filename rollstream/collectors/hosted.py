@@ -1,0 +1,126 @@
+"""A rollout inside a worker process: what differs when the user's objects are only copies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
+
+from rollstream.collectors.options import Settings
+from rollstream.collectors.plain import UnsavableState
+from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start
+from rollstream.common.seeding import seed_streams
+from rollstream.envs.recipes import export_registry, import_registry
+from rollstream.policies.parts import find_parts
+from rollstream.policies.snapshots import Snapshot, SnapshotReader
+from rollstream.policies.weights import write_weights
+from rollstream.workers.pickling import Parcel
+from rollstream.workers.pulse import Pulse
+from rollstream.workers.serve import describe
+from rollstream.workers.shared import Arena
+
+
+class Ambient(NamedTuple):
+    """The user's global settings that decide what their envs and policy do."""
+
+    registry: dict[str, bytes]
+    default_dtype: torch.dtype
+    aggregate_log_probs: bool
+
+    @classmethod
+    def current(cls) -> Ambient:
+        return cls(export_registry(), torch.get_default_dtype(), composite_lp_aggregate(True))
+
+    def adopt(self) -> None:
+        import_registry(self.registry)
+        torch.set_default_dtype(self.default_dtype)
+        set_composite_lp_aggregate(self.aggregate_log_probs).set()
+
+
+class Blueprint(NamedTuple):
+    """All that it takes to build one worker's rollout, at the start or as a replacement."""
+
+    ambient: Ambient
+    recipe: Parcel
+    env_count: int
+    policy: Parcel
+    is_factory: bool
+    build_seed: int
+
+
+class Refusal(NamedTuple):
+    """A request that failed and left the worker sound."""
+
+    kind: type[Exception] | None
+    text: str
+
+
+class HostedRollout:
+    """Acts on weight snapshots, and answers in messages that the parent can always unpickle."""
+
+    def __init__(self, pulse: Pulse, settings: Settings, block: Arena, snapshots: Arena) -> None:
+        self._pulse = pulse
+        self._rollout = Rollout(pulse, settings, block)
+        self._snapshots = SnapshotReader(snapshots)
+        self._stamp = 0
+        self.place, self.begin = self._rollout.place, self._rollout.begin
+        self.close = self._rollout.close
+
+    def build(self, blueprint: Blueprint) -> Description:
+        blueprint.ambient.adopt()
+        torch.set_num_threads(1)
+        seed_streams(blueprint.build_seed)
+        policy = blueprint.policy.open()
+        if blueprint.is_factory:
+            policy = build_policy(policy)
+        for part in find_parts(policy).values():
+            if isinstance(part, torch.nn.Module):
+                part.eval()  # for good: it is our copy, and rollouts then have no modes to switch
+        return self._rollout.build(blueprint.recipe.open(), blueprint.env_count, policy, True)
+
+    def _use(self, snapshot: Snapshot | None) -> None:
+        if snapshot is not None and snapshot.stamp != self._stamp:
+            write_weights(self._rollout.policy, self._snapshots.read(snapshot))
+            self._stamp = snapshot.stamp
+
+    def collect(self, random: bool, version: int, snapshot: Snapshot | None) -> Chunk:
+        self._use(snapshot)
+        return self._rollout.collect(random, version)
+
+    def control(self, request: Parcel) -> Parcel | Refusal:
+        try:
+            result = self._rollout.control(*request.open())
+            return Parcel(result, "The result", "Have the env return plain data.")
+        except AttributeError as error:
+            return Refusal(AttributeError, describe(error))
+        except Exception as error:
+            return Refusal(None, describe(error))
+
+    def take_over(self, placement: Placement, start: Start, assignments: list[Parcel]) -> None:
+        """Brings a replacement to where the failed worker was."""
+        self.place(placement)
+        self.begin(start)
+        for request in assignments:
+            self._rollout.control(*request.open())
+
+    def state(self, snapshot: Snapshot | None) -> Any:
+        self._use(snapshot)
+        try:
+            return self._rollout.state()
+        except UnsavableState as error:
+            return Refusal(UnsavableState, str(error))
+
+    def load_state(
+        self, snapshot: Snapshot | None, weights: Any, env_state: Mapping[str, Any]
+    ) -> None:
+        self._use(snapshot)
+        self._rollout.load_state(weights, env_state)
+
+
+def build_policy(factory: Any) -> Any:
+    policy = factory()
+    if not callable(policy):
+        raise TypeError(f"policy_factory must return a policy, not {policy!r}.")
+    return policy

@@ -1,0 +1,92 @@
+"""One rollout in the user's own process, acting with the user's own policy."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from rollstream.collectors.block import BlockReader
+from rollstream.collectors.hosted import build_policy
+from rollstream.collectors.options import Settings
+from rollstream.collectors.plan import Share
+from rollstream.collectors.progress import Progress
+from rollstream.collectors.rollout import Placement, Rollout, Start
+from rollstream.collectors.seeds import Seeds
+from rollstream.collectors.source import Part, RolloutState, Source
+from rollstream.common.seeding import PrivateStreams, seed_streams
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
+from rollstream.workers.pulse import Pulse
+
+
+class InlineSource(Source):
+    def __init__(self, share: Share, policy: Any, settings: Settings, seeds: Seeds) -> None:
+        self._share, self._policy, self._settings, self._seeds = share, policy, settings, seeds
+        self._pulse = Pulse()
+        self.rollout = Rollout(self._pulse, settings)
+        self._private_streams = PrivateStreams()
+
+    def _streams(self) -> contextlib.AbstractContextManager[None]:
+        """With no seed, user code draws from the user's own streams, as in a plain loop."""
+        return self._private_streams.active() if self._seeds.seeded else contextlib.nullcontext()
+
+    def build(self) -> None:
+        with self._streams():
+            if self._seeds.seeded:
+                seed_streams(self._seeds.for_building(0))
+            if factory := self._settings["policy_factory"]:
+                self._policy = build_policy(factory)
+            self.descriptions = [self.rollout.build(*self._share, self._policy)]
+        self.episode_counts = [[0] * self.sizes[0]]
+
+    def place(self, placements: Sequence[Placement]) -> None:
+        self.rollout.place(*placements)
+
+    def begin(self, starts: Sequence[Start]) -> None:
+        (start,) = starts
+        with self._streams():
+            self.rollout.begin(start if self._seeds.seeded else start._replace(stream_seed=None))
+
+    def collect(self, progress: Progress) -> list[Part]:
+        with self._streams():
+            chunk = self.rollout.collect(progress.warming_up(), self.policy_version)
+        self.episode_counts = [chunk.episode_counts]
+        return [Part(0, chunk, BlockReader().read(chunk.block))]
+
+    def control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        with self._streams():
+            return [self.rollout.control(operation, name, args, kwargs)]
+
+    def publish(self, weights: Any) -> None:
+        if weights is not None and weights is not self._policy:
+            write_weights(self._policy, WeightSpec.of(self._policy).resolve(weights))
+        self.policy_version += 1
+
+    def states(self) -> list[RolloutState]:
+        # Lazy parameters take their shape at the first step.
+        self.descriptions[0] = self.descriptions[0]._replace(weights=WeightSpec.of(self._policy))
+        return [self.rollout.state()]
+
+    def known_weights(self) -> Weights:
+        return copy_weights(self._policy)
+
+    def load_states(self, states: Sequence[RolloutState], policy_version: int) -> None:
+        with self._streams():
+            self.rollout.load_state(*states[0])
+        self.policy_version = policy_version
+
+    def pids(self) -> list[int]:
+        return []
+
+    def interrupt(self) -> None:
+        self._pulse.stop()
+
+    def close(self, grace: float, strict: bool) -> None:
+        try:
+            with self._streams():
+                self.rollout.close()
+        except Exception as error:
+            if strict:
+                raise
+            warnings.warn(f"At shutdown: an env failed to close: {error!r}", RuntimeWarning, 2)

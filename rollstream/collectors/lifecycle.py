@@ -1,0 +1,152 @@
+"""Who may use a source when, and its one way out: any failure in mid-use shuts it down."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+from rollstream.collectors.source import Source
+from rollstream.workers.pool import GRACE, SHORT_GRACE, Interrupted
+from rollstream.workers.pulse import Stopped
+
+
+class Lifecycle:
+    """Holds no reference to its collector, so that it can be that collector's finalizer."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._owner = os.getpid()
+        self._lock = threading.Lock()
+        # Held while waiting for the lock, so the background thread cannot keep retaking it.
+        self._turnstile = threading.Lock()
+        self._user: int | None = None
+        self._closed_because: str | None = None
+        self._released = False
+        self._background: threading.Thread | None = None
+        self._background_error: BaseException | None = None
+
+    @property
+    def can_ask(self) -> bool:
+        """False after shutdown, and in a signal handler that interrupted a call of ours."""
+        return self._closed_because is None and self._user != threading.get_ident()
+
+    @property
+    def in_background(self) -> bool:
+        """Whether `start` is running, in a thread other than this."""
+        thread = self._background
+        return thread is not None and thread.is_alive() and thread is not threading.current_thread()
+
+    @contextlib.contextmanager
+    def working(self, *, tolerant: bool = False) -> Iterator[None]:
+        """Gives sole use of the source.
+
+        Args:
+            tolerant: An error that leaves every worker sound is the caller's, and ends nothing.
+        """
+        if self._user == threading.get_ident():
+            raise RuntimeError("A collector cannot be used from inside one of its own calls.")
+        if os.getpid() != self._owner:
+            raise RuntimeError("A collector works only in the process that made it. Make one here.")
+        with self._turnstile:
+            self._lock.acquire()
+        with self._holding(tolerant):
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, tolerant: bool) -> Iterator[None]:
+        try:
+            self._user = threading.get_ident()
+            self._require_open()
+            try:
+                yield
+            except (Stopped, Interrupted):
+                raise RuntimeError("The collector was shut down during this call.") from None
+            except BaseException as error:
+                if not (tolerant and isinstance(error, Exception) and not self._source.broken):
+                    self._fail(error)
+                raise
+        finally:
+            self._user = None
+            self._lock.release()
+
+    def _require_open(self) -> None:
+        self.raise_background_error()
+        if self._closed_because is not None:
+            raise RuntimeError(
+                f"This collector has been shut down{self._closed_because}. Make a new one; "
+                "state_dict() still works, for resuming."
+            )
+
+    def raise_background_error(self) -> None:
+        if (
+            self._background_error is not None
+            and threading.current_thread() is not self._background
+        ):
+            error, self._background_error = self._background_error, None
+            if self._background is not None:
+                self._background.join(2 * GRACE)  # it is shutting the workers down
+            raise error
+
+    def check(self, *, closed_is_fine: bool = False) -> None:
+        """Raises a fault that has happened meanwhile. Never waits for a worker."""
+        self.raise_background_error()
+        if self._closed_because is not None:
+            if not closed_is_fine:
+                self._require_open()
+        elif os.getpid() == self._owner and self._lock.acquire(blocking=False):
+            with self._holding(tolerant=False):
+                self._source.check()
+
+    def _fail(self, error: BaseException) -> None:
+        if self._closed_because is None:
+            if threading.current_thread() is self._background:
+                self._background_error = error
+            self._closed_because = f" after a {type(error).__name__}"
+        self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
+
+    def _release(self, grace: float, strict: bool) -> None:
+        if not self._released:
+            self._released = True
+            self._source.close(grace, strict)
+
+    def run_in_background(self, step: Callable[[], bool]) -> None:
+        """Calls `step` in a thread until it returns False or the collector is shut down."""
+
+        def run() -> None:
+            try:
+                while self._closed_because is None and step():
+                    pass
+            except BaseException as error:
+                with self._lock:
+                    self._fail(error)
+
+        self._background = threading.Thread(target=run, name="rollstream-collector", daemon=True)
+        self._background.start()
+
+    def close(self, grace: float = SHORT_GRACE, *, strict: bool = False) -> None:
+        """Shuts down, from any thread.
+
+        Args:
+            strict: Raise, and not only warn of, an error in closing or from the background.
+        """
+        if os.getpid() != self._owner:
+            return  # a forked child must not end its parent's workers
+        self._closed_because = self._closed_because or ""
+        if not self._released:
+            self._source.interrupt()
+        locked = self._user != threading.get_ident() and self._lock.acquire(timeout=2 * GRACE)
+        try:
+            self._release(grace, strict)
+        finally:
+            if locked:
+                self._lock.release()
+        if self.in_background and self._background is not None:
+            self._background.join(grace)
+        if strict:
+            self.raise_background_error()
+        elif self._background_error is not None:
+            error, self._background_error = self._background_error, None
+            warnings.warn(f"Background collection had failed: {error!r}", RuntimeWarning, 2)

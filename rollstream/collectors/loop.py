@@ -1,0 +1,51 @@
+"""What a rollout needs from a step loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from tensordict import TensorDictBase
+
+from rollstream.collectors.infos import Sparse
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key
+from rollstream.policies.agent import Agent
+
+
+class Steps(NamedTuple):
+    """What a loop reports beside the block that it filled.
+
+    Attributes:
+        ended: `[envs, steps taken]`: where an episode really ended, our cuts included.
+        rewards: `[envs, steps taken]`, summed over agents and components.
+        ragged: The entries that have no place in the block, as `[envs, steps]`.
+    """
+
+    ended: Array
+    rewards: Array
+    infos: Mapping[Key, Sparse]
+    env_seconds: float
+    policy_seconds: float
+    ragged: TensorDictBase | None = None
+
+
+class StepLoop(Protocol):
+    """Fills a block with every key but those under "collector" and the policy's version."""
+
+    agent: Agent | None
+
+    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+        """Abandons all episodes. The envs are reset when the next step needs them.
+
+        Args:
+            seeds: One for each env, or `None` to let their generators go on.
+            entropy: For random actions, the same in every worker, or `None` to let those go on.
+        """
+
+    def run(self, random: bool) -> Steps:
+        """Takes a block's worth of steps, or at least one if the pulse says to hurry.
+
+        Args:
+            random: Store and take uniform actions in place of the policy's.
+        """

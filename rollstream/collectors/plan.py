@@ -1,0 +1,144 @@
+"""Which envs each worker builds, and how their rows are arranged in a batch."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from rollstream.collectors.block import require_memory
+from rollstream.collectors.options import Settings
+from rollstream.collectors.rollout import Description, Placement
+from rollstream.envs.base import require_same_layout
+from rollstream.envs.recipes import EnvRecipe
+from rollstream.workers.resources import usable_cores
+
+
+class Share(NamedTuple):
+    """One worker's envs."""
+
+    recipe: EnvRecipe
+    env_count: int
+
+
+def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> list[Share]:
+    """Splits the factory calls among workers, as evenly as possible.
+
+    Args:
+        workers: The number that the collector's class fixes, if it does.
+    """
+    kwargs, num_envs = settings["create_env_kwargs"], settings["num_envs"]
+    claims = {} if workers is None else {"this collector": workers}
+    if settings["num_workers"] is not None:
+        claims["num_workers"] = settings["num_workers"]
+    for name, value in (("create_env_fn", create_env_fn), ("create_env_kwargs", kwargs)):
+        if isinstance(value, (list, tuple)):
+            claims[f"the list in {name}"] = len(value)
+    if len(set(claims.values())) > 1 or 0 in claims.values():
+        listed = ", ".join(f"{count} for {name}" for name, count in claims.items())
+        raise ValueError(
+            f"The number of workers is {listed}. A list needs one entry for each worker, and at "
+            "least one. For several envs in a worker, use num_envs."
+        )
+    first = EnvRecipe(_entry(create_env_fn, 0), _entry(kwargs, 0))
+    if claims:
+        workers = next(iter(claims.values()))
+    elif num_envs is not None:
+        workers = max(n for n in range(1, usable_cores() + 1) if num_envs % n == 0)
+    else:
+        workers = 1 if first.is_instance else usable_cores()
+    recipes = [EnvRecipe(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)]
+    if num_envs is None:
+        return [Share(recipe, 1) for recipe in recipes]
+    if any(recipe.is_instance for recipe in recipes):
+        raise ValueError(
+            "num_envs counts factory calls, so it cannot go with an env that is already built. "
+            "Pass a factory or an id as create_env_fn, or leave num_envs out."
+        )
+    if num_envs < workers:
+        raise ValueError(
+            f"num_envs={num_envs} leaves some of the {workers} workers without an env. It counts "
+            "the envs in all: raise it, or lower num_workers."
+        )
+    each, extra = divmod(num_envs, workers)
+    return [Share(recipe, each + (w < extra)) for w, recipe in enumerate(recipes)]
+
+
+def _entry(value: Any, worker: int) -> Any:
+    return value[worker] if isinstance(value, (list, tuple)) else value
+
+
+def require_equal_shares(sizes: Sequence[int]) -> None:
+    if len(set(sizes)) > 1:
+        raise ValueError(
+            f"The workers would have {list(sizes)} envs, but an async collector needs equal shares "
+            "so that all batches have one shape. Make num_envs a multiple of num_workers."
+        )
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How `[rows, steps]`, with a row for each env behind a batch, becomes the user's shape.
+
+    Attributes:
+        shape: The batch's shape, time included.
+        joined_in_time: The number of workers whose rows are laid end to end in time, or 1.
+    """
+
+    placements: list[Placement]
+    rows: int
+    steps: int
+    shape: tuple[int, ...]
+    joined_in_time: int
+
+
+def arrange(
+    descriptions: Sequence[Description], settings: Settings, frames_per_batch: int, joined: bool
+) -> Geometry:
+    """Lays batches out, now that the envs are known.
+
+    Args:
+        joined: Whether a batch holds all workers' rows, and not one worker's.
+    """
+    sizes = [description.num_envs for description in descriptions]
+    for worker, description in enumerate(descriptions):
+        require_same_layout(descriptions[0].layout, description.layout, f"Worker {worker}'s env")
+    if not joined:
+        require_equal_shares(sizes)
+    rows = sum(sizes) if joined else sizes[0]
+    steps = -(-frames_per_batch // rows)
+    if steps * rows != frames_per_batch:
+        warnings.warn(
+            f"frames_per_batch={frames_per_batch} is not a multiple of the {rows} envs behind a "
+            f"batch, so each batch will have {steps * rows} frames.",
+            stacklevel=4,
+        )
+    frame_bytes = descriptions[0].frame_bytes + 18  # the reward, the flags and the id
+    require_memory(sum(sizes) * steps * frame_bytes, f"A batch of {steps * rows:,} frames")
+    shapes = [description.batch_shape for description in descriptions]
+    shape, in_time = _shape(shapes, settings, rows, steps, joined)
+    firsts = accumulate(sizes[:-1], initial=0)
+    placements = [Placement(first, sum(sizes), steps) for first in firsts]
+    return Geometry(placements, rows, steps, shape, in_time)
+
+
+def _shape(
+    shapes: list[tuple[int, ...]], settings: Settings, rows: int, steps: int, joined: bool
+) -> tuple[tuple[int, ...], int]:
+    own, workers, join = shapes[0], len(shapes), settings["cat_results"]
+    along_first = settings["num_envs"] is not None or (join == 0 and all(shapes))
+    if len({shape[1:] if along_first else shape for shape in shapes}) > 1:
+        raise ValueError(
+            f"The workers' envs have the batch shapes {shapes}, which cannot be stacked. Give "
+            "num_envs, to join them along their first dimension, or make them alike."
+        )
+    if along_first:
+        return (rows // math.prod(own[1:]), *own[1:], steps), 1
+    if not joined:
+        return (*own, steps), 1
+    if join == "stack":
+        return (workers, *own, steps), 1
+    return (*own, workers * steps), workers

@@ -1,0 +1,125 @@
+"""What has been collected so far, and so what is still to be asked for."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import TypedDict
+
+from rollstream.collectors.ledger import Episode
+from rollstream.collectors.options import Settings
+from rollstream.collectors.rollout import Chunk, preempts
+
+_KEPT_EPISODES = 10_000
+_RECENT_EPISODES = 100
+
+
+class Stats(TypedDict):
+    """A collector's running totals.
+
+    Attributes:
+        frames: Handed over so far, without padding, and counting on from a loaded state.
+        frames_per_second: Stepped by this object, from its first request to its latest batch.
+        mean_return: Over the last 100 episodes; `None` until one has ended.
+        env_seconds: In `step` and `reset`, averaged over the workers.
+        policy_seconds: In the policy, averaged over the workers.
+        wait_seconds: That the caller has spent waiting for batches.
+    """
+
+    frames: int
+    batches: int
+    frames_per_second: float
+    mean_return: float | None
+    restarts: int
+    policy_version: int
+    env_seconds: float
+    policy_seconds: float
+    wait_seconds: float
+
+
+class Progress:
+    """Counts frames, episodes and time.
+
+    Attributes:
+        frames: Handed over.
+        frames_stepped: More than `frames` while `trajs_per_batch` waits for episodes to end.
+    """
+
+    def __init__(self, settings: Settings, batch_frames: int, workers: int) -> None:
+        self.frames = self.frames_stepped = self.batches = 0
+        self._total = settings["total_frames"] if settings["total_frames"] >= 0 else math.inf
+        self._warm_up = settings["init_random_frames"] or 0
+        self._by_episode = settings["trajs_per_batch"] is not None
+        self._uneven = self._by_episode or preempts(settings)
+        self._batch_frames, self._workers = batch_frames, workers
+        self._lock = threading.RLock()  # start() records in one thread while the user reads
+        self._episodes: deque[tuple[float, int, int, int]] = deque(
+            maxlen=max(_KEPT_EPISODES, batch_frames)
+        )
+        self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._timed_frames = 0
+        self._first_request = self._last_batch = math.nan
+        self._env_seconds = self._policy_seconds = self._wait_seconds = 0.0
+
+    def wants(self, ahead: int = 0) -> bool:
+        """Whether another rollout is needed, beyond some that are under way."""
+        return self.frames + (0 if self._by_episode else ahead * self._batch_frames) < self._total
+
+    def warming_up(self, ahead: int = 0) -> bool:
+        """Whether that rollout is to act at random."""
+        return self.frames_stepped + ahead * self._batch_frames < self._warm_up
+
+    def total_batches(self) -> int:
+        if self._total == math.inf:
+            raise TypeError("This collector is endless, so it has no len(). Give total_frames.")
+        if self._uneven:
+            raise TypeError(
+                "With trajs_per_batch or preemptive_threshold, batches differ in size, so their "
+                "number is not known in advance."
+            )
+        return self.batches + max(0, -((self.frames - int(self._total)) // self._batch_frames))
+
+    def record_rollouts(self, chunks: Sequence[Chunk], asked_at: float) -> int:
+        """Returns the number of frames in them."""
+        frames = sum(chunk.steps_taken * len(chunk.episode_counts) for chunk in chunks)
+        episodes = [episode for chunk in chunks for episode in chunk.episodes]
+        with self._lock:
+            self.frames_stepped += frames
+            self._timed_frames += frames
+            self._episodes.extend(episodes)
+            self._recent.extend(episode[0] for episode in episodes)
+            self._env_seconds += sum(chunk.env_seconds for chunk in chunks)
+            self._policy_seconds += sum(chunk.policy_seconds for chunk in chunks)
+            if math.isnan(self._first_request):
+                self._first_request = asked_at
+            self._last_batch = monotonic()
+            self._wait_seconds += self._last_batch - asked_at
+        return frames
+
+    def record_batch(self, frames: int) -> None:
+        self.frames += frames
+        self.batches += 1
+
+    def pop_episodes(self) -> list[Episode]:
+        with self._lock:
+            episodes = [Episode(*episode) for episode in self._episodes]
+            self._episodes.clear()
+        return episodes
+
+    def stats(self, restarts: int, policy_version: int) -> Stats:
+        with self._lock:
+            elapsed = self._last_batch - self._first_request
+            return Stats(
+                frames=self.frames,
+                batches=self.batches,
+                frames_per_second=self._timed_frames / elapsed if elapsed > 0 else 0.0,
+                mean_return=sum(self._recent) / len(self._recent) if self._recent else None,
+                restarts=restarts,
+                policy_version=policy_version,
+                env_seconds=self._env_seconds / self._workers,
+                policy_seconds=self._policy_seconds / self._workers,
+                wait_seconds=self._wait_seconds,
+            )

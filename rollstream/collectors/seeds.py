@@ -1,0 +1,67 @@
+"""Derives every seed in a collector from one number."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollstream.collectors.rollout import Start
+from rollstream.common.seeding import derive, fresh_entropy, seed_chain, seed_generator
+
+_BUILD, _STREAMS, _ACTIONS, _FRESH = range(4)
+
+
+class Seeds:
+    """The user's seed, or entropy from the system in its place.
+
+    Attributes:
+        seeded: Whether the user gave a seed.
+    """
+
+    def __init__(self, seed: int | None) -> None:
+        self.seeded = seed is not None
+        self._entropy = fresh_entropy() if seed is None else seed
+        self._draws = 0
+
+    def for_building(self, worker: int) -> int:
+        """For the streams that the factories draw from."""
+        return derive(self._entropy, _BUILD, worker)
+
+    def initial(self, sizes: Sequence[int], copies: Sequence[bool]) -> list[Start]:
+        """Unseeded envs are left alone, unless they are copies and would repeat one another."""
+        starts, _ = _starts(self._entropy, sizes)
+        return [
+            start if self.seeded or is_copy else start._replace(env_seeds=None)
+            for start, is_copy in zip(starts, copies, strict=True)
+        ]
+
+    def set(self, seed: int, sizes: Sequence[int], static: bool) -> tuple[list[Start], int]:
+        """The starts for a new seed, and the seed that follows the last env's."""
+        self.seeded, self._entropy, self._draws = True, seed, 0
+        return _starts(seed, sizes, static)
+
+    def fresh(self, sizes: Sequence[int], salt: int = 0) -> list[Start]:
+        """Starts that repeat no earlier ones, for a resume or a replaced worker."""
+        self._draws += 1
+        return _starts(seed_generator(derive(self._entropy, _FRESH, self._draws, salt)), sizes)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seeded": self.seeded, "entropy": str(self._entropy), "draws": self._draws}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Seeds:
+        seeds = cls(int(state["entropy"]))
+        seeds.seeded, seeds._draws = bool(state["seeded"]), int(state["draws"])
+        return seeds
+
+    def continue_from(self, other: Seeds) -> None:
+        self.seeded = self.seeded or other.seeded
+        self._entropy, self._draws = other._entropy, other._draws
+
+
+def _starts(seed: int, sizes: Sequence[int], static: bool = False) -> tuple[list[Start], int]:
+    starts, following, actions = [], seed, derive(seed, _ACTIONS)
+    for worker, size in enumerate(sizes):
+        env_seeds, following = seed_chain(following, size, static)
+        starts.append(Start(env_seeds, actions, derive(seed, _STREAMS, worker)))
+    return starts, following

@@ -1,0 +1,96 @@
+"""What a collector needs from the place where its rollouts run."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from rollstream.collectors.progress import Progress
+from rollstream.collectors.rollout import Chunk, Description, Placement, Start
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key
+from rollstream.policies.weights import Weights
+
+#: One rollout's policy weights and env state.
+RolloutState = tuple[Weights, Mapping[str, Any]]
+
+
+class Part(NamedTuple):
+    """A chunk with its arrays, which are valid only until the source is next used."""
+
+    worker: int
+    chunk: Chunk
+    arrays: dict[Key, Array]
+
+
+class Source(ABC):
+    """Hosts one rollout for each worker. Only `publish` and `interrupt` are thread-safe.
+
+    Attributes:
+        episode_counts: For each worker, the episodes that each env had begun in its last part.
+    """
+
+    descriptions: list[Description]
+    episode_counts: list[list[int]]
+    policy_version = 0
+    restarts = 0
+
+    @property
+    def sizes(self) -> list[int]:
+        return [description.num_envs for description in self.descriptions]
+
+    @abstractmethod
+    def build(self) -> None:
+        """Builds the rollouts and sets `descriptions`. Call `close` even if this fails."""
+
+    @abstractmethod
+    def place(self, placements: Sequence[Placement]) -> None: ...
+
+    @abstractmethod
+    def begin(self, starts: Sequence[Start]) -> None:
+        """Abandons all episodes, and whatever has been collected ahead."""
+
+    @abstractmethod
+    def collect(self, progress: Progress) -> list[Part]:
+        """The parts of the next batch, in env order."""
+
+    def collect_ahead(self, progress: Progress) -> None:  # noqa: B027
+        """Called once the last parts are copied and counted."""
+
+    @abstractmethod
+    def control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        """Each rollout's answer to `Rollout.control`."""
+
+    @abstractmethod
+    def publish(self, weights: Any) -> None:
+        """Has later rollouts act with these weights, or with the given policy's own if `None`."""
+
+    @abstractmethod
+    def states(self) -> list[RolloutState]: ...
+
+    @abstractmethod
+    def known_weights(self) -> Weights:
+        """A copy of the current weights that needs no rollout to answer."""
+
+    @abstractmethod
+    def load_states(self, states: Sequence[RolloutState], policy_version: int) -> None: ...
+
+    @abstractmethod
+    def pids(self) -> list[int]: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Raises a fault that cannot be mended, if there is one. Never waits."""
+
+    @property
+    def broken(self) -> bool:
+        """Whether a worker has failed, as opposed to having refused a request."""
+        return False
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Makes the call that another thread is in fail soon."""
+
+    @abstractmethod
+    def close(self, grace: float, strict: bool) -> None:
+        """As `Pool.close`."""

@@ -1,0 +1,1 @@
+"""Keys, arrays, spaces and seeds: what envs, policies and collectors all speak. Internal."""

@@ -1,0 +1,174 @@
+"""The one interface through which a collector drives any group of envs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key, show
+from rollstream.common.spaces import FloatDtype, Leaf
+from rollstream.workers.pulse import Pulse
+
+#: An env whose episode has just ended: its position in the group, terminated, truncated.
+Ending = tuple[int, bool, bool]
+#: One leaf of a step's `info`: the env's position in the group, the key, a copy of the value.
+InfoEntry = tuple[int, Key, Array]
+
+
+@dataclass(frozen=True)
+class EnvSettings:
+    """The collector's options that an adapter acts on, and the pulse that it beats."""
+
+    float_dtype: FloatDtype = None
+    clip_actions: bool = True
+    info_keys: tuple[Key, ...] = ()
+    pulse: Pulse = field(default_factory=Pulse)
+
+
+class BatchedEnv(ABC):
+    """What the factories of one worker returned, seen as one flat row of `num_envs` envs.
+
+    An adapter calls `settings.pulse.beat()` before each call of user code, and never closes what
+    it adapts.
+
+    Attributes:
+        envs: What each factory call returned.
+        num_envs: Counts every member of a batched env.
+        batch_shape: Of one entry of `envs`: `()` for a single env.
+        first_index: The collector-wide index of the first env, for errors.
+    """
+
+    num_envs: int
+    batch_shape: tuple[int, ...] = ()
+    first_index = 0
+
+    def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
+        self.envs = list(envs)
+        self.settings = settings
+
+    @abstractmethod
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        """One env's observation and action spaces."""
+
+    @abstractmethod
+    def layout(self) -> dict[str, str]:
+        """One env's shape and dtype by key, in words. Envs that share a batch must agree."""
+
+    @abstractmethod
+    def frame_bytes(self) -> int:
+        """About how much memory one stored row takes."""
+
+    def name(self, position: int) -> str:
+        return f"Env {self.first_index + position}"
+
+    def get_attr(self, name: str) -> list[Any]:
+        """One value for each env, found through wrappers. Raises `AttributeError` if absent."""
+        return [_get(env, name) for env in self._each()]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an existing attribute, on the wrapper or env that has it."""
+        self.get_attr(name)
+        for env in self._each():
+            if hasattr(env, "set_wrapper_attr"):
+                env.set_wrapper_attr(name, copy.deepcopy(value))
+            else:
+                setattr(env, name, copy.deepcopy(value))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of each env."""
+        results = []
+        for method in self.get_attr(name):
+            self.settings.pulse.beat()
+            results.append(method(*args, **kwargs))
+        return results
+
+    def loads_state(self) -> bool:
+        return all(_has(env, "load_state_dict") for env in self.envs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The env's own state, by `"env0"`, `"env1"`... if there are several; else empty."""
+        if not all(_has(env, "state_dict") for env in self.envs):
+            return {}
+        states = [dict(_get(env, "state_dict")()) for env in self._each()]
+        if len(states) == 1:
+            return states[0]
+        return {f"env{position}": state for position, state in enumerate(states)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for position, env in enumerate(self._each()):
+            _get(env, "load_state_dict")(state if len(self.envs) == 1 else state[f"env{position}"])
+
+    def _each(self) -> Any:
+        for env in self.envs:
+            self.settings.pulse.beat()
+            yield env
+
+
+class ArrayEnv(BatchedEnv):
+    """Envs that speak numpy. Results are written in place, into arrays with a row for each env.
+
+    Attributes:
+        observed: What the policy sees. Stored at the root before a step, and under "next" after.
+        outcome: Stored only under "next": the rewards. Fixed once the first step is over.
+        action_leaves: For each env, since their bounds may differ.
+        infos: The last step's entries for `settings.info_keys`.
+    """
+
+    observed: dict[Key, Array]
+    outcome: dict[Key, Array]
+    action_leaves: list[list[Leaf]]
+    infos: Sequence[InfoEntry] = ()
+
+    @abstractmethod
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        """Starts new episodes, ended or not. Seeds come only with all positions, in order."""
+
+    @abstractmethod
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        """Takes one real step in each env. Those that end are reset by the caller, not here.
+
+        Args:
+            actions: `[num_envs, *leaf.shape]` of `leaf.dtype`. Copy them for user code.
+        """
+
+    def layout(self) -> dict[str, str]:
+        return {show(key): f"{dtype}{list(shape)}" for key, shape, dtype in self._entries()}
+
+    def frame_bytes(self) -> int:
+        return sum(
+            int(np.prod(shape)) * dtype.itemsize * (2 if key in self.observed else 1)
+            for key, shape, dtype in self._entries()
+        )
+
+    def _entries(self) -> list[tuple[Key, tuple[int, ...], np.dtype[Any]]]:
+        observed = [(key, array.shape[1:], array.dtype) for key, array in self.observed.items()]
+        return observed + [(leaf.key, leaf.shape, leaf.dtype) for leaf in self.action_leaves[0]]
+
+
+def require_same_layout(expected: Mapping[str, str], found: Mapping[str, str], who: str) -> None:
+    """Refuses an env whose values would not fit beside the first env's."""
+    for key in {**expected, **found}:
+        if expected.get(key) != found.get(key):
+            raise ValueError(
+                f"{who} has {key} as {found.get(key, 'nothing')}, but the first has it as "
+                f"{expected.get(key, 'nothing')}. Envs in one collector need the same shapes and "
+                "dtypes: wrap them to match, or use a collector for each kind."
+            )
+
+
+def _get(env: Any, name: str) -> Any:
+    return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+
+
+def _has(env: Any, name: str) -> bool:
+    with contextlib.suppress(AttributeError):
+        return callable(_get(env, name))
+    return False

@@ -1,0 +1,116 @@
+"""Single Gymnasium envs, stepped one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env, Space
+from gymnasium.spaces import Box
+
+from rollstream.common.arrays import Array, blank, conform, to_numpy
+from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, show
+from rollstream.common.spaces import assemble, leaves
+from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry, require_same_layout
+from rollstream.envs.values import SCALARS, ActionCodec, checked, pick_info, safe_dtypes
+
+
+class GymnasiumEnvs(ArrayEnv):
+    """Copies each result as soon as it is returned, since envs reuse and share their arrays."""
+
+    def __init__(self, envs: Sequence[Env[Any, Any]], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        self.num_envs = count = len(envs)
+        observed = [leaves(e.observation_space, OBSERVATION, settings.float_dtype) for e in envs]
+        self.action_leaves = [leaves(e.action_space, ACTION, settings.float_dtype) for e in envs]
+        layouts = [
+            {show(leaf.key): f"{leaf.dtype}{list(leaf.shape)}" for leaf in seen + acted}
+            for seen, acted in zip(observed, self.action_leaves, strict=True)
+        ]
+        for position, layout in enumerate(layouts):
+            require_same_layout(layouts[0], layout, f"Env {position} of its worker")
+        # A Dict space may list the same names in another order from one env to the next.
+        self._action_space = envs[0].action_space
+        order = {leaf.key: rank for rank, leaf in enumerate(self.action_leaves[0])}
+        for each in self.action_leaves:
+            each.sort(key=lambda leaf: order[leaf.key])
+        self._encode = ActionCodec(self.action_leaves, settings.clip_actions)
+        self._leaves = observed[0]
+        self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in observed[0]}
+        self.outcome = {REWARD: np.zeros((count, 1), np.float32)}
+        self._scalar_rewards: Array | None = None  # a view, once rewards are known to be scalar
+        self._reward_known = False
+        # The usual case, one array, skips the walk over leaves. No array has the shape None.
+        self._flat = self.observed.get(OBSERVATION, np.empty(0))
+        self._flat_shape = self._flat.shape[1:] if OBSERVATION in self.observed else None
+        self._flat_dtypes = safe_dtypes(self._leaves[0]) if self._leaves else frozenset()
+        first = self.action_leaves[0][0] if self.action_leaves[0] else None
+        self._flat_actions = (
+            first is not None and not first.path and not _is_scalar_box(first.space)
+        )
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        return self.envs[0].observation_space, self._action_space
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        for position in positions:
+            self.settings.pulse.beat()
+            env = self.envs[position]
+            result = env.reset() if seeds is None else env.reset(seed=seeds[position])
+            if not (isinstance(result, (tuple, list)) and len(result) == 2):
+                raise ValueError(f"{self.name(position)}'s reset must return (observation, info).")
+            self._store_observation(position, result[0])
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        beat, info_keys = self.settings.pulse.beat, self.settings.info_keys
+        flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
+        rewards = self._scalar_rewards
+        endings: list[Ending] = []
+        infos: list[InfoEntry] = []
+        arrays = self._encode(actions)
+        each_action: Any = arrays[0] if self._flat_actions else self._assemble(arrays)
+        for position, env in enumerate(self.envs):
+            beat()
+            seen, reward, terminated, truncated, info = env.step(each_action[position])
+            if type(seen) is np.ndarray and seen.shape == shape and seen.dtype in dtypes:
+                flat[position] = seen
+            else:
+                self._store_observation(position, seen)
+            if rewards is not None and type(reward) in SCALARS:
+                rewards[position] = reward
+            else:
+                self._store_reward(position, reward)
+            if terminated or truncated:
+                endings.append((position, bool(terminated), bool(truncated)))
+            if info_keys:
+                infos += pick_info(position, info, info_keys)
+        self.infos = infos
+        return endings
+
+    def _assemble(self, arrays: Sequence[Array]) -> list[Any]:
+        columns: list[Iterable[Any]] = [
+            map(np.asarray, array) if _is_scalar_box(leaf.space) else array
+            for leaf, array in zip(self.action_leaves[0], arrays, strict=True)
+        ]
+        return [assemble(self._action_space, iter(row)) for row in zip(*columns, strict=True)]
+
+    def _store_observation(self, position: int, value: Any) -> None:
+        owner = self.name(position)
+        for leaf in self._leaves:
+            self.observed[leaf.key][position] = checked(leaf, leaf.pick(value, owner), owner)
+
+    def _store_reward(self, position: int, value: Any) -> None:
+        array = np.atleast_1d(to_numpy(value))
+        if not self._reward_known:
+            self._reward_known = True
+            self.outcome[REWARD] = rewards = np.zeros((self.num_envs, len(array)), np.float32)
+            self._scalar_rewards = rewards[:, 0] if len(array) == 1 else None
+        rewards = self.outcome[REWARD]
+        what = f"{self.name(position)}'s 'reward'"
+        rewards[position] = conform(array, rewards.shape[1:], rewards.dtype, what)
+
+
+def _is_scalar_box(space: Space[Any]) -> bool:
+    """Such a space wants an array of no dimensions, where indexing gives a numpy scalar."""
+    return isinstance(space, Box) and space.shape == ()

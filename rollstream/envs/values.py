@@ -1,0 +1,95 @@
+"""Carries observations, rewards, actions and infos between an env's own values and our arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rollstream.common.arrays import OBJECT, Array, conform, to_numpy
+from rollstream.common.keys import Key, flatten, show
+from rollstream.common.spaces import Leaf
+from rollstream.envs.base import InfoEntry
+
+_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
+#: Reward types that can be stored without a look at their shape.
+SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
+
+
+def safe_dtypes(leaf: Leaf) -> frozenset[np.dtype[Any]]:
+    """The dtypes that can be assigned to this leaf without a look at their values."""
+    return _FLOATS if leaf.dtype in _FLOATS else frozenset([leaf.dtype])
+
+
+def checked(leaf: Leaf, value: Any, owner: str, batch: tuple[int, ...] = ()) -> Any:
+    """A leaf's value in a form that numpy will neither broadcast nor truncate."""
+    shape = batch + leaf.shape
+    if type(value) is np.ndarray and value.shape == shape and value.dtype in safe_dtypes(leaf):
+        return value
+    if not shape and leaf.dtype == np.int64 and type(value) in (int, np.int64):
+        return value
+    if leaf.dtype == OBJECT:
+        # Not through numpy's own strings, which drop trailing NULs.
+        texts = [value] if isinstance(value, str) or not batch else list(value)
+        if (len(texts),) != (batch or (1,)) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"{owner}'s {show(leaf.key)} is {value!r}, where text was expected.")
+        return np.array(texts, OBJECT) if batch else value
+    return conform(value, shape, leaf.dtype, f"{owner}'s {show(leaf.key)}")
+
+
+class ActionCodec:
+    """Turns stored actions into new arrays of the spaces' own dtypes, clipped if asked.
+
+    Args:
+        leaves: For each env, its action space's leaves.
+    """
+
+    def __init__(self, leaves: Sequence[Sequence[Leaf]], clip: bool) -> None:
+        self._plan: list[tuple[Key, Any, tuple[Array, Array] | None]] = []
+        for same in zip(*leaves, strict=True):
+            leaf, bounds = same[0], None
+            boxes = [each.space for each in same if isinstance(each.space, spaces.Box)]
+            if clip and len(boxes) == len(same):
+                bounds = np.stack([box.low for box in boxes]), np.stack([b.high for b in boxes])
+            self._plan.append(
+                (leaf.key, OBJECT if leaf.dtype == OBJECT else leaf.space.dtype, bounds)
+            )
+
+    def __call__(self, actions: Mapping[Key, Array]) -> list[Array]:
+        """One `[num_envs, ...]` array for each leaf."""
+        arrays = []
+        for key, dtype, bounds in self._plan:
+            array = actions[key].astype(dtype, order="C")
+            if bounds is not None:  # np.clip spends longer on its arguments than on the work
+                np.minimum(np.maximum(array, bounds[0], out=array), bounds[1], out=array)
+            arrays.append(array)
+        return arrays
+
+
+def pick_info(position: int, info: Mapping[Any, Any], keys: Sequence[Key]) -> list[InfoEntry]:
+    """Copies of the wanted entries of one env's `info`. `None` counts as absent."""
+    entries = []
+    for key in keys:
+        value: Any = info
+        for part in key:
+            value = value.get(part) if isinstance(value, Mapping) else None
+        found = flatten(value, key) if isinstance(value, Mapping) else {key: value}
+        for path, leaf in found.items():
+            if leaf is not None:
+                entries.append((position, path, _info_array(path, leaf)))
+    return entries
+
+
+def _info_array(key: Key, value: Any) -> Array:
+    try:
+        array = to_numpy(value).copy()
+        if array.dtype != OBJECT or all(isinstance(item, str) for item in array.flat):
+            return array
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"info[{show(key)}] is {value!r}, but only numbers, arrays, text and dicts of these can be "
+        "stored. Convert it in a wrapper, or leave it out of info_keys."
+    )

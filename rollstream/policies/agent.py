@@ -1,0 +1,163 @@
+"""A policy together with what it carries from one step to the next, for each env."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollstream.common.keys import IS_INIT, STEP_COUNT, Key, is_private, is_under, show
+from rollstream.policies.calling import Caller, Values, flatten_outputs
+
+
+class Agent:
+    """Feeds a policy its memory, `is_init` and `step_count`, and says what is to be stored.
+
+    Which of these it needs is learned from its first call. A policy that needs none is then called
+    with nothing in between.
+
+    Args:
+        caller: The policy. It may be replaced by an equivalent between steps.
+        batch_size: The leading dimensions of every input and output.
+        initial_state: One env's memory at the start of an episode, by key.
+    """
+
+    def __init__(
+        self, caller: Caller, batch_size: tuple[int, ...], initial_state: Mapping[Any, Any]
+    ) -> None:
+        self.caller = caller
+        self._batch_size = batch_size
+        self._initial = {k: _as_tensor(v) for k, v in flatten_outputs(initial_state).items()}
+        self._memory_keys: list[Key] = []
+        self._private_keys: list[Key] = []
+        self._state: Values = {}
+        self._learned = False
+
+    @property
+    def stateful(self) -> bool:
+        """Whether `begin_episodes` has anything to do."""
+        return bool(self._state)
+
+    def begin_episodes(self, mask: torch.Tensor) -> None:
+        """Forgets the past in the envs that a boolean mask of `batch_size` marks."""
+        for key, value in self._state.items():
+            rows = mask.to(value.device).reshape(mask.shape + (1,) * (value.ndim - mask.ndim))
+            self._state[key] = torch.where(rows, self._initial[key], value)
+
+    def act(self, observed: Values) -> Values:
+        """Calls the policy. Returns its public outputs, and the inputs that came from here."""
+        if not self._learned:
+            outputs = self._first_call(observed)
+        elif self._state:
+            outputs = self.caller(self._inputs(observed))
+        else:
+            outputs = self.caller(observed)
+        if self._state:
+            self._advance(outputs)
+        for key in self._private_keys:
+            outputs.pop(key, None)
+        return outputs
+
+    def _inputs(self, observed: Values) -> Values:
+        # Clones, because the originals are stored and the policy may edit what it gets.
+        return {**observed, **{key: value.clone() for key, value in self._state.items()}}
+
+    def _advance(self, outputs: Values) -> None:
+        state = self._state
+        outputs.update(state)
+        for key in self._memory_keys:
+            written = outputs.get(("next", *key))
+            if not isinstance(written, torch.Tensor) or written.shape != state[key].shape:
+                raise ValueError(
+                    f"The policy must write {show(('next', *key))} at every step, as a tensor of "
+                    f"shape {tuple(state[key].shape)}: a row for each env, each shaped like "
+                    f"initial_state[{show(key)}] if that is given."
+                )
+            state[key] = written.clone()
+        if IS_INIT in state:
+            state[IS_INIT] = outputs["next", "is_init"] = torch.zeros_like(state[IS_INIT])
+        if STEP_COUNT in state:
+            state[STEP_COUNT] = outputs["next", "step_count"] = state[STEP_COUNT] + 1
+
+    def _first_call(self, observed: Values) -> Values:
+        caller, provided = self.caller, set(observed)
+        device = next((v.device for v in observed.values() if torch.is_tensor(v)), None)
+        counters = {IS_INIT: torch.tensor([True]), STEP_COUNT: torch.tensor([0])}
+        for key in provided & counters.keys():
+            del counters[key]
+        for key, value in {**self._initial, **counters}.items():
+            self._initial[key] = value = value.to(device)
+            self._state[key] = value.expand((*self._batch_size, *value.shape)).clone()
+        try:
+            outputs = caller(self._inputs(observed))
+        except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+            absent = self._absent([*provided, *self._state], caller.optional_keys)
+            if absent:
+                raise ValueError(
+                    f"The policy failed on its first call, when {_listed(absent)} was absent "
+                    f"(None). The env provides {_listed(provided)}. If that input is the policy's "
+                    "own memory, handle None or give its first value in initial_state."
+                ) from error
+            raise
+        for key in counters.keys() - set(caller.in_keys):
+            del self._state[key], self._initial[key]
+        self._learn_memory(outputs, provided | counters.keys())
+        self._check_inputs(provided)
+        self._private_keys = [key for key in (*outputs, *self._state) if is_private(key)]
+        self._learned = True
+        return outputs
+
+    def _learn_memory(self, outputs: Values, taken: Collection[Key]) -> None:
+        """An env that provides a key also carries it, so only the others become memory."""
+        written = {key[1:]: value for key, value in outputs.items() if key[0] == "next"}
+        self._memory_keys = [key for key in written if key not in taken]
+        for key in self._initial.keys() - {IS_INIT, STEP_COUNT} - set(self._memory_keys):
+            raise ValueError(
+                f"initial_state has {show(key)}, but the policy has no such memory: it does not "
+                f"write {show(('next', *key))}, or the env provides that key."
+            )
+        for key in self._memory_keys:
+            value, leading = written[key], len(self._batch_size)
+            if key[0] == "action":
+                raise ValueError("The policy cannot keep its memory under ('next', 'action').")
+            if not isinstance(value, torch.Tensor) or value.shape[:leading] != self._batch_size:
+                raise ValueError(
+                    f"The policy's {show(('next', *key))} must be a tensor whose shape starts with "
+                    f"{self._batch_size}, a row for each env. Move nn.LSTM's layer dimension back."
+                )
+            zeros = value.new_zeros(value.shape[leading:])
+            self._initial[key] = initial = self._initial.get(key, zeros).to(value)
+            self._state[key] = initial.expand((*self._batch_size, *initial.shape)).clone()
+
+    def _check_inputs(self, provided: Collection[Key]) -> None:
+        caller = self.caller
+        # A default is no excuse beside memory that is never read: the names were meant to match.
+        unread = any(
+            not any(is_under(key, read) for read in caller.in_keys) for key in self._memory_keys
+        )
+        excused = frozenset() if unread else caller.optional_keys
+        if absent := self._absent([*provided, *self._state], excused):
+            raise ValueError(
+                f"The policy reads {_listed(absent)}, which nothing provides. The env provides "
+                f"{_listed(provided)}. To keep an input k as memory, write ('next', k)."
+            )
+
+    def _absent(self, available: Collection[Key], excused: Collection[Key]) -> list[Key]:
+        return [
+            key
+            for key in self.caller.in_keys
+            if key not in excused and not any(is_under(have, key) for have in available)
+        ]
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(value).detach().clone()
+    if isinstance(value, (np.ndarray, np.generic)) and tensor.dtype is torch.float64:
+        return tensor.to(torch.get_default_dtype())
+    return tensor
+
+
+def _listed(keys: Collection[Key]) -> str:
+    return ", ".join(map(show, sorted(keys)))

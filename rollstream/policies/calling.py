@@ -1,0 +1,168 @@
+"""Gives every kind of policy one calling convention: flat tensors in, flat tensors out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import nn
+
+from rollstream.common.keys import ACTION, OBSERVATION, Key, as_key, flatten, is_branch, nest
+
+#: Tensors (or non-tensor data) by key, each with a leading env dimension.
+Values = dict[Key, Any]
+
+
+class Caller(Protocol):
+    """A policy behind the one convention.
+
+    Attributes:
+        in_keys: The inputs that it is known to read, each a leaf or a branch.
+        optional_keys: Those of them that it can do without.
+        declared: Whether `in_keys` is complete before the first call.
+    """
+
+    in_keys: tuple[Key, ...]
+    optional_keys: frozenset[Key]
+    declared: bool
+
+    def __call__(self, inputs: Values) -> Values:
+        """Returns a new dict of what the policy wrote. The policy may edit or keep the inputs."""
+
+
+def make_caller(policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False) -> Caller:
+    if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
+        return TensorDictCaller(policy, batch_size)
+    return ModuleCaller(policy, batch_size)
+
+
+def _parameters(module: nn.Module) -> list[inspect.Parameter]:
+    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper takes *args
+    try:
+        return list(inspect.signature(module.forward).parameters.values())
+    except ValueError:  # TorchScript
+        return []
+
+
+def _takes_tensordict(module: nn.Module) -> bool:
+    if hasattr(module, "in_keys"):
+        return True
+    parameters = _parameters(module)
+    if len(parameters) != 1:
+        return False
+    name, annotation = parameters[0].name, str(parameters[0].annotation)
+    # A Dict observation is a TensorDict too, so the annotation alone does not settle it.
+    return name in ("td", "tensordict") or ("TensorDict" in annotation and "obs" not in name)
+
+
+class ModuleCaller:
+    """A plain module: `forward(observation, **further_inputs)` returns the action or a dict."""
+
+    declared = True
+
+    def __init__(self, module: nn.Module, batch_size: tuple[int, ...]) -> None:
+        self._module = module
+        self._batch_size = torch.Size(batch_size)
+        named = [
+            parameter
+            for parameter in _parameters(module)[1:]
+            if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        ]
+        self._names = [parameter.name for parameter in named]
+        self.in_keys: tuple[Key, ...] = (OBSERVATION, *((name,) for name in self._names))
+        self.optional_keys: frozenset[Key] = frozenset(
+            (p.name,) for p in named if p.default is not p.empty
+        )
+
+    def __call__(self, inputs: Values) -> Values:
+        observation = inputs.get(OBSERVATION)
+        if observation is None:
+            observation = self._branch(inputs, OBSERVATION)
+        elif not isinstance(observation, torch.Tensor):
+            observation = list(observation.tolist())
+        if self._names:
+            result = self._module(observation, **self._further(inputs))
+        else:
+            result = self._module(observation)
+        if isinstance(result, torch.Tensor):
+            return {ACTION: result}
+        return flatten_outputs(result if is_branch(result) else {"action": result})
+
+    def _further(self, inputs: Values) -> dict[str, Any]:
+        arguments = {}
+        for name in self._names:
+            value = inputs.get((name,))
+            if value is None:
+                value = self._branch(inputs, (name,), tuples=True)
+            if value is not None or (name,) not in self.optional_keys:
+                arguments[name] = value
+        return arguments
+
+    def _branch(self, inputs: Values, prefix: Key, tuples: bool = False) -> Any:
+        tree = nest({key[1:]: value for key, value in inputs.items() if key[:1] == prefix})
+        if not tree:
+            return None
+        positions = [str(position) for position in range(len(tree))]
+        if tuples and tree.keys() == set(positions):  # an LSTM's (h, c) comes back as it left
+            return tuple(tree[position] for position in positions)
+        return TensorDict(tree, self._batch_size)
+
+
+def flatten_outputs(tree: Mapping[Any, Any]) -> Values:
+    """The leaves of nested mappings and tuples. A tuple nests by "0", "1"; `None` is dropped."""
+    flat: Values = {}
+    for key, value in flatten(tree).items():
+        if isinstance(value, tuple):
+            flat.update(flatten_outputs({(*key, str(i)): item for i, item in enumerate(value)}))
+        elif value is not None:
+            flat[key] = value
+    return flat
+
+
+class TensorDictCaller:
+    """A TensorDict module, or any callable from TensorDict to TensorDict."""
+
+    optional_keys: frozenset[Key] = frozenset()
+
+    def __init__(self, policy: Any, batch_size: tuple[int, ...]) -> None:
+        self._policy = policy
+        self._batch_size = torch.Size(batch_size)
+        declared = getattr(policy, "in_keys", None)
+        if isinstance(declared, str):
+            declared = [declared]
+        self.declared = declared is not None
+        self.in_keys = tuple(key for key in map(as_key, declared or ()) if key != ("_",))
+        self._watching = not self.declared
+
+    def __call__(self, inputs: Values) -> Values:
+        kind = _Watched if self._watching else TensorDict
+        given = kind(nest(inputs), self._batch_size)
+        result = self._policy(given)
+        if isinstance(given, _Watched):
+            self._watching = False
+            self.in_keys = tuple(key for key in inputs if key[0] in given.names_read)
+        if result is None:
+            result = given
+        elif not is_branch(result):
+            raise TypeError(
+                f"The policy returned a {type(result).__name__}. A function is given a TensorDict "
+                "and must return one that holds 'action'; to map tensors to tensors, make it an "
+                "nn.Module."
+            )
+        return {key: value for key, value in flatten(result).items() if key not in inputs}
+
+
+class _Watched(TensorDict):
+    """Records which entries are read, for a policy that declares no `in_keys`."""
+
+    @property
+    def names_read(self) -> set[str]:
+        names: set[str] = self.__dict__.setdefault("_names_read", set())
+        return names
+
+    def _get_str(self, key: str, default: Any, **kwargs: Any) -> TensorDictBase | torch.Tensor:
+        self.names_read.add(key)
+        return super()._get_str(key, default, **kwargs)  # type: ignore[no-any-return, no-untyped-call]

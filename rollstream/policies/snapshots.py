@@ -1,0 +1,136 @@
+"""Weights as immutable snapshots in shared memory.
+
+A task names the snapshot that it acts on, and the learner writes only slots that no task names.
+So no worker ever sees half an update, and an update needs no answer from any worker.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rollstream.policies.weights import Weights
+from rollstream.workers.shared import Arena, Region
+
+_ALIGNMENT = 64
+
+_Entries = tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
+
+
+class Snapshot(NamedTuple):
+    """Names one set of weights. `stamp` is never reused, which the user's version may be."""
+
+    stamp: int
+    region: Region
+    entries: _Entries
+
+
+@dataclass(eq=False)
+class _Slot:
+    snapshot: Snapshot
+    tensors: Weights
+    leases: int = 0
+
+
+def _extents(entries: _Entries) -> list[int]:
+    """Where each tensor starts, and where the last ends."""
+    sizes = (math.prod(shape) * dtype.itemsize for _, shape, dtype in entries)
+    return list(itertools.accumulate((-(-n // _ALIGNMENT) * _ALIGNMENT for n in sizes), initial=0))
+
+
+def _view(arena: Arena, region: Region, entries: _Entries) -> Weights:
+    memory = torch.from_numpy(arena.view(region))
+    return {
+        name: memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        for (name, shape, dtype), start in zip(entries, _extents(entries), strict=False)
+    }
+
+
+class SnapshotWriter:
+    """The learner's side. Safe to use from several threads."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self._slots: list[_Slot] = []
+        self._latest: _Slot | None = None
+        self._stamps = itertools.count(1)
+        self._version = 0
+        self._lock = threading.RLock()
+
+    def publish(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
+        """Copies weights once. Entries that are left out keep their last published values."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self.arena.file.fileno() < 0:
+                return  # another thread has shut down; the caller reports that
+            weights = {**(self._latest.tensors if self._latest else {}), **weights}
+            entries = tuple((name, tuple(t.shape), t.dtype) for name, t in weights.items())
+            slot = self._free_slot(entries)
+            for name, tensor in slot.tensors.items():
+                tensor.copy_(weights[name])
+            slot.snapshot = slot.snapshot._replace(stamp=next(self._stamps))
+            self._latest, self._version = slot, version
+
+    def _free_slot(self, entries: _Entries) -> _Slot:
+        needed = max(_extents(entries)[-1], _ALIGNMENT)
+        for slot in self._slots:
+            region = slot.snapshot.region
+            # Never the latest, so that an update that fails halfway leaves whole weights.
+            if slot is not self._latest and not slot.leases and region.shape[0] >= needed:
+                if slot.snapshot.entries != entries:
+                    slot.snapshot = Snapshot(0, region, entries)
+                    slot.tensors = _view(self.arena, region, entries)
+                return slot
+        # Room to spare costs nothing until it is used, and lets a growing buffer reuse slots.
+        region = self.arena.allocate((2 * needed,), np.uint8)
+        self._slots.append(_Slot(Snapshot(0, region, entries), _view(self.arena, region, entries)))
+        return self._slots[-1]
+
+    def lease(self) -> tuple[Snapshot | None, int]:
+        """The latest snapshot and its version. It stays as it is until `release`."""
+        with self._lock:
+            if self._latest is None:
+                return None, self._version
+            self._latest.leases += 1
+            return self._latest.snapshot, self._version
+
+    def release(self, snapshot: Snapshot | None) -> None:
+        with self._lock:
+            for slot in self._slots:
+                if slot.snapshot is snapshot:
+                    slot.leases -= 1
+
+    def copy_latest(self) -> Weights:
+        """Works after `close` too."""
+        with self._lock:
+            tensors = self._latest.tensors if self._latest else {}
+            return {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def close(self) -> None:
+        with self._lock:
+            latest = self.copy_latest()
+            for slot in self._slots:
+                slot.tensors = latest if slot is self._latest else {}
+            self._slots.clear()
+            self.arena.close()
+
+
+class SnapshotReader:
+    """A worker's side."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._views: dict[int, tuple[_Entries, Weights]] = {}
+
+    def read(self, snapshot: Snapshot) -> Weights:
+        """Views that are valid only until the task that named the snapshot is answered."""
+        _, region, entries = snapshot
+        if region.offset not in self._views or self._views[region.offset][0] != entries:
+            self._views[region.offset] = entries, _view(self._arena, region, entries)
+        return self._views[region.offset][1]
