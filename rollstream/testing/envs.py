@@ -1,0 +1,127 @@
+"""Envs whose every row can be checked, and that fail on cue."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import gymnasium
+import numpy as np
+from numpy.typing import NDArray
+
+from rollstream.common.checks import one_of
+
+Observation = NDArray[np.float32]
+How = Literal["raise", "exit", "segfault", "kill", "freeze", "freeze_in_c"]
+Where = Literal["init", "reset", "step", "close", "cue"]
+
+
+class CountingEnv(gymnasium.Env[Observation, np.int64]):
+    """Observes `[steps taken, sum of the actions, episode length]`, and rewards `action + 1`.
+
+    Actions are 0, 1 or 2. `info["steps"]` is the number of steps taken in the episode.
+
+    Args:
+        length: Of each episode, or bounds (both included) to draw it from the env's generator.
+        truncate: End episodes as truncated, and not as terminated.
+        step_seconds: How long each step stalls.
+    """
+
+    def __init__(
+        self, length: int | tuple[int, int] = 5, truncate: bool = False, step_seconds: float = 0.0
+    ) -> None:
+        self.observation_space = gymnasium.spaces.Box(0, np.inf, (3,), np.float32)
+        self.action_space = gymnasium.spaces.Discrete(3)
+        self.length, self.truncate, self.step_seconds = length, truncate, step_seconds
+        self._state = np.zeros(3, np.float32)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        length = self.length
+        if not isinstance(length, int):
+            length = int(self.np_random.integers(*length, endpoint=True))
+        self._state = np.array([0, 0, length], np.float32)
+        return self._state.copy(), {}
+
+    def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        steps, total, length = self._state.tolist()
+        if steps >= length:
+            raise RuntimeError("CountingEnv was stepped outside an episode. Reset it first.")
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+        self._state = np.array([steps + 1, total + action, length], np.float32)
+        ended = steps + 1 == length
+        flags = ended and not self.truncate, ended and self.truncate
+        return self._state.copy(), float(action + 1), *flags, {"steps": int(steps) + 1}
+
+
+class FailingEnv(CountingEnv):
+    """A `CountingEnv` that fails on cue. All but "raise" end or hang the process that steps it.
+
+    Args:
+        how: "raise" (a `RuntimeError`), "exit" (code 3), "segfault", "kill" (SIGKILL), "freeze",
+            or "freeze_in_c" (which holds the interpreter's lock).
+        where: "init", "reset", "step", "close", or "cue" for only when `fail()` is called.
+        after: How many such calls succeed first.
+        once: A path that the failure creates, and that prevents any further failure in any
+            process. For testing restarts.
+        **options: For `CountingEnv`.
+    """
+
+    def __init__(
+        self,
+        how: How = "raise",
+        where: Where = "step",
+        after: int = 0,
+        once: str | os.PathLike[str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self._how = one_of(*get_args(How))("how", how)
+        self._where = one_of(*get_args(Where))("where", where)
+        self._calls_left, self._once = after, once
+        self._reach("init")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        self._reach("reset")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        self._reach("step")
+        return super().step(action)
+
+    def close(self) -> None:
+        self._reach("close")
+
+    def _reach(self, where: Where) -> None:
+        if where == self._where:
+            self._calls_left -= 1
+            if self._calls_left < 0:
+                self.fail()
+
+    def fail(self) -> None:
+        """Fails now, unless the path `once` exists."""
+        if self._once is not None:
+            try:
+                Path(self._once).touch(exist_ok=False)
+            except FileExistsError:
+                return
+        if self._how == "exit":
+            os._exit(3)
+        elif self._how == "segfault":
+            ctypes.string_at(1)
+        elif self._how == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        while self._how == "freeze":
+            time.sleep(3600)
+        while self._how == "freeze_in_c":
+            ctypes.PyDLL(None).sleep(3600)
+        raise RuntimeError(f"FailingEnv failed on cue in {self._where}")

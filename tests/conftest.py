@@ -1,0 +1,27 @@
+import gc
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import leftovers
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.pop("MAX_IDLE_COUNT", None)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_worker_outlives_its_test():
+    yield
+    if leftovers.workers():
+        gc.collect()
+    assert not leftovers.workers()

@@ -1,0 +1,44 @@
+"""What this process has started or holds."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import psutil
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def templates():
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "run_template" in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+def workers():
+    """The pids of everything below the template: workers, and whatever they started."""
+    return [child.pid for template in templates() for child in template.children(recursive=True)]
+
+
+def shared_mappings():
+    return Path("/proc/self/maps").read_text().count("memfd:rollstream")
+
+
+def holdings():
+    return {"descriptors": psutil.Process().num_fds(), "mappings": shared_mappings()}
+
+
+def wait_until(condition, seconds=60):
+    """The bound is generous: it is there to end a failing test, not to time anything."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
