@@ -7,14 +7,14 @@ from typing import Any
 
 import gymnasium
 
+from rollstream.envs.array_adapters import adapt_arrays
 from rollstream.envs.base import BatchedEnv, EnvSettings
-from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.recipes import EnvRecipe, close_envs
 
 
 def adapt(envs: Sequence[Any], settings: EnvSettings) -> BatchedEnv:
-    if all(isinstance(env, gymnasium.Env) for env in envs):
-        return GymnasiumEnvs(envs, settings)
+    if (adapted := adapt_arrays(envs, settings)) is not None:
+        return adapted
     kinds = ", ".join(sorted({type(env).__name__ for env in envs}))
     raise TypeError(
         f"create_env_fn gave {kinds}, but it must give envs of one supported kind, such as "
