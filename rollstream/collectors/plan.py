@@ -14,7 +14,7 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.rollout import Description, Placement
 from rollstream.envs.base import require_same_layout
 from rollstream.envs.recipes import EnvRecipe
-from rollstream.workers.resources import usable_cores
+from rollstream.workers.resources import default_workers
 
 
 class Share(NamedTuple):
@@ -46,10 +46,8 @@ def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> li
     first = EnvRecipe(_entry(create_env_fn, 0), _entry(kwargs, 0))
     if claims:
         workers = next(iter(claims.values()))
-    elif num_envs is not None:
-        workers = max(n for n in range(1, usable_cores() + 1) if num_envs % n == 0)
     else:
-        workers = 1 if first.is_instance else usable_cores()
+        workers = 1 if first.is_instance else default_workers(num_envs)
     recipes = [EnvRecipe(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)]
     if num_envs is None:
         return [Share(recipe, 1) for recipe in recipes]

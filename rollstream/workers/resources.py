@@ -18,6 +18,11 @@ def usable_cores() -> int:
     return cores or 1
 
 
+def default_workers(num_envs: int | None) -> int:
+    """The most workers that each get a core and an equal share of the envs."""
+    return max(n for n in range(1, usable_cores() + 1) if (num_envs or n) % n == 0)
+
+
 def available_memory() -> float:
     """Bytes that could be had, at best. Infinite where the system does not tell."""
     limits = [math.inf]

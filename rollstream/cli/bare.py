@@ -1,0 +1,90 @@
+"""The bare loop: envs and a policy, with nothing stored, checked or sent. One for each process."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import set_interaction_type
+
+from rollstream.collectors.hosted import Ambient
+from rollstream.common.arrays import to_numpy, to_tensor
+from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.seeding import seed_streams
+from rollstream.envs.adapt import adapt
+from rollstream.envs.base import ArrayEnv, EnvSettings
+from rollstream.envs.gymnasium import GymnasiumEnvs
+from rollstream.envs.recipes import close_envs, make_envs
+from rollstream.policies.agent import Agent
+from rollstream.policies.calling import ModuleCaller, make_caller
+from rollstream.policies.parts import evaluating
+from rollstream.workers.pickling import Parcel
+from rollstream.workers.pulse import Pulse
+
+
+class BareLoop:
+    def __init__(self, pulse: Pulse) -> None:
+        self._pulse = pulse
+        self._envs: list[Any] = []
+
+    def build(self, ambient: Ambient, recipe: Parcel, count: int, policy: Parcel, seed: int) -> int:
+        """Returns the number of envs, counting the members of batched ones."""
+        ambient.adopt()
+        seed_streams(seed)
+        make_envs([recipe.open()] * count, self._pulse, self._envs)
+        env = adapt(self._envs, EnvSettings(np.dtype(np.float32), pulse=self._pulse))
+        if not isinstance(env, ArrayEnv):
+            raise ValueError("the bare loop steps only envs that speak numpy, not torch envs.")
+        self._env, self._policy = env, policy.open()
+        self._agent = Agent(make_caller(self._policy, (env.num_envs,)), (env.num_envs,), {})
+        env.reset_envs(range(env.num_envs), range(seed, seed + env.num_envs))
+        self._step = self._general_step
+        self.run(0)
+        is_flat = OBSERVATION in env.observed and env.action_leaves[0][0].key == ACTION
+        if isinstance(env, GymnasiumEnvs) and is_flat and not self._agent.stateful:
+            space = env.action_leaves[0][0].space
+            self._bounds = (space.low, space.high) if hasattr(space, "low") else None  # type: ignore[attr-defined]
+            self._observation = env.observed[OBSERVATION]
+            self._is_module = isinstance(self._agent.caller, ModuleCaller)
+            self._step = self._plain_step
+        return env.num_envs
+
+    def run(self, seconds: float) -> float:
+        """Steps for a while, and returns frames a second."""
+        steps, started = 0, monotonic()
+        with torch.no_grad(), set_interaction_type("random"), evaluating(self._policy):
+            while True:
+                self._step()
+                steps += 1
+                if (elapsed := self._pulse.beat() - started) >= seconds:
+                    return steps * self._env.num_envs / elapsed
+
+    def _plain_step(self) -> None:
+        """What one would write by hand."""
+        observation = self._observation
+        given = torch.from_numpy(observation)
+        result = (
+            self._policy(given) if self._is_module else self._agent.caller({OBSERVATION: given})
+        )
+        if not isinstance(result, torch.Tensor):
+            result = result["action" if self._is_module else ACTION]
+        actions = result.numpy()
+        if self._bounds is not None:
+            actions = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
+        for position, env in enumerate(self._envs):
+            observation[position], _, terminated, truncated, _ = env.step(actions[position])
+            if terminated or truncated:
+                observation[position], _ = env.reset()
+
+    def _general_step(self) -> None:
+        """Batched envs, nested spaces and memory need the collectors' own adapters."""
+        env = self._env
+        outputs = self._agent.act({key: to_tensor(now) for key, now in env.observed.items()})
+        actions = {leaf.key: to_numpy(outputs[leaf.key]) for leaf in env.action_leaves[0]}
+        if endings := env.step_envs(actions):
+            env.reset_envs([position for position, _, _ in endings])
+
+    def close(self) -> None:
+        close_envs(self._envs)

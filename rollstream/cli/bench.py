@@ -1,0 +1,56 @@
+"""`rollstream bench`: each collector beside a bare loop on as many processes."""
+
+from __future__ import annotations
+
+import statistics
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from rollstream.cli.contenders import COLLECTORS, Bare, Ours, processes
+from rollstream.cli.race import Contender, Show, race, summarise
+from rollstream.cli.workload import Request, Workload
+
+
+def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
+    torch.set_num_threads(1)  # as in a worker, so that SyncDataCollector is one core's work too
+    setup, kinds = request.setup(), request.kinds or list(COLLECTORS)
+    if "multiasync" in kinds and setup.num_envs % setup.workers:
+        raise ValueError(
+            f"multiasync needs --num-envs ({setup.num_envs}) to be a multiple of --workers "
+            f"({setup.workers}). Change one of them, or choose another --collector."
+        )
+    contenders: dict[str, Contender] = {}
+    baselines: dict[str, tuple[str, int]] = {}
+    with ExitStack() as stack:
+        for kind in kinds:
+            count, name = processes(kind, setup), COLLECTORS[kind].__name__
+            baseline = f"bare loop, {count} process{'es' * (count > 1)}"
+            if baseline not in contenders:
+                show(f"starting the {baseline}", 0)
+                bare = stack.enter_context(closing(Bare(workload, setup.num_envs, count)))
+                contenders[baseline] = bare
+            show(f"starting {name}", 0)
+            setup = request.setup(bare.members)
+            contenders[name] = stack.enter_context(
+                closing(Ours(kind, workload, setup, bare.members))
+            )
+            baselines[baseline] = baselines[name] = baseline, count
+        rates = race(contenders, request.seconds, show)
+        results = []
+        for name, contender in contenders.items():
+            baseline, count = baselines[name]
+            result = {**summarise(name, rates[name], rates[baseline]), "processes": count}
+            if isinstance(contender, Ours):
+                result["first_batch_seconds"] = contender.first_batch_seconds
+                result["time_shares"] = contender.time_shares(statistics.harmonic_mean(rates[name]))
+            results.append(result)
+    return {
+        "env": workload.env_name,
+        "workers": setup.workers,
+        "num_envs": setup.num_envs,
+        "frames_per_batch": setup.num_envs * bare.members * setup.steps,
+        "compile_policy": setup.engine,
+        "results": results,
+    }

@@ -1,0 +1,153 @@
+"""What a benchmark races: the bare loop, and the collectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from rollstream.cli.bare import BareLoop
+from rollstream.cli.workload import Setup, Workload
+from rollstream.collectors import (
+    MultiaSyncDataCollector,
+    MultiSyncDataCollector,
+    SyncDataCollector,
+    aSyncDataCollector,
+)
+from rollstream.collectors.hosted import Ambient
+from rollstream.common.keys import TRAJ_IDS
+from rollstream.envs.recipes import EnvRecipe
+from rollstream.workers.pickling import Parcel
+from rollstream.workers.pool import Pool
+
+COLLECTORS: dict[str, Any] = {
+    "multisync": MultiSyncDataCollector,
+    "multiasync": MultiaSyncDataCollector,
+    "sync": SyncDataCollector,
+    "async": aSyncDataCollector,
+}
+
+
+def processes(kind: str, setup: Setup) -> int:
+    return setup.workers if kind.startswith("multi") else 1
+
+
+def arguments(kind: str, setup: Setup, members: int = 1) -> dict[str, Any]:
+    """A collector's options for a setup, where each factory call gives `members` envs."""
+    envs_in_batch = setup.num_envs // (setup.workers if kind == "multiasync" else 1)
+    options = {
+        "num_workers": setup.workers if kind.startswith("multi") else None,
+        "num_envs": setup.num_envs,
+        "frames_per_batch": envs_in_batch * members * setup.steps,
+        "compile_policy": setup.engine,
+    }
+    return {name: value for name, value in options.items() if value is not None}
+
+
+class Bare:
+    """Bare loops in several processes, with the envs split as a collector would split them.
+
+    Attributes:
+        members: The envs that one factory call gives.
+    """
+
+    def __init__(self, workload: Workload, num_envs: int, workers: int) -> None:
+        self._pool = pool = Pool(None, None, [__name__])
+        shared = Ambient.current(), EnvRecipe(workload.env).pack()
+        policy = Parcel(workload.policy, "--policy", "Name a policy that can be pickled.")
+        try:
+            requests = []
+            for worker in range(workers):
+                count = num_envs // workers + (worker < num_envs % workers)
+                pool.start(worker, BareLoop)
+                requests.append(pool.submit(worker, "build", *shared, count, policy, worker << 20))
+            self.members = sum(pool.gather(requests)) // num_envs
+        except BaseException:
+            pool.close()
+            raise
+
+    def turn(self, seconds: float) -> float:
+        workers = range(len(self._pool.workers))
+        return float(
+            sum(self._pool.gather([self._pool.submit(w, "run", seconds) for w in workers]))
+        )
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def steady_rate(next_batch: Callable[[], tuple[int, int]], streams: int, seconds: float) -> float:
+    """Frames a second from producers that work ahead of their consumer.
+
+    Each stream's clock starts when its first batch arrives, and that batch is not counted: it may
+    have been collected while the clock was stopped.
+
+    Args:
+        next_batch: Waits for a batch, and returns its stream and its number of frames.
+    """
+    first: dict[int, float] = {}
+    last: dict[int, float] = {}
+    frames: dict[int, int] = {}
+    while len(frames) < streams or monotonic() - min(first.values()) < seconds:
+        stream, count = next_batch()
+        last[stream] = now = monotonic()
+        if stream in first:
+            frames[stream] = frames.get(stream, 0) + count
+        else:
+            first[stream] = now
+    return sum(count / (last[stream] - first[stream]) for stream, count in frames.items())
+
+
+def plain_rate(next_batch: Callable[[], int], seconds: float) -> float:
+    """Frames a second from a producer that works only when asked."""
+    frames, started = 0, monotonic()
+    while not frames or monotonic() - started < seconds:
+        frames += next_batch()
+    return frames / (monotonic() - started)
+
+
+class Ours:
+    """One of the collectors.
+
+    Attributes:
+        first_batch_seconds: From calling the constructor.
+    """
+
+    def __init__(self, kind: str, workload: Workload, setup: Setup, members: int = 1) -> None:
+        self._works_ahead = kind.endswith("async")
+        self._workers = processes(kind, setup)
+        self._total_envs = setup.num_envs * members
+        options = arguments(kind, setup, members)
+        started = monotonic()
+        self._collector = COLLECTORS[kind](workload.env, workload.policy, seed=0, **options)
+        self._collector.next()
+        self.first_batch_seconds = monotonic() - started
+        self._rest()
+        self._before = self._collector.stats()
+
+    def turn(self, seconds: float) -> float:
+        if not self._works_ahead:
+            return plain_rate(lambda: self._collector.next().numel(), seconds)
+        rate = steady_rate(self._next_by_worker, self._workers, seconds)
+        self._rest()
+        return rate
+
+    def _next_by_worker(self) -> tuple[int, int]:
+        batch = self._collector.next()
+        env_index = int(batch[TRAJ_IDS].view(-1)[0]) % self._total_envs
+        return env_index * self._workers // self._total_envs, batch.numel()
+
+    def _rest(self) -> None:
+        if self._works_ahead:
+            self._collector.reset()  # returns once the workers are idle, so no rival is slowed
+
+    def time_shares(self, rate: float) -> dict[str, float]:
+        """Where a worker's time went at this many frames a second."""
+        before, now = self._before, self._collector.stats()
+        seconds = (now["frames"] - before["frames"]) / rate
+        env = (now["env_seconds"] - before["env_seconds"]) / seconds
+        policy = (now["policy_seconds"] - before["policy_seconds"]) / seconds
+        return {"env": env, "policy": policy, "waiting": max(0.0, 1 - env - policy)}
+
+    def close(self) -> None:
+        self._collector.shutdown()

@@ -1,0 +1,90 @@
+"""`rollstream bench --tune`: searches envs, then the engine, then workers, for one collector."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from rollstream.cli.contenders import COLLECTORS, Bare, Ours, arguments, processes
+from rollstream.cli.race import Contender, Show, race, summarise
+from rollstream.cli.workload import Request, Setup, Workload
+from rollstream.workers.resources import usable_cores
+
+_ENVS_PER_WORKER = (1, 4, 16, 64)
+_ENGINES = (None, "onnx", "torch")
+# Fewer envs, no compiler and fewer workers each have their own worth, so they win a near tie.
+_GOOD_ENOUGH = 0.95
+
+
+def tune(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
+    """What the flags fix stays fixed."""
+    if len(request.kinds) > 1:
+        raise ValueError("--tune searches for one collector at a time. Give one --collector.")
+    torch.set_num_threads(1)
+    kind = request.kinds[0] if request.kinds else "multisync"
+    first = request.setup()
+    show("starting the bare loop", 0)
+    with closing(Bare(workload, first.num_envs, processes(kind, first))) as bare:
+        search = _Search(kind, workload, request, show, bare)
+        best = request.setup(bare.members)
+        if request.num_envs is None:
+            best = search.best([search.sized(best, best.workers * n) for n in _ENVS_PER_WORKER])
+        if request.engine is None:
+            best = search.best([replace(best, engine=engine) for engine in _ENGINES])
+        if request.workers is None and kind.startswith("multi"):
+            counts = sorted({max(1, usable_cores() // 2), usable_cores(), best.workers})
+            best = search.best([replace(best, workers=n) for n in counts if best.num_envs % n == 0])
+        if not search.results:
+            search.best([best])
+    options = arguments(kind, best, bare.members)
+    env = repr(workload.env) if isinstance(workload.env, str) else workload.env_name.split(":")[1]
+    listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
+    return {
+        "env": workload.env_name,
+        "results": list(search.results.values()),
+        "best": options,
+        "call": f"{COLLECTORS[kind].__name__}({env}, policy, {listed})",
+    }
+
+
+class _Search:
+    """Shares are all of one bare loop, with the default setup, so that they can be compared."""
+
+    def __init__(
+        self, kind: str, workload: Workload, request: Request, show: Show, bare: Bare
+    ) -> None:
+        self._kind, self._workload, self._request, self._show = kind, workload, request, show
+        self._bare = bare
+        self.results: dict[str, dict[str, Any]] = {}
+
+    def sized(self, setup: Setup, num_envs: int) -> Setup:
+        steps = self._request.steps(num_envs * self._bare.members)
+        return replace(setup, num_envs=num_envs, steps=steps)
+
+    def best(self, candidates: list[Setup]) -> Setup:
+        """Races candidates, listed from the simplest, and returns the first near the top."""
+        contenders: dict[str, Contender] = {}
+        setups, failure = {}, None
+        with ExitStack() as stack:
+            for setup in candidates:
+                name = f"workers {setup.workers}, envs {setup.num_envs}, {setup.engine or 'eager'}"
+                self._show(f"starting {name}", 0)
+                try:
+                    ours = Ours(self._kind, self._workload, setup, self._bare.members)
+                except Exception as error:
+                    failure, reason = error, str(error).partition("\n")[0]
+                    print(f"Skipped {name}: {reason}", file=sys.stderr)
+                    continue
+                contenders[name], setups[name] = stack.enter_context(closing(ours)), setup
+            if failure is not None and not contenders:
+                raise failure
+            rates = race({"bare loop": self._bare, **contenders}, self._request.seconds, self._show)
+        for name in setups:
+            self.results[name] = summarise(name, rates[name], rates["bare loop"])
+        speeds = {name: statistics.median(rates[name]) for name in setups}
+        return next(setups[n] for n in setups if speeds[n] >= _GOOD_ENOUGH * max(speeds.values()))

@@ -1,0 +1,55 @@
+"""Progress on standard error, and the report's table on standard output."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+
+from rollstream.cli.race import Show
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Show]:
+    console = Console(stderr=True)
+    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
+    # Drawn only between turns: a thread that refreshes it would take time from the contenders.
+    with Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("loading", total=1)
+        bar.refresh()
+        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
+
+
+def print_report(report: Mapping[str, Any]) -> None:
+    title = report["env"]
+    headings = ["frames/s", "share of\nbare loop"]
+    if "call" not in report:
+        title += f": {report['num_envs']} envs, {report['frames_per_batch']:,} frames a batch"
+        headings += ["first\nbatch", "env", "policy", "waiting"]
+    table = Table(
+        "", title=escape(title), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True
+    )
+    table.columns[0].no_wrap = True
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    for result in report["results"]:
+        cells = [f"{result['frames_per_second']:,.0f}", f"{result['share']:.2f}"]
+        if "time_shares" in result:
+            cells.append(f"{result['first_batch_seconds']:.2f} s")
+            cells += [f"{share:.0%}" for share in result["time_shares"].values()]
+        table.add_row(result["name"], *cells, style="dim" if "bare" in result["name"] else None)
+    Console().print(table)
+    if "call" in report:
+        print(report["call"])  # not through Rich, which would wrap it

@@ -1,0 +1,101 @@
+"""What to measure, from the command line's words."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from rollstream.cli.networks import default_policy
+from rollstream.envs import spaces
+from rollstream.workers.resources import default_workers
+
+_ENVS_PER_WORKER = 8
+STEPS = 128
+
+
+@dataclass(frozen=True)
+class Workload:
+    """An env and a policy, with the names that the user gave them."""
+
+    env_name: str
+    env: Any
+    policy: Any
+
+    @classmethod
+    def load(cls, env_name: str, policy_name: str | None) -> Workload:
+        # "module:Name-v0" is Gymnasium's own way to import a module before looking an id up.
+        module, _, attribute = env_name.rpartition(":")
+        is_factory = module and all(part.isidentifier() for part in attribute.split("."))
+        env = _import(env_name, "ENV") if is_factory else env_name
+        both_spaces = spaces(env)
+        torch.manual_seed(0)
+        if policy_name is None:
+            return cls(env_name, env, default_policy(*both_spaces))
+        return cls(env_name, env, _policy(_import(policy_name, "--policy"), both_spaces))
+
+
+def _import(reference: str, flag: str) -> Any:
+    module, colon, path = reference.partition(":")
+    if not (module and colon and path):
+        raise ValueError(f"{flag} must look like module:attr, not {reference!r}.")
+    try:
+        found: Any = importlib.import_module(module)
+        for name in path.split("."):
+            found = getattr(found, name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"Cannot load {reference!r} for {flag}: {error}.") from error
+    return found
+
+
+def _policy(found: Any, both_spaces: tuple[Any, Any]) -> Any:
+    """A module, or a function of one TensorDict, is a policy. Other callables build one."""
+    if not callable(found):
+        raise ValueError(f"--policy names {found!r}, which is neither a policy nor builds one.")
+    if inspect.isfunction(found) or inspect.isclass(found):
+        for arguments in ((), both_spaces):
+            try:
+                inspect.signature(found).bind(*arguments)
+            except TypeError:
+                continue
+            return found(*arguments)
+    return found
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run a workload. `steps` is the length of a batch."""
+
+    workers: int
+    num_envs: int
+    steps: int
+    engine: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags, with `None` for those that were not given."""
+
+    kinds: list[str]
+    workers: int | None
+    num_envs: int | None
+    frames_per_batch: int | None
+    engine: str | None
+    seconds: float
+
+    def setup(self, members: int = 1) -> Setup:
+        """Fills in the defaults, for a factory that gives `members` envs a call."""
+        alone = bool(self.kinds) and set(self.kinds) <= {"sync", "async"}
+        if alone and self.workers not in (None, 1):
+            raise ValueError("--workers needs --collector multisync or multiasync.")
+        workers = self.workers or (1 if alone else default_workers(self.num_envs))
+        num_envs = self.num_envs or workers * _ENVS_PER_WORKER
+        if num_envs < workers:
+            raise ValueError(f"--num-envs {num_envs} is too few for --workers {workers}.")
+        return Setup(workers, num_envs, self.steps(num_envs * members), self.engine)
+
+    def steps(self, num_envs: int) -> int:
+        return -(-self.frames_per_batch // num_envs) if self.frames_per_batch else STEPS
