@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollstream import envs as envs
     from rollstream import policies as policies
+    from rollstream.collectors.evaluation import evaluate
     from rollstream.collectors.multi import (
         AsyncCollector,
         MultiAsyncCollector,
@@ -37,6 +38,7 @@ __all__ = [
     "WorkerError",
     "WorkerTimeout",
     "aSyncDataCollector",
+    "evaluate",
     "seed_generator",
     "split_trajectories",
 ]

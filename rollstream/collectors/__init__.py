@@ -1,5 +1,6 @@
 """The collectors. Each is only a choice of where rollouts run and of when they are asked."""
 
+from rollstream.collectors.evaluation import Evaluation, evaluate
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.multi import (
     AsyncCollector,
@@ -17,6 +18,7 @@ __all__ = [
     "AsyncCollector",
     "Collector",
     "Episode",
+    "Evaluation",
     "MultiAsyncCollector",
     "MultiSyncCollector",
     "MultiSyncDataCollector",
@@ -24,5 +26,6 @@ __all__ = [
     "Stats",
     "SyncDataCollector",
     "aSyncDataCollector",
+    "evaluate",
     "split_trajectories",
 ]

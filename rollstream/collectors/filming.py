@@ -1,0 +1,89 @@
+"""Records what envs render, from inside `reset` and `step`, where no frame can be missed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from rollstream.common.arrays import Array
+from rollstream.envs.recipes import EnvRecipe, close_envs
+
+_REMEDY = (
+    "render=True needs single Gymnasium envs with render_mode='rgb_array': pass an id, or a "
+    "factory of such an env, with num_envs for several."
+)
+
+
+class FilmCrew:
+    """Films the first `episodes` episodes of `num_envs` envs, numbered as a collector does."""
+
+    def __init__(
+        self, source: Any, kwargs: Mapping[str, Any] | None, episodes: int, num_envs: int
+    ) -> None:
+        self._recipe = EnvRecipe(source, kwargs)
+        self._mode_is_ours = isinstance(source, str) and "render_mode" not in self._recipe.kwargs
+        if self._mode_is_ours:
+            self._recipe.kwargs["render_mode"] = "rgb_array"
+        self._films: list[list[Array]] = [[] for _ in range(episodes)]
+        self._num_envs, self._built = num_envs, 0
+
+    def create_env_fn(self) -> Any:
+        """An instance stays an instance, so that the collector leaves it open."""
+        return self._make() if self._recipe.is_instance else self._make
+
+    def films(self) -> list[torch.Tensor]:
+        return [torch.from_numpy(np.stack(film)) for film in self._films]
+
+    def _make(self) -> _Camera:
+        try:
+            env = self._recipe.make()
+        except TypeError as error:
+            if self._mode_is_ours and "unexpected keyword argument 'render_mode'" in str(error):
+                raise ValueError(f"This env takes no render_mode. {_REMEDY}") from error
+            raise
+        if problem := _why_not(env):
+            close_envs([] if self._recipe.is_instance else [env])
+            raise ValueError(f"{problem} {_REMEDY}")
+        self._built += 1
+        return _Camera(env, self._films[self._built - 1 :: self._num_envs])
+
+
+def _why_not(env: Any) -> str | None:
+    # An EnvPool is both.
+    if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+        return f"A {type(env).__name__} cannot be filmed."
+    if env.render_mode != "rgb_array":
+        return f"The env's render_mode is {env.render_mode!r}."
+    return None
+
+
+class _Camera(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Fills one list for each episode, and stops rendering when there are no more."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], films: list[list[Array]]) -> None:
+        super().__init__(env)
+        self._films = iter(films)
+        self._film: list[Array] | None = None
+
+    def reset(self, **kwargs: Any) -> Any:
+        result = self.env.reset(**kwargs)
+        self._film = next(self._films, None)
+        self._shoot()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._shoot()
+        return result
+
+    def _shoot(self) -> None:
+        if self._film is None:
+            return
+        frame: Any = self.env.render()
+        if np.ndim(frame) not in (2, 3):
+            raise ValueError(f"render() gave a {type(frame).__name__} that is no image. {_REMEDY}")
+        self._film.append(np.array(frame))  # a copy, since envs draw on one canvas
