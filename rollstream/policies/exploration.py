@@ -29,6 +29,8 @@ class _Annealed(TensorDictModuleBase):
 
     eps: Tensor
     frames: Tensor
+    in_keys: list[Any]
+    out_keys: list[Any]
 
     def __init__(self, eps_init: float, eps_end: float, annealing_num_steps: int) -> None:
         super().__init__()

@@ -14,7 +14,7 @@ from tensordict.utils import expand_right
 from torch import Tensor, nn
 
 from rollstream.common.checks import optional
-from rollstream.common.keys import MASK, OBSERVATION, Key, as_key, show
+from rollstream.common.keys import MASK, Key, as_key, show
 from rollstream.common.spaces import Leaf, assemble
 from rollstream.policies.specs import leading_shape, positive, spec_leaves
 
@@ -181,5 +181,5 @@ def _is_normalised(leaf: Leaf) -> bool:
 
 def _mask_keys(key: Key) -> list[Key]:
     """The collector's mask, and the group's if the key lies in a group of agents."""
-    group = key[: key.index(*OBSERVATION)] if OBSERVATION[0] in key else ()
+    group = key[: key.index("observation")] if "observation" in key else ()
     return [MASK, (*group, "mask")] if group else [MASK]
