@@ -1,6 +1,7 @@
 """What this process has started or holds."""
 
 import contextlib
+import select
 import time
 from pathlib import Path
 
@@ -42,3 +43,10 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def is_reported(collector, worker):
+    """Whether word of a worker's end has reached this process, unread."""
+    poll = select.poll()
+    poll.register(collector._source.pool.workers[worker].lifeline.fileno(), select.POLLIN)
+    return bool(poll.poll(0))
