@@ -187,12 +187,9 @@ class Fleet(Source):
         return [worker.pid for worker in self.pool.workers if worker.pid is not None]
 
     def check(self) -> None:
-        try:
-            self.pool.wait(lambda: True)
-        except WorkerError:
-            for worker in self.pool.workers:  # the others are replaced by the next call that waits
-                if worker.failed and not self._may_restart(worker.index):
-                    raise worker.error() from None
+        for worker in self.pool.failures():  # the others are replaced by the next call that waits
+            if not self._may_restart(worker.index):
+                raise worker.report()
 
     @property
     def broken(self) -> bool:

@@ -105,7 +105,8 @@ class Lifecycle:
             if threading.current_thread() is self._background:
                 self._background_error = error
             self._closed_because = f" after a {type(error).__name__}"
-        self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
+        with contextlib.suppress(Warning):  # under -W error, one would take this error's place
+            self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
 
     def _release(self, grace: float, strict: bool) -> None:
         if not self._released:

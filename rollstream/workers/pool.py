@@ -119,10 +119,15 @@ class Pool:
         self._await_exit([worker], _DUMP_SECONDS)
         worker.kill()
 
+    def failures(self) -> list[Worker]:
+        """The workers that have failed by now. Does not wait, and raises nothing."""
+        self._find_stuck()
+        return [worker for worker in self.workers if worker.failed]
+
     def _raise_fault(self) -> None:
         for worker in self.workers:
             if worker.failed:
-                raise worker.error()
+                raise worker.report()
 
     def _poll(self, workers: Iterable[Worker], timeout: float) -> bool:
         """Reads one message from each worker that has one. Returns whether any had."""
@@ -177,7 +182,7 @@ class Pool:
                 os.write(self._bell_end.fileno(), b"!")
 
     def close(self, grace: float = GRACE, *, strict: bool = False) -> None:
-        """Ends every worker. A fault that no wait has raised becomes a warning.
+        """Ends every worker. A fault that the user has not been told of becomes a warning.
 
         Args:
             grace: Seconds after which a worker is killed.
@@ -186,23 +191,25 @@ class Pool:
         if self.closed or os.getpid() != self._owner:
             return
         self.closed = self._interrupted = True
-        unreported = [worker for worker in self.workers if not worker.failed]
         try:
-            launched = [worker for worker in self.workers if worker.pulse.last_beat]
+            launched = [w for w in self.workers if w.pulse.last_beat or w.exited]
             for worker in self.workers:
                 if worker not in launched:  # it has built nothing that needs closing
                     worker.kill()
             self._retire(launched, grace)
             self._await_exit([w for w in self.workers if w.pid is not None], _KILL_SECONDS)
-            faults = [
-                (w.error(), w.failed_closing) for w in unreported if w in launched and w.failed
-            ]
+            # One bug often fails every worker alike, and need not be told twice.
+            news = {w.symptom: w for w in reversed(launched) if w.failed}
+            for worker in launched:
+                if worker.reported:
+                    news.pop(worker.symptom, None)
+            faults = [(worker.error(), worker.failed_closing) for worker in news.values()]
         finally:
             for worker in self.workers:
                 worker.release()
             self._bell.close()
             self._bell_end.close()
-        _report(faults, strict)
+        _report(sorted(faults, key=lambda fault: fault[0].worker), strict)
 
 
 def _report(faults: list[tuple[WorkerError, bool]], strict: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import re
 import signal
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -51,6 +52,7 @@ class Worker:
         self.listening = True
         #: Whether the fault, if there is one, came from closing the hosted object.
         self.failed_closing = False
+        self.reported = False
         self._fault: tuple[type[WorkerError], str] | None = None
         self._send(Surroundings.current())
 
@@ -146,6 +148,16 @@ class Worker:
     @property
     def failed(self) -> bool:
         return self._fault is not None
+
+    @property
+    def symptom(self) -> str:
+        """The fault without what tells workers apart."""
+        return re.sub(r"0x\w+|\d+", "", self._fault[1]) if self._fault else ""
+
+    def report(self) -> WorkerError:
+        """The fault, for the caller to raise."""
+        self.reported = True
+        return self.error()
 
     def error(self) -> WorkerError:
         """The fault as a new exception, so that no traceback stays attached to this record."""

@@ -27,7 +27,7 @@ class Greedy(nn.Module):
 class Drawn(CountingEnv):
     """Renders its state, upside down, on the one canvas that it has."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 1}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 1}
 
     def __init__(self, length=(2, 9), render_mode="rgb_array"):
         super().__init__(length)

@@ -1,0 +1,210 @@
+"""Where users really run collectors."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from functools import partial
+
+import gymnasium
+import psutil
+import pytest
+import torch
+
+from rollstream import WorkerDied
+from rollstream.testing import CountingEnv
+from tests.support import leftovers
+from tests.support.collectors import MultiAsync, MultiSync, assert_counting, make, take
+from tests.support.models import Sampling
+from tests.support.scripts import environment, run, run_python
+
+PROGRAM = """
+import gymnasium, torch, rollstream
+from rollstream.testing import CountingEnv
+
+class Mine(CountingEnv):
+    pass
+
+class Twos(torch.nn.Module):
+    def forward(self, observation):
+        return torch.full((len(observation),), 2)
+
+gymnasium.register("Mine-v0", Mine)
+print("started")
+for env in (Mine, "Mine-v0"):
+    with rollstream.MultiSyncCollector([env] * 2, Twos(), frames_per_batch=4) as collector:
+        print(collector.next()["next", "observation"][..., 1].tolist())
+"""
+PRINTED = "started\n" + "[[2.0, 4.0], [2.0, 4.0]]\n" * 2
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+def test_a_script_with_no_main_guard_runs_once(method, tmp_path):
+    (tmp_path / "script.py").write_text(PROGRAM)
+    result = run(
+        ["-W", "error::ResourceWarning", "script.py"], tmp_path, ROLLSTREAM_START_METHOD=method
+    )
+    assert (result.stdout, result.stderr) == (PRINTED, "")
+
+
+def test_spawned_workers(monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_START_METHOD", "spawn")
+    with MultiSync([CountingEnv], Sampling(), frames_per_batch=9) as collector:
+        assert "run_worker" in psutil.Process(collector.worker_pids[0]).cmdline()[-1]
+        assert_counting(collector.next())
+
+
+def test_importing_changes_no_global_state(tmp_path):
+    script = """
+        import multiprocessing, os, random, signal, threading, warnings
+        import gymnasium, numpy, psutil, tensordict.nn, torch
+
+        def state():
+            return (
+                multiprocessing.get_start_method(allow_none=True), torch.get_num_threads(),
+                list(warnings.filters), random.getstate(), numpy.random.get_state()[1].tolist(),
+                torch.get_rng_state().tolist(), dict(os.environ), threading.active_count(),
+                [signal.getsignal(number) for number in signal.Signals],
+                psutil.Process().children(),
+            )
+
+        before = state()
+        from rollstream import *
+        import sys, rollstream.envs, rollstream.policies, rollstream.testing
+        optional = {"pytest", "torchrl", "onnxruntime", "envpool", "pettingzoo", "ale_py"}
+        print(state() == before, optional & set(sys.modules))
+    """
+    assert run_python(script, tmp_path).stdout == "True set()\n"
+
+
+def test_a_real_ipython_kernel(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    manager.start_kernel(cwd=tmp_path, env=environment(IPYTHONDIR=str(tmp_path)))
+    client = manager.client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(timeout=120)
+        printed = []
+
+        def hear(message):
+            printed.append(message["content"].get("text", ""))
+
+        reply = client.execute_interactive(PROGRAM, timeout=150, output_hook=hear)
+        assert reply["content"]["status"] == "ok"
+        assert "".join(printed) == PRINTED
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+        client.context.destroy()
+        manager.context.destroy()
+
+
+def test_several_at_once_after_torch_has_used_its_threads():
+    torch.randn(600, 600).matmul(torch.randn(600, 600))
+    kinds = [MultiSync, MultiAsync, MultiSync]
+    collectors = [
+        make(k, partial(CountingEnv, 3 + n), Sampling(), steps=4) for n, k in enumerate(kinds)
+    ]
+    for closed in range(3):
+        for number, collector in list(enumerate(collectors))[closed:]:
+            batch = collector.next()
+            assert_counting(batch)
+            assert batch["observation"][..., 2].unique().tolist() == [3 + number]
+        collectors[closed].shutdown()
+
+
+def test_a_collector_outlives_the_thread_that_made_it():
+    (template,) = leftovers.templates()
+    template.terminate()  # so that the thread starts the template too
+    leftovers.wait_until(lambda: not leftovers.is_alive(template.pid))
+    made = []
+    thread = threading.Thread(target=lambda: made.append(make(MultiSync, CountingEnv, steps=3)))
+    thread.start()
+    thread.join()
+    with made[0] as collector:
+        assert_counting(torch.cat(take(collector, 50)))
+
+
+def test_garbage_collection_shuts_down():
+    collector = make(MultiAsync, CountingEnv, steps=3)
+    collector.next()
+    del collector
+    assert not leftovers.workers()
+
+
+class Reports(CountingEnv):
+    def surroundings(self):
+        import a_module_of_the_users
+
+        found = os.environ.get("MY_SETTING"), a_module_of_the_users.NAME
+        return os.getcwd(), *found, torch.get_num_threads(), torch.get_default_dtype()
+
+
+def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypatch):
+    for name, dtype in (("a", torch.float32), ("b", torch.float64)):
+        (folder := tmp_path / name).mkdir()
+        (folder / "a_module_of_the_users.py").write_text(f"NAME = {name!r}")
+        monkeypatch.chdir(folder)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.setenv("MY_SETTING", name)
+        torch.set_default_dtype(dtype)
+        try:
+            with MultiSync([Reports], frames_per_batch=1) as collector:
+                assert collector.call("surroundings") == [(str(folder), name, name, 1, dtype)]
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+
+def test_what_a_worker_prints_goes_where_ours_goes(capfd):
+    def chatty():
+        print("out")
+        print("err", file=sys.stderr)
+        return CountingEnv()
+
+    MultiSync([chatty], frames_per_batch=1).shutdown()
+    assert tuple(capfd.readouterr()) == ("out\n", "err\n")
+
+
+class StartsProcesses(CountingEnv):
+    def __init__(self):
+        super().__init__()
+        self.inner = gymnasium.vector.AsyncVectorEnv([CountingEnv])
+        self.inner.reset()
+        self.unclosed = multiprocessing.Process(target=threading.Event().wait)
+        self.unclosed.start()
+        subprocess.run(["sh", "-c", "sleep 600 &"], start_new_session=True)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_processes_that_envs_start_end_with_their_own_worker(killed):
+    first, second = (MultiSync([StartsProcesses], frames_per_batch=2) for _ in range(2))
+    doomed, spared = (psutil.Process(c.worker_pids[0]).children(True) for c in (first, second))
+    assert len(doomed) == len(spared) == 3
+    if killed:
+        psutil.Process(first.worker_pids[0]).kill()
+        with pytest.raises(WorkerDied):
+            first.next()
+    first.shutdown()
+    assert not any(leftovers.is_alive(process.pid) for process in doomed)
+    assert all(leftovers.is_alive(process.pid) for process in spared)
+    second.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_of_the_users_process_does_no_harm():
+    with make(MultiSync, CountingEnv, steps=3) as collector:
+        if (child := os.fork()) == 0:
+            try:
+                collector.shutdown()
+                gc.collect()
+                collector.next()
+            except RuntimeError as error:
+                os._exit(0 if "process that made it" in str(error) else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        assert_counting(collector.next())
