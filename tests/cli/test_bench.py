@@ -1,0 +1,198 @@
+import json
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rollstream
+from rollstream.cli import contenders, main
+from rollstream.cli.networks import default_policy
+from rollstream.cli.race import race, summarise
+from rollstream.testing import CountingEnv
+from tests.support.scripts import run
+
+QUICK = ["--seconds", "0.03", "--frames-per-batch", "16"]
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rollstream", *arguments])
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        threads = torch.get_num_threads()
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        torch.set_num_threads(threads)
+        return stopped.value.code or 0, *capfd.readouterr()
+
+    return call
+
+
+def test_the_table(cli):
+    code, out, _ = cli("bench", *QUICK, "--workers", "2", "--num-envs", "4")
+    assert code == 0
+    assert "CartPole-v1: 4 envs, 16 frames a batch" in out
+    rows = {line.split()[0]: line for line in out.splitlines() if "Collector" in line}
+    assert rows.keys() == {kind.__name__ for kind in contenders.COLLECTORS.values()}
+    assert all(row.count("%") == 3 and " s " in row for row in rows.values())
+    assert "bare loop, 2 processes" in out
+
+
+def test_json_from_a_real_process_with_the_users_own_env_and_policy(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, torch\n"
+        "from rollstream.testing import CountingEnv\n"
+        "def env():\n"
+        "    print('noise')\n"
+        "    return CountingEnv(step_seconds=0.005)\n"
+        "class Net(torch.nn.Module):\n"
+        "    def __init__(self, observation_space, action_space):\n"
+        "        super().__init__()\n"
+        "        pathlib.Path('built').write_text(str(action_space))\n"
+        "    def forward(self, x):\n"
+        "        return x[:, 0].long() % 3\n"
+    )
+    flags = [
+        "--policy",
+        "mine:Net",
+        "--collector",
+        "multiasync",
+        "--workers",
+        "2",
+        "--num-envs",
+        "2",
+    ]
+    command = ["-m", "rollstream", "bench", "mine:env", *flags, *QUICK, "--json", "--plot", "a.png"]
+    report = json.loads(run(command, tmp_path).stdout)
+    assert (report["workers"], report["num_envs"], report["frames_per_batch"]) == (2, 2, 16)
+    bare, ours = report["results"]
+    assert (bare["share"], ours["name"]) == (1, "MultiaSyncDataCollector")
+    assert ours["frames_per_second"] > 0 and 0 < bare["frames_per_second"] <= 2 / 0.005
+    assert set(ours["time_shares"]) == {"env", "policy", "waiting"}
+    assert (tmp_path / "built").read_text() == "Discrete(3)"
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def vector_env():
+    return gymnasium.make_vec("CartPole-v1", 3, "sync")
+
+
+@pytest.mark.parametrize("env", ["HalfCheetah-v5", "Blackjack-v1", f"{__name__}:vector_env"])
+def test_other_envs(cli, env):
+    code, out, err = cli("bench", env, *QUICK, "--collector", "sync", "--num-envs", "2", "--json")
+    assert code == 0, err
+    report = json.loads(out)
+    assert report["frames_per_batch"] == (18 if "vector" in env else 16)
+    assert min(result["frames_per_second"] for result in report["results"]) > 0
+
+
+def test_tune_prints_a_call_that_works(cli):
+    code, out, err = cli("bench", *QUICK, "--tune", "--compile-policy", "onnx", "--num-envs", "2")
+    assert code == 0, err
+    call = out.splitlines()[-1]
+    assert "num_envs=2, frames_per_batch=16, compile_policy='onnx'" in call
+    policy = default_policy(*rollstream.envs.spaces("CartPole-v1"))
+    with eval(
+        call, {"MultiSyncDataCollector": rollstream.MultiSyncCollector, "policy": policy}
+    ) as made:
+        assert made.next().shape == (2, 8)
+
+
+@pytest.mark.exhaustive
+def test_tune_searches_envs_engines_and_workers(cli):
+    code, out, err = cli("bench", "--seconds", "0.1", "--tune", "--json")
+    assert code == 0, err
+    names = " ".join(result["name"] for result in json.loads(out)["results"])
+    assert all(word in names for word in ("eager", "onnx", "torch", "workers 1"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bnch"], "bnch"),
+        (["bench", "Cartpole-v1"], "Did you mean: `CartPole`"),
+        (["bench", "--workrs", "2"], "--workrs"),
+        (["bench", "--workers", "0"], "--workers"),
+        (["bench", "--seconds", "nan"], "--seconds"),
+        (["bench", "--collector", "fast"], "multisync"),
+        (["bench", "--workers", "3", "--num-envs", "2"], "too few"),
+        (["bench", "--workers", "2", "--num-envs", "3"], "multiple of --workers"),
+        (["bench", "--workers", "2", "--collector", "sync"], "--workers needs"),
+        (["bench", "nowhere:env"], "Cannot load 'nowhere:env'"),
+        (["bench", "--policy", "net"], "module:attr"),
+        (["bench", "--policy", "math:pi"], "neither a policy"),
+        (["bench", "--plot", "chart.xyz"], "chart.png"),
+        (["bench", "--plot", "missing/chart.png"], "not a folder"),
+        (["bench", "rollstream.testing:FailingEnv"], "failed on cue in step"),
+    ],
+)
+def test_a_mistake_gets_one_line(cli, arguments, message):
+    code, out, err = cli(*arguments)
+    assert code != 0
+    assert out == ""
+    assert err.count("\n") == 1
+    assert message in err
+
+
+def test_version(cli):
+    assert cli("--version") == (0, f"{rollstream.__version__}\n", "")
+
+
+def test_the_default_network_fits_any_spaces():
+    class Env(CountingEnv):
+        def __init__(self, observation_space):
+            self.observation_space = observation_space
+            self.action_space = spaces.Dict(
+                a=spaces.Discrete(3, start=5),
+                b=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 9])]),
+                c=spaces.Box(-1, 1, (2, 2)),
+            )
+
+        def reset(self, **_):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            assert action in self.action_space
+            return self.observation_space.sample(), 0, False, False, {}
+
+    images = [spaces.Box(0, 255, shape, np.uint8) for shape in ((4, 84, 84), (40, 50, 3))]
+    for space in (*images, spaces.Discrete(4), spaces.Dict(x=images[1], y=spaces.Discrete(2))):
+        env = Env(space)
+        policy = default_policy(space, env.action_space)
+        assert ("Conv2d" in str(policy)) == (space in images)
+        with rollstream.Collector(env, policy, frames_per_batch=20, seed=0) as collector:
+            assert len(collector.next()["action", "b", "1"].unique()) > 2
+
+
+def test_batches_collected_while_the_clock_was_stopped_do_not_count(monkeypatch):
+    """Two streams with a batch already waiting, and then one of 10 frames every 2 s each."""
+    arrivals = iter([(0, 0), (0, 1), (2, 0), (2, 1), (4, 0), (4, 1)])
+    now = [0]
+
+    def next_batch():
+        now[0], stream = next(arrivals)
+        return stream, 10
+
+    monkeypatch.setattr(contenders, "monotonic", lambda: now[0])
+    assert contenders.steady_rate(next_batch, 2, seconds=3) == 10
+
+
+def test_turns_alternate_and_ratios_are_taken_within_a_round():
+    turns = []
+
+    class Fixed:
+        def __init__(self, name, rates):
+            self.name, self.rates = name, iter(rates)
+
+        def turn(self, seconds):
+            turns.append(self.name)
+            return next(self.rates)
+
+    both = {"a": Fixed("a", [1, 10, 100, 20]), "b": Fixed("b", [99, 5, 50, 30])}
+    rates = race(both, 0.1, lambda *_: None)
+    assert "".join(turns) == "abbaabba"
+    summary = summarise("b", rates["b"], rates["a"])
+    assert (summary["share"], summary["frames_per_second"]) == (0.5, 30)
