@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -16,6 +16,7 @@ from rollstream.collectors.plan import Share
 from rollstream.collectors.rollout import Placement, Start
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import Part, RolloutState, Source
+from rollstream.policies.compiled.compiler import Exports, require_compilable
 from rollstream.policies.snapshots import Snapshot, SnapshotWriter
 from rollstream.policies.weights import Weights, WeightSpec
 from rollstream.workers.errors import WorkerError
@@ -46,6 +47,7 @@ class Fleet(Source):
 
     def __init__(self, shares: list[Share], policy: Any, settings: Settings, seeds: Seeds) -> None:
         self._policy, self._settings, self._seeds = policy, settings, seeds
+        require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
         self._blueprints = _blueprints(shares, policy, settings, seeds)
         self._snapshots = SnapshotWriter()
         self.pool = Pool(settings["step_timeout"], settings["startup_timeout"], PRELOAD)
@@ -54,6 +56,8 @@ class Fleet(Source):
         self._placements: Sequence[Placement] = ()
         self._restarts = [0] * len(shares)
         self._assignments: dict[tuple[str, str], Parcel] = {}
+        self._exports: Exports = {}
+        self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
 
     def build(self) -> None:
         self.descriptions = self.pool.gather([self._start(w) for w in range(len(self._blueprints))])
@@ -83,8 +87,28 @@ class Fleet(Source):
         for task in dropped.values():  # only now are their workers done with the snapshots
             self._snapshots.release(task.snapshot)
 
+    def compile(self) -> None:
+        """Has one worker export the policy if need be, and then the others adopt that export."""
+        if not self._uncompiled:
+            return
+        self._broadcast("observe", [()] * len(self.sizes))  # resets, so under step_timeout
+        snapshot, _ = self._snapshots.lease()
+        first, *others = sorted(self._uncompiled, key=lambda worker: -self.sizes[worker])
+        in_use: dict[str, bytes | str] = {}
+        for group in ([first], others):
+            arguments = {**self._exports, **in_use}, max(self.sizes), snapshot
+            for exports in self._ask("compile", dict.fromkeys(group, arguments), startup=True):
+                in_use.update(exports)
+            self._uncompiled.difference_update(group)
+        self._exports = in_use or self._exports
+        self._snapshots.release(snapshot)
+
     def issue(self, worker: int, random: bool) -> None:
         snapshot, version = self._snapshots.lease()
+        if worker in self._uncompiled:  # a replacement
+            self._uncompiled.remove(worker)
+            arguments = self._exports, max(self.sizes), snapshot
+            self.pool.submit(worker, "compile", *arguments, startup=True)
         request = self.pool.submit(worker, "collect", random, version, snapshot)
         self.tasks[worker] = Task(request, random, snapshot)
 
@@ -93,6 +117,7 @@ class Fleet(Source):
         self._snapshots.release(task.snapshot)
         chunk = task.request.result
         self.episode_counts[worker] = chunk.episode_counts
+        self._warn_once(chunk.warning)
         return Part(worker, chunk, self._readers[worker].read(chunk.block))
 
     def wait(self, until: Callable[[], bool], idle_limit: int | None = None) -> None:
@@ -129,25 +154,35 @@ class Fleet(Source):
         start = start._replace(episode_counts=self.episode_counts[worker])
         arguments = self._placements[worker], start, list(self._assignments.values())
         self.pool.submit(worker, "take_over", *arguments, startup=True)
+        self._needs_compiling([worker])
         if task := self.tasks.get(worker):  # even if done: its episodes ended with the worker
             self._snapshots.release(task.snapshot)
             self.issue(worker, task.random)
 
+    def _needs_compiling(self, workers: Iterable[int]) -> None:
+        if self._settings["compile_policy"]:
+            self._uncompiled.update(workers)
+
     def _broadcast(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Calls every worker, and calls again on one that is replaced meanwhile."""
+        return self._ask(method, dict(enumerate(arguments)))
+
+    def _ask(
+        self, method: str, arguments: Mapping[int, tuple[Any, ...]], startup: bool = False
+    ) -> list[Any]:
+        """Calls some workers, and calls again on one that is replaced meanwhile."""
         sent: dict[int, tuple[object, Request]] = {}
 
         def answered() -> bool:
-            for worker, args in enumerate(arguments):
+            for worker, args in arguments.items():
                 process = self.pool.workers[worker]
                 if worker not in sent or sent[worker][0] is not process:
-                    sent[worker] = process, self.pool.submit(worker, method, *args)
+                    sent[worker] = process, self.pool.submit(worker, method, *args, startup=startup)
             return all(request.done for _, request in sent.values())
 
         answered()
         self.wait(answered)
-        results = [sent[worker][1].result for worker in range(len(arguments))]
-        for worker, result in enumerate(results):
+        results = [sent[worker][1].result for worker in arguments]
+        for worker, result in zip(arguments, results, strict=True):
             if isinstance(result, Refusal):
                 text = f"Worker {worker} raised {result.text}"
                 raise WorkerError(text, worker) if result.kind is None else result.kind(text)
@@ -159,6 +194,8 @@ class Fleet(Source):
         if operation.startswith("set_"):
             self._assignments.pop((operation, name), None)  # replayed in the order of last use
             self._assignments[operation, name] = request
+        if operation == "set_policy_attr":
+            self._needs_compiling(range(len(self.descriptions)))
         return [answer.open() for answer in answers]
 
     def publish(self, weights: Any) -> None:

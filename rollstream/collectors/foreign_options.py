@@ -35,7 +35,6 @@ _GROUPS = {
         "no_cuda_sync",
         "cudagraph_policy",
     ): "Collection runs on the CPU: leave it out, and move batches with batch.to(device).",
-    ("compile_policy",): "Pass a policy that you have compiled with torch.compile.",
 }
 
 REMEDIES = {name: remedy for names, remedy in _GROUPS.items() for name in names}

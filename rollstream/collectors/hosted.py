@@ -13,9 +13,9 @@ from rollstream.collectors.plain import UnsavableState
 from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start
 from rollstream.common.seeding import seed_streams
 from rollstream.envs.recipes import export_registry, import_registry
+from rollstream.policies.compiled.compiler import Exports
 from rollstream.policies.parts import find_parts
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
-from rollstream.policies.weights import write_weights
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
 from rollstream.workers.serve import describe
@@ -66,7 +66,7 @@ class HostedRollout:
         self._snapshots = SnapshotReader(snapshots)
         self._stamp = 0
         self.place, self.begin = self._rollout.place, self._rollout.begin
-        self.close = self._rollout.close
+        self.observe, self.close = self._rollout.observe, self._rollout.close
 
     def build(self, blueprint: Blueprint) -> Description:
         blueprint.ambient.adopt()
@@ -82,8 +82,12 @@ class HostedRollout:
 
     def _use(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None and snapshot.stamp != self._stamp:
-            write_weights(self._rollout.policy, self._snapshots.read(snapshot))
+            self._rollout.use_weights(self._snapshots.read(snapshot))
             self._stamp = snapshot.stamp
+
+    def compile(self, known: Exports, rows: int, snapshot: Snapshot | None) -> Exports:
+        self._use(snapshot)
+        return self._rollout.compile(known, rows)
 
     def collect(self, random: bool, version: int, snapshot: Snapshot | None) -> Chunk:
         self._use(snapshot)

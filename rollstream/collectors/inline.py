@@ -1,4 +1,4 @@
-"""One rollout in the user's own process, acting with the user's own policy."""
+"""One rollout in the user's own process, acting with the user's own policy or its snapshot."""
 
 from __future__ import annotations
 
@@ -16,13 +16,17 @@ from rollstream.collectors.rollout import Placement, Rollout, Start
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import Part, RolloutState, Source
 from rollstream.common.seeding import PrivateStreams, seed_streams
-from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
+from rollstream.policies.compiled.compiler import explain, require_compilable
+from rollstream.policies.compiled.copying import copy_policy
+from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights
 from rollstream.workers.pulse import Pulse
 
 
 class InlineSource(Source):
     def __init__(self, share: Share, policy: Any, settings: Settings, seeds: Seeds) -> None:
         self._share, self._policy, self._settings, self._seeds = share, policy, settings, seeds
+        require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
         self._pulse = Pulse()
         self.rollout = Rollout(self._pulse, settings)
         self._private_streams = PrivateStreams()
@@ -39,6 +43,13 @@ class InlineSource(Source):
                 self._policy = build_policy(factory)
             self.descriptions = [self.rollout.build(*self._share, self._policy)]
         self.episode_counts = [[0] * self.sizes[0]]
+        if choice := self._settings["compile_policy"]:
+            self.descriptions[0].weights.require_built()
+            try:
+                self.rollout.acting = copy_policy(self._policy)
+            except NotCompilable as refusal:
+                self._warn_once(explain(choice, refusal))
+                self._settings["compile_policy"] = False
 
     def place(self, placements: Sequence[Placement]) -> None:
         self.rollout.place(*placements)
@@ -50,7 +61,9 @@ class InlineSource(Source):
 
     def collect(self, progress: Progress) -> list[Part]:
         with self._streams():
+            self.rollout.compile({}, self.sizes[0])
             chunk = self.rollout.collect(progress.warming_up(), self.policy_version)
+        self._warn_once(chunk.warning)
         self.episode_counts = [chunk.episode_counts]
         return [Part(0, chunk, BlockReader().read(chunk.block))]
 
@@ -59,8 +72,9 @@ class InlineSource(Source):
             return [self.rollout.control(operation, name, args, kwargs)]
 
     def publish(self, weights: Any) -> None:
-        if weights is not None and weights is not self._policy:
-            write_weights(self._policy, WeightSpec.of(self._policy).resolve(weights))
+        source, acting = self._policy if weights is None else weights, self.rollout.acting
+        if source is not acting:
+            self.rollout.use_weights(WeightSpec.of(acting).resolve(source))
         self.policy_version += 1
 
     def states(self) -> list[RolloutState]:
@@ -69,7 +83,7 @@ class InlineSource(Source):
         return [self.rollout.state()]
 
     def known_weights(self) -> Weights:
-        return copy_weights(self._policy)
+        return copy_weights(self.rollout.acting)
 
     def load_states(self, states: Sequence[RolloutState], policy_version: int) -> None:
         with self._streams():

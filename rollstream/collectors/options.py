@@ -28,6 +28,7 @@ from rollstream.common.checks import (
     such_that,
 )
 from rollstream.common.keys import is_branch
+from rollstream.policies.compiled.engines import ENGINES
 
 
 class Option(NamedTuple):
@@ -68,6 +69,7 @@ _KWARGS = optional(such_that(_is_kwargs, "a dict, or a list with a dict for each
 _STATE = optional(such_that(is_branch, "a dict of key to one env's value"))
 _BUFFER = optional(such_that(lambda value: hasattr(value, "extend"), "an object with extend()"))
 _FLOAT = one_of(torch.float32, torch.float16, torch.float64, None)
+_ENGINE = one_of(False, True, *ENGINES)
 
 
 class Options(TypedDict, total=False):
@@ -95,6 +97,7 @@ class Options(TypedDict, total=False):
     track_policy_version: Annotated[bool, _OFF]
     track_env_index: Annotated[bool, _OFF]
     update_at_each_batch: Annotated[bool, _OFF]
+    compile_policy: Annotated[bool | Literal["onnx", "torch"], Option(False, _ENGINE)]
     replay_buffer: Annotated[Any, Option(None, _BUFFER, local=True)]
     trust_policy: Annotated[bool | None, Option(False, optional(flag))]
     reset_when_done: Annotated[bool, Option(True, _reset_when_done)]

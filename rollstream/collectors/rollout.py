@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -11,6 +12,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import set_interaction_type
 
 from rollstream.collectors.block import Block, BlockExport
+from rollstream.collectors.compiling import peek
 from rollstream.collectors.infos import Sparse
 from rollstream.collectors.ledger import Ledger
 from rollstream.collectors.loops import make_loop
@@ -23,6 +25,8 @@ from rollstream.common.spaces import FloatDtype
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
+from rollstream.policies.calling import make_caller
+from rollstream.policies.compiled.compiler import Compiler, Exports
 from rollstream.policies.parts import evaluating, set_policy_attr
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
 from rollstream.workers.pulse import Pulse
@@ -68,6 +72,7 @@ class Chunk(NamedTuple):
     episode_counts: list[int]
     env_seconds: float
     policy_seconds: float
+    warning: str | None = None
 
 
 def float_dtype(settings: Settings) -> FloatDtype:
@@ -85,7 +90,10 @@ class Rollout:
     def __init__(self, pulse: Pulse, settings: Settings, arena: Arena | None = None) -> None:
         self._pulse, self._settings, self._arena = pulse, settings, arena
         self._to_close: list[Any] = []
+        self._compiler: Compiler | None = None
         self.policy: Any = None
+        #: The policy itself, unless the host has put a snapshot of it here before `place`.
+        self.acting: Any = None
 
     def build(
         self, recipe: EnvRecipe, count: int, policy: Any, owns_instance: bool = False
@@ -94,7 +102,7 @@ class Rollout:
         settings, envs = self._settings, self._to_close
         if recipe.is_instance and not owns_instance:
             envs = []
-        self.policy = policy
+        self.policy = self.acting = policy
         make_envs([recipe] * count, self._pulse, envs)
         info_keys = tuple(cast(Iterable[Key], settings["info_keys"]))
         self.env = env = adapt(
@@ -115,7 +123,15 @@ class Rollout:
         env.first_index = placement.first_index
         self._block = Block(env.num_envs, placement.steps, self._arena)
         self._ledger = Ledger(env.first_index, placement.total_envs, [0] * env.num_envs)
-        self._loop = make_loop(env, self.policy, self._block, self._settings)
+        self._loop = make_loop(env, self.acting, self._block, self._settings)
+        if (choice := self._settings["compile_policy"]) and self._loop.agent is not None:
+            trusted = bool(self._settings["trust_policy"])
+            self._compiler = Compiler(
+                choice,
+                self.acting,
+                self._loop.agent,
+                lambda batch_size: make_caller(self.acting, batch_size, trusted),
+            )
 
     def begin(self, start: Start) -> None:
         """Abandons the running episodes."""
@@ -125,11 +141,34 @@ class Rollout:
             self._ledger.counts = np.maximum(self._ledger.counts, start.episode_counts)
         self._ledger.abandon()
         self._loop.begin(start.env_seeds, start.action_entropy)
+        if self._compiler is not None:
+            self._compiler.discard_noise()
+
+    @contextlib.contextmanager
+    def _acting_modes(self) -> Iterator[None]:
+        exploration = set_interaction_type(self._settings["exploration_type"])
+        with torch.no_grad(), exploration, evaluating(self.acting):
+            yield
+
+    def observe(self) -> None:
+        """Gets the real observations that compiling needs."""
+        if self._compiler is not None and self._compiler.observed is None:
+            with self._acting_modes():
+                self._compiler.observed = peek(self._loop)
+
+    def compile(self, known: Exports, rows: int) -> Exports:
+        """As `Compiler.compile`. Call it before collecting, and again after `set_policy_attr`."""
+        if self._compiler is None or not self._compiler.stale:
+            return {}
+        self.observe()
+        with self._acting_modes():
+            return self._compiler.compile(known, rows)
 
     def collect(self, random: bool, version: int) -> Chunk:
         settings, block = self._settings, self._block
-        exploration = set_interaction_type(settings["exploration_type"])
-        with torch.no_grad(), exploration, evaluating(self.policy):
+        if self._compiler is not None:
+            self._compiler.before_rollout()
+        with self._acting_modes():
             steps = self._loop.run(random)
         taken = steps.ended.shape[1]
         ids, episodes = self._ledger.record(steps.ended, steps.rewards)
@@ -153,22 +192,31 @@ class Rollout:
             self._ledger.counts.tolist(),
             steps.env_seconds,
             steps.policy_seconds,
+            self._compiler.warning if self._compiler else None,
         )
 
     def control(self, operation: str, name: str, args: Any, kwargs: Any) -> Any:
         """Runs `call`, `get_attr` or `set_attr` on the envs, or `set_policy_attr`."""
         if operation == "set_policy_attr":
-            return set_policy_attr(self.policy, name, *args)
+            set_policy_attr(self.acting, name, *args)
+            if self._compiler is not None:
+                self._compiler.stale = True
+            return None
         return getattr(self.env, operation)(name, *args, **kwargs)
 
     def state(self) -> tuple[Weights, dict[str, Any]]:
         """Copies of the policy's weights and of the envs' state, in their stored forms."""
-        return copy_weights(self.policy), to_plain(self.env.state_dict())
+        return copy_weights(self.acting), to_plain(self.env.state_dict())
 
     def load_state(self, weights: Weights, env_state: Mapping[str, Any]) -> None:
         if env_state:
             self.env.load_state_dict(from_plain(env_state))
-        write_weights(self.policy, weights)
+        self.use_weights(weights)
+
+    def use_weights(self, weights: Weights) -> None:
+        write_weights(self.acting, weights)
+        if self._compiler is not None:
+            self._compiler.weights_changed()
 
     def close(self) -> None:
         close_envs(self._to_close)

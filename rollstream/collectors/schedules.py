@@ -14,6 +14,7 @@ class LockstepFleet(Fleet):
     """Every worker contributes to every batch, and is idle between batches."""
 
     def collect(self, progress: Progress) -> list[Part]:
+        self.compile()
         workers = range(len(self.descriptions))
         quorum = len(workers)
         if preempts(self._settings):
@@ -38,6 +39,7 @@ class AheadFleet(Fleet):
     """A batch is one worker's rollout, and that worker starts its next before the user gets it."""
 
     def collect(self, progress: Progress) -> list[Part]:
+        self.compile()
         self.collect_ahead(progress)
         self.wait(lambda: self._ready() is not None, self._settings["max_idle_count"])
         worker = self._ready()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -35,10 +36,17 @@ class Source(ABC):
     episode_counts: list[list[int]]
     policy_version = 0
     restarts = 0
+    _has_warned = False
 
     @property
     def sizes(self) -> list[int]:
         return [description.num_envs for description in self.descriptions]
+
+    def _warn_once(self, fallback: str | None) -> None:
+        """Says why the policy is not compiled, however many rollouts report it."""
+        if fallback is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(fallback, RuntimeWarning, 2)
 
     @abstractmethod
     def build(self) -> None:

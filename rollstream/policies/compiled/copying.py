@@ -1,0 +1,109 @@
+"""Copies a policy within this process, so that it stops following the learner's weights."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import io
+import pickle
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollstream.policies.compiled.refusal import NotCompilable, summarise
+from rollstream.policies.compiled.side_effects import global_names
+from rollstream.policies.parts import find_parts
+from rollstream.policies.weights import read_weights
+
+
+def copy_policy(policy: Any) -> Any:
+    """Like `deepcopy`, but a function that closes over modules gets copies of those too.
+
+    cloudpickle would do that, but loading its pickle rewrites the classes of `__main__`.
+    """
+    file = io.BytesIO()
+    packer = _Packer(file)
+    try:
+        packer.dump(policy)
+        duplicate = _Unpacker(file.getvalue(), packer.beside).load()
+    except Exception as error:
+        raise NotCompilable(f"it cannot be copied ({summarise(error)})") from error
+    originals = {id(weight) for weight in read_weights(policy).values()}
+    if any(id(weight) in originals for weight in read_weights(duplicate).values()):
+        raise NotCompilable("it cannot be copied, since its class reads a global module or tensor")
+    return duplicate
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.beside: list[Any] = []
+        self._memo: dict[int, Any] = {}
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, (nn.Module, torch.Tensor)):
+            self._detach_results(value)
+            value = copy.deepcopy(value, self._memo)
+        elif isinstance(value, _Shared):
+            value = value.value
+        elif not (
+            isinstance(value, type)
+            or inspect.ismodule(value)
+            or (isinstance(value, FunctionType) and not find_parts(value))
+        ):
+            return None
+        self.beside.append(value)
+        return len(self.beside) - 1
+
+    def _detach_results(self, part: nn.Module | torch.Tensor) -> None:
+        """`deepcopy` refuses a tensor that a forward pass with gradients has left behind."""
+        kept: list[Any] = [part]
+        if isinstance(part, nn.Module):
+            kept = [v for m in part.modules() for v in (*vars(m).values(), *m.buffers(False))]
+        for value in kept:
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                self._memo.setdefault(id(value), value.detach().clone())
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, FunctionType):
+            return NotImplemented
+        scope = value.__globals__
+        used = {n: scope[n] for n in global_names(value.__code__) if find_parts(scope.get(n))}
+        cells = [_if_weighty(cell.cell_contents) for cell in value.__closure__ or ()]
+        state = used, cells, value.__defaults__, value.__kwdefaults__, vars(value)
+        return _blank_function, (_Shared(value),), state, None, None, _fill_function
+
+
+class _Shared:
+    """Marks a value that the copy has in common with the original."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _if_weighty(value: Any) -> Any:
+    return value if find_parts(value) else _Shared(value)
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, data: bytes, beside: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._beside = beside
+
+    def persistent_load(self, position: int) -> Any:
+        return self._beside[position]
+
+
+def _blank_function(original: FunctionType) -> FunctionType:
+    cells = tuple(CellType() for _ in original.__closure__ or ())
+    return FunctionType(original.__code__, dict(original.__globals__), None, None, cells)
+
+
+def _fill_function(function: FunctionType, state: tuple[Any, ...]) -> None:
+    used, cells, function.__defaults__, function.__kwdefaults__, attributes = state
+    function.__globals__.update(used)
+    vars(function).update(attributes)
+    for cell, value in zip(function.__closure__ or (), cells, strict=True):
+        cell.cell_contents = value

@@ -1,0 +1,90 @@
+"""Runs a trace in ONNX Runtime.
+
+Weights are inputs while the graph is exported, so no optimiser can fold their values into it. They
+become initializers only as a session is built, which lets the runtime pack them for speed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Callable, Sequence
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from rollstream.policies.compiled.tracing import Trace
+
+_LARGEST_INLINE = 1024  # values; bigger tensors go to the runtime with no copy in between
+
+
+def _names(prefix: str, count: int) -> list[str]:
+    return [f"rollstream_{prefix}_{position}" for position in range(count)]
+
+
+def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
+    # The exporter prints its failed attempts.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        program = torch.onnx.export(
+            torch.export.export(trace.module, tuple(arguments), strict=False),
+            input_names=_names("argument", len(arguments)),
+            output_names=_names("result", len(trace.outputs) + 1),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    for node in model.graph.node:  # stack traces, which every session would parse again
+        node.ClearField("metadata_props")
+    return bytes(model.SerializeToString())
+
+
+def bind(
+    trace: Trace,
+    export: bytes,
+    feeds: Sequence[Tensor],
+    fixed: Sequence[Tensor],
+    results: Sequence[Tensor],
+) -> Callable[[], object]:
+    names = _names("argument", len(feeds) + len(fixed))
+    session = _session(export, dict(zip(names[len(feeds) :], fixed, strict=True)))
+    binding = session.io_binding()
+    read = {each.name for each in session.get_inputs()}
+    for name, feed in zip(names, feeds, strict=False):
+        if name in read:
+            binding.bind_input(name, *_address(feed))
+    for name, result in zip(_names("result", len(results)), results, strict=True):
+        binding.bind_output(name, *_address(result))
+    return lambda: session.run_with_iobinding(binding)
+
+
+def _address(tensor: Tensor) -> tuple[object, ...]:
+    return "cpu", 0, tensor.numpy().dtype, list(tensor.shape), tensor.data_ptr()
+
+
+def _session(export: bytes, fixed: dict[str, Tensor]) -> onnxruntime.InferenceSession:
+    model = onnx.load_from_string(export)
+    graph, large = model.graph, {}
+    for declared in [each for each in graph.input if each.name in fixed]:
+        graph.input.remove(declared)
+        name, array = declared.name, fixed[declared.name].numpy()
+        if array.size <= _LARGEST_INLINE:
+            graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+        elif any(name in node.input for node in graph.node):
+            stub = graph.initializer.add(name=name, dims=array.shape)
+            stub.data_type = declared.type.tensor_type.elem_type
+            stub.data_location = onnx.TensorProto.EXTERNAL
+            stub.external_data.add(key="location", value=name)
+            large[name] = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = options.inter_op_num_threads = 1  # no pool, so none that spins
+    options.log_severity_level = 4
+    if large:
+        options.add_external_initializers(list(large), list(large.values()))
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
+    session.lent_arrays = large  # they must live as long as it does
+    return session

@@ -1,0 +1,71 @@
+"""A trace with its buffers: what takes the policy's place at each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rollstream.policies.calling import Caller, Values
+from rollstream.policies.compiled.noise import NoiseSupply
+from rollstream.policies.compiled.tracing import Trace
+
+#: `Engine.bind` with the trace and the export given.
+Bind = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Callable[[], object]]
+
+
+class Program:
+    """A `Caller` that runs a trace. Call `load` first.
+
+    Args:
+        eager: The policy itself, for the steps that the trace cannot answer for.
+        example: Inputs as they will come. Rows that the trace has beyond these keep their examples.
+        rows: How many rows are real, if the trace has more.
+    """
+
+    def __init__(
+        self, trace: Trace, bind: Bind, eager: Caller, example: Values, rows: int | None
+    ) -> None:
+        self.trace, self.eager, self._bind = trace, eager, bind
+        self.in_keys, self.optional_keys = eager.in_keys, eager.optional_keys
+        self.declared = eager.declared
+        self._feeds, self._results = trace.new_feeds(), trace.new_results()
+        self._input_count = len(example)
+        real = ... if rows is None else slice(rows)
+        feeds, results = ([each.numpy() for each in side] for side in (self._feeds, self._results))
+        self._inputs = [(key, a[real]) for key, a in zip(trace.inputs, feeds, strict=False)]
+        self._outputs = [(key, a[real]) for key, a in zip(trace.outputs, results, strict=False)]
+        self._canary = results[-1].data
+        self.noise = self._feeds[len(trace.inputs) :]
+        self.supply = NoiseSupply(trace.draws, feeds[len(trace.inputs) :])
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._run = self._bind(self._feeds, self.trace.fixed(weights), self._results)
+
+    def __call__(self, inputs: Values) -> Values:
+        if len(inputs) == self._input_count:
+            self.supply.advance()
+            if (outputs := self.run(inputs)) is not None:
+                return outputs
+        return self.eager(inputs)
+
+    def run(self, inputs: Values) -> Values | None:
+        """The outputs for the noise that is in place, or `None` if the canary died."""
+        for key, buffer in self._inputs:
+            buffer[...] = inputs[key].numpy()
+        self._run()
+        if self._canary[0] != self._canary[0]:
+            return None
+        return {key: torch.from_numpy(buffer.copy()) for key, buffer in self._outputs}
+
+
+def interpret(trace: Trace) -> Bind:
+    """Runs the graph as it is, to check a trace before an export is paid for."""
+
+    def bind(
+        feeds: Sequence[Tensor], fixed: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> Callable[[], object]:
+        return lambda: list(map(Tensor.copy_, results, trace.module(*feeds, *fixed)))
+
+    return bind

@@ -1,0 +1,20 @@
+"""Why a policy stays eager."""
+
+from __future__ import annotations
+
+_LONGEST_REASON = 400
+
+
+class NotCompilable(BaseException):
+    """Completes "The policy cannot be compiled, because ...".
+
+    It is raised from inside the policy, so no `except Exception` there may catch it.
+    """
+
+
+def summarise(error: BaseException) -> str:
+    """The root cause in one line. Exporters wrap it in pages of advice."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:_LONGEST_REASON]}"

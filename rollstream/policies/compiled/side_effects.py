@@ -1,0 +1,282 @@
+"""Notices what a call of a policy does besides computing, and undoes it."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import inspect
+import io
+import logging
+import os
+import random
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_leaves
+
+from rollstream.policies.compiled.refusal import NotCompilable
+
+_LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "gymnasium", *sys.stdlib_module_names}
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
+_LONGEST_CONTAINER = 1000  # anything longer is data: its entries are watched, but not entered
+_UNPREDICTABLE = (os.urandom, time.time, time.time_ns, time.monotonic, time.perf_counter)
+_UNSET = object()
+
+#: An object's attributes, and the name of one that the policy sets to what it has just computed.
+Note = tuple[dict[str, Any], str]
+
+
+class _Cell(NamedTuple):
+    """One mutable thing: how to copy its contents out, and how to put them back."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    attributes: dict[str, Any] | None = None
+
+
+class Memento:
+    """The present state of all that a policy can reach, and of the global random streams."""
+
+    def __init__(self, policy: object, streams: bool = True) -> None:
+        shared = [
+            _Cell("Python's random stream", random.getstate, random.setstate),
+            _Cell("numpy's random stream", lambda: np.random.get_state(False), np.random.set_state),
+            _Cell("torch's random stream", torch.get_rng_state, torch.set_rng_state),
+        ]
+        cells = [*(shared if streams else ()), *_cells(policy)]
+        self._saved = [(cell, cell.read()) for cell in cells]
+
+    def require_unchanged(self) -> None:
+        for cell, saved in self._saved:
+            if not _same_contents(saved, now := cell.read()):
+                name = cell.name
+                if isinstance(saved, dict) and name.startswith("policy"):
+                    keys = (
+                        key
+                        for key in {**saved, **now}
+                        if not _same(saved.get(key, _UNSET), now.get(key, _UNSET))
+                    )
+                    name = _member_name(name, next(keys))
+                raise NotCompilable(f"it changes {name} at each call")
+
+    def notes(self) -> list[Note]:
+        """The attributes that have since been set to a tensor or a distribution."""
+        return [
+            (cell.attributes, name)
+            for cell, saved in self._saved
+            if cell.attributes is not None
+            for name, value in cell.attributes.items()
+            if isinstance(value, (torch.Tensor, Distribution)) and value is not saved.get(name)
+        ]
+
+    def restore(self) -> None:
+        for cell, saved in self._saved:
+            if not _same_contents(saved, cell.read()):
+                cell.write(saved)
+
+
+class _Unreadable:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotCompilable(f"it carries {self._name!r} from one call to the next")
+
+    __bool__ = __getattr__ = __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        next(leaf for leaf in leaves if isinstance(leaf, cls))._refuse()
+
+
+@contextlib.contextmanager
+def write_only(notes: list[Note]) -> Iterator[None]:
+    """Lets a policy set `self.distribution` and the like, unless it reads the previous call's."""
+    previous = [attributes.get(name, _UNSET) for attributes, name in notes]
+    for attributes, name in notes:
+        attributes[name] = _Unreadable(name)
+    try:
+        yield
+    finally:
+        for (attributes, name), value in zip(notes, previous, strict=True):
+            attributes[name] = value
+            if value is _UNSET:
+                del attributes[name]
+
+
+@contextlib.contextmanager
+def no_clock_or_entropy() -> Iterator[None]:
+    """Refuses code that asks the system for the time or a seed, which leaves no state behind."""
+    called: list[str] = []
+
+    def note(frame: Any, event: str, function: Any) -> None:
+        if event == "c_call" and function in _UNPREDICTABLE:
+            called.append(function.__name__)
+
+    if sys.getprofile() is not None:  # a profiler cannot be put back
+        yield
+        return
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+    if called:
+        raise NotCompilable(f"it reads the clock or the system's randomness, with {called[0]}()")
+
+
+def _same_contents(old: Any, new: Any) -> bool:
+    if not isinstance(old, torch.Tensor):
+        return _same(old, new)
+    alike = old.shape == new.shape and old.dtype == new.dtype
+    return alike and (torch.equal(old, new) or bool(((old == new) | (old != old)).all()))
+
+
+def _same(old: Any, new: Any) -> bool:
+    """Another tensor is never the same: a running maximum, say, is equal only until it moves."""
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, np.ndarray):
+        return old.shape == new.shape and old.tobytes() == new.tobytes()
+    if isinstance(old, dict):
+        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+    if isinstance(old, (list, tuple)):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return isinstance(old, _PLAIN) and bool(old == new)
+
+
+def _cells(policy: object) -> Iterator[_Cell]:
+    seen: dict[int, object] = {}
+    queue = deque([("policy", policy)])
+    while queue:
+        name, value = queue.popleft()
+        if id(value) in seen or isinstance(value, (*_PLAIN, io.IOBase, logging.Logger)):
+            continue
+        seen[id(value)] = value
+        if isinstance(value, Iterator):
+            raise NotCompilable(f"it holds an iterator, {name}, whose advance cannot be followed")
+        if cell := _leaf_cell(name, value):
+            yield cell
+            continue
+        for cell in _container_cells(name, value):
+            yield cell
+            contents = cell.read()
+            if len(contents) <= _LONGEST_CONTAINER:
+                pairs = contents.items() if isinstance(contents, dict) else enumerate(contents)
+                queue.extend((_member_name(name, key), member) for key, member in pairs)
+        queue.extend((name, member) for member in _fixed_members(value))
+
+
+def _member_name(owner: str, key: object) -> str:
+    return owner if key in ("_modules", "_buffers", "_parameters") else f"{owner}.{key}"
+
+
+def _leaf_cell(name: str, value: Any) -> _Cell | None:
+    if isinstance(value, torch.Tensor):
+        return _Cell(name, lambda: value.detach().clone(), functools.partial(_put_tensor, value))
+    if isinstance(value, np.ndarray):
+        return _Cell(name, value.copy, functools.partial(np.copyto, value))
+    if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
+        bits: Any = getattr(value, "bit_generator", value)
+        return _Cell(name, lambda: (bits.state,), lambda saved: setattr(bits, "state", saved[0]))
+    if isinstance(value, (np.random.RandomState, torch.Generator)):
+        return _Cell(name, value.get_state, value.set_state)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return _Cell(name, value.getstate, value.setstate)
+    return None
+
+
+def _put_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    if tensor.shape == saved.shape and tensor.dtype == saved.dtype:
+        tensor.data.copy_(saved)
+    else:
+        tensor.data = saved
+
+
+def _is_users(value: Any) -> bool:
+    module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+    return str(module).partition(".")[0] not in _LIBRARIES
+
+
+def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
+    if isinstance(value, (dict, list, set, deque)):
+        yield _contents(name, value)
+    if isinstance(value, FunctionType):
+        for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+            yield _attributes(f"{name}'s variable {variable}", cell, ["cell_contents"])
+        if _is_users(value):
+            yield _globals(f"{name}'s globals", value)
+    if isinstance(value, type):
+        if _is_users(value):
+            names = [n for n in vars(value) if n == "__call__" or not n.startswith(("__", "_abc"))]
+            yield _attributes(name, value, names)
+    elif not inspect.ismodule(value):
+        if isinstance(attributes := getattr(value, "__dict__", None), dict):
+            yield _contents(name, attributes)._replace(attributes=attributes)
+        if _is_users(type(value)) and (slots := getattr(type(value), "__slots__", ())):
+            yield _attributes(name, value, list(slots))
+
+
+def _contents(name: str, container: Any) -> _Cell:
+    def write(saved: Any) -> None:
+        container.clear()
+        if isinstance(container, dict):
+            for key, value in saved.items():  # a Counter's update() would add
+                container[key] = value
+        else:
+            (container.update if isinstance(container, set) else container.extend)(saved)
+
+    return _Cell(name, lambda: (dict if isinstance(container, dict) else list)(container), write)
+
+
+def _attributes(name: str, owner: Any, names: list[str]) -> _Cell:
+    def read() -> dict[str, Any]:
+        if isinstance(owner, type):
+            return {each: vars(owner).get(each) for each in names}
+        with contextlib.suppress(ValueError):  # an empty closure cell
+            return {each: getattr(owner, each, None) for each in names}
+        return {}
+
+    def write(saved: dict[str, Any]) -> None:
+        for each, now in read().items():
+            if now is not saved.get(each):
+                setattr(owner, each, saved.get(each))
+
+    return _Cell(name, read, write)
+
+
+def _globals(name: str, function: FunctionType) -> _Cell:
+    scope = function.__globals__
+    names = [each for each in global_names(function.__code__) if each in scope]
+    return _Cell(name, lambda: {each: scope.get(each) for each in names}, scope.update)
+
+
+def global_names(code: CodeType) -> list[str]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")]
+    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return names + [name for each in nested for name in global_names(each)]
+
+
+def _fixed_members(value: Any) -> list[Any]:
+    """What a value leads to, other than through something that a call could replace."""
+    if isinstance(value, (tuple, frozenset)):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        return [value.__defaults__, value.__kwdefaults__]
+    if inspect.isroutine(value) or isinstance(value, property):
+        return [getattr(value, name, None) for name in ("__self__", "__func__", "fget")]
+    return list(value.__bases__) if isinstance(value, type) else [type(value)]

@@ -1,0 +1,295 @@
+"""Records one real call of a policy as a pure graph, and refuses whatever a graph would freeze."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rollstream.common.keys import ACTION, Key, is_private, is_under, show
+from rollstream.policies.calling import Values
+from rollstream.policies.compiled.noise import Draw, FedNoise, Mode, named_arguments
+from rollstream.policies.compiled.refusal import NotCompilable
+
+aten = torch.ops.aten
+
+_READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
+_EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
+
+# What a tensor's values depend on, in rising order.
+_FIXED, _WEIGHTS, _DATA = range(3)
+
+_Role = Literal["input", "noise", "weight", "constant"]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A policy as `module(*inputs, *noise, *weights, *constants) -> (*outputs, canary)`.
+
+    The canary is NaN where only the policy itself can tell what happens: its probabilities or
+    actions are NaN, or new weights send it down another branch.
+
+    Attributes:
+        inputs: Examples of those that it reads. `weights` and `outputs` are examples too.
+        constants: Its other tensors and floats. As arguments, they can change with no new export.
+    """
+
+    module: fx.GraphModule
+    inputs: dict[Key, Tensor]
+    draws: list[Draw]
+    weights: dict[str, Tensor]
+    constants: list[Tensor]
+    outputs: dict[Key, Tensor]
+
+    def new_feeds(self) -> list[Tensor]:
+        """Example values of the arguments that change at each step."""
+        inputs = [v.clone(memory_format=torch.contiguous_format) for v in self.inputs.values()]
+        return inputs + [torch.ones(draw.shape, dtype=draw.dtype) for draw in self.draws]
+
+    def new_results(self) -> list[Tensor]:
+        examples = [*self.outputs.values(), torch.zeros(1, dtype=torch.float32)]
+        return [torch.zeros(example.shape, dtype=example.dtype) for example in examples]
+
+    def fixed(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
+        """The arguments that stay the same from step to step."""
+        for name, example in self.weights.items():
+            now = weights.get(name)
+            if now is None or (now.shape, now.dtype) != (example.shape, example.dtype):
+                raise NotCompilable(f"its buffer {name!r} changed shape or dtype")
+        return [weights[name].detach().contiguous() for name in self.weights] + self.constants
+
+    @property
+    def digest(self) -> str:
+        """Equal for traces that can share an export."""
+        arguments = [*self.new_feeds(), *self.weights.values(), *self.constants]
+        text = self.module.code + repr([(each.shape, each.dtype) for each in arguments])
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str, Tensor]) -> Trace:
+    recorder = _Recorder()
+    for name, weight in weights.items():
+        if id(weight) not in recorder.nodes:  # a tied weight keeps its first name
+            recorder.declare(weight, "weight", name)
+    given = {}
+    # Inference mode keeps composite operators whole, so that an LSTM is exported as an LSTM.
+    with torch.inference_mode():
+        for key, value in inputs.items():
+            if not isinstance(value, Tensor):
+                raise NotCompilable(f"its input {show(key)} is not a tensor")
+            given[key] = value.clone()
+            recorder.declare(given[key], "input", key)
+        with _Exits(recorder), recorder, FedNoise(recorder.draw, recorder.watch_probabilities):
+            outputs = _public(call(dict(given)))
+            for key, value in outputs.items():
+                if is_under(key, ACTION) and value.is_floating_point():
+                    recorder.canaries.append(value.sum())
+            first, *others = recorder.canaries or [torch.zeros(())]
+            results = [value.clone() for value in outputs.values()]
+            results.append(sum(others, first).to(torch.float32).reshape(1))
+    module, used = recorder.finish(results)
+    return Trace(
+        module,
+        {key: inputs[key] for key in used["input"]},
+        used["noise"],
+        {name: weights[name].detach() for name in used["weight"]},
+        [constant.clone() for constant in used["constant"]],
+        outputs,
+    )
+
+
+def _public(outputs: Values) -> dict[Key, Tensor]:
+    kept = {key: v for key, v in outputs.items() if key[0] == "next" or not is_private(key)}
+    for key, value in kept.items():
+        if not isinstance(value, Tensor):
+            raise NotCompilable(f"its output {show(key)} is not a tensor")
+    return kept
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class _Recorder(Mode):
+    """Notes each operator as it runs. Views share a storage, so facts are kept by storage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes: dict[int, fx.Node] = {}
+        self.canaries: list[Tensor] = []
+        self._graph = fx.Graph()
+        self._alive: list[Tensor] = []  # or ids and storages would be reused
+        self._arguments: list[tuple[_Role, Any, fx.Node]] = []
+        self._levels: dict[int, int] = {}
+        self._lasting: dict[int, str] = {}
+        self._generator = torch.Generator().manual_seed(0)
+
+    def declare(self, tensor: Tensor, role: _Role, label: Any) -> None:
+        if tensor.device.type != "cpu":
+            raise NotCompilable(f"it uses a tensor on {tensor.device}, and not on the CPU")
+        node = self._graph.placeholder(f"argument_{len(self._arguments)}")
+        self._arguments.append((role, label, node))
+        self._bind(tensor, node, {"constant": _FIXED, "weight": _WEIGHTS}.get(role, _DATA))
+        if role == "weight":
+            self._lasting[_storage(tensor)] = repr(label)
+        elif role == "input":  # the policy may edit its inputs, but the graph must not
+            self.nodes[id(tensor)] = self._graph.call_function(aten.clone.default, (node,))
+
+    def draw(self, draw: Draw) -> Tensor:
+        with _disable_current_modes():
+            noise = draw.sample(generator=self._generator)
+        self.declare(noise, "noise", draw)
+        return noise
+
+    def watch_probabilities(self, probabilities: Tensor) -> None:
+        self.canaries.append(probabilities.sqrt().sum())
+
+    def level(self, tensor: Tensor) -> int:
+        return self._levels.get(_storage(tensor), _FIXED)
+
+    def _bind(self, tensor: Tensor, node: fx.Node, level: int) -> None:
+        self._alive.append(tensor)
+        self.nodes[id(tensor)] = node
+        self._levels[_storage(tensor)] = max(level, self.level(tensor))
+
+    def _node(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) not in self.nodes:
+            if isinstance(value, nn.Parameter) or self.level(value) != _FIXED:
+                raise NotCompilable(
+                    "it uses a parameter, or a stored view of one, that weight updates do not "
+                    "reach. Register it, or its module, as an attribute of the policy"
+                )
+            self.declare(value, "constant", value.clone())
+            self._lasting[_storage(value)] = "a tensor that it keeps"
+        return self.nodes[id(value)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name == "lift_fresh":  # torch.tensor(...), which the policy may go on to edit
+            func = aten.clone.default
+        elif name == "detach_":
+            return args[0]
+        func, args = _lift_float(func, args)
+        node_args, node_kwargs = tree_map(self._node, (tuple(args), kwargs))
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        level = max(map(self.level, tensors), default=_FIXED)
+        self._require_pure(func, named_arguments(func, args, kwargs), level)
+        stream = torch.get_rng_state()
+        result = func(*args, **kwargs)
+        if not torch.equal(stream, torch.get_rng_state()):
+            raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
+        if name in _READS:
+            self._read(func, args, result, level)
+        elif isinstance(result, Tensor):
+            # Distributions validate their arguments with this. The canary takes its place.
+            level = _FIXED if name == "_is_all_true" and result else level
+            self._bind(result, self._graph.call_function(func, node_args, node_kwargs), level)
+        elif isinstance(result, (tuple, list)) or func._schema.is_mutable:
+            node = self._graph.call_function(func, node_args, node_kwargs)
+            for position, item in enumerate(result or ()):
+                if isinstance(item, Tensor):
+                    picked = self._graph.call_function(operator.getitem, (node, position))
+                    self._bind(item, picked, level)
+        return result
+
+    def _require_pure(self, func: Any, given: dict[str, Any], level: int) -> None:
+        for argument in func._schema.arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                for tensor in tree_leaves(given.get(argument.name)):
+                    if tensor is not None and (what := self._lasting.get(_storage(tensor))):
+                        raise NotCompilable(f"it changes {what} at each call")
+        if level != _FIXED and _shape_depends_on_values(func, given):
+            raise NotCompilable(
+                f"the shape that {func.overloadpacket.__name__} gives depends on values. "
+                "In place of a boolean mask, use torch.where"
+            )
+
+    def _read(self, func: Any, args: Any, result: Any, level: int) -> None:
+        if level == _FIXED:
+            return
+        if level == _DATA or not isinstance(result, bool) or func is aten.allclose.default:
+            raise NotCompilable(
+                "it turns a tensor into a Python value, as `if tensor:` and .item() do. "
+                "To branch, use torch.where"
+            )
+        with self:
+            holds = (args[0] == args[1]).all() if len(args) > 1 else args[0].any()
+            self.canaries.append(torch.where(holds if result else ~holds, 0.0, math.nan))
+
+    def finish(self, results: list[Tensor]) -> tuple[fx.GraphModule, dict[_Role, list[Any]]]:
+        """The graph without what no result needs, and the labels of its arguments by role."""
+        graph = self._graph
+        graph.output(tuple(map(self._node, results)))
+        for _, _, node in self._arguments:
+            next(iter(graph.nodes)).prepend(node)
+        graph.eliminate_dead_code(_has_effect)
+        used: dict[_Role, list[Any]] = {"input": [], "noise": [], "weight": [], "constant": []}
+        tidy, copies = fx.Graph(), {}
+        for role, labels in used.items():
+            for its_role, label, node in self._arguments:
+                if its_role == role and (node.users or role == "noise"):
+                    labels.append(label)
+                    copies[node] = tidy.placeholder(f"argument_{len(copies)}")
+        for node in graph.nodes:
+            if node.op != "placeholder":
+                copies[node] = tidy.node_copy(node, copies.__getitem__)
+        return fx.GraphModule(nn.Module(), tidy), used
+
+
+def _has_effect(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.op != "call_function" or (schema is not None and schema.is_mutable)
+
+
+def _shape_depends_on_values(func: Any, given: dict[str, Any]) -> bool:
+    if func is aten.index.Tensor:
+        return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in given["indices"])
+    if func is aten.one_hot.default:
+        return bool(given["num_classes"] < 0)
+    return torch.Tag.dynamic_output_shape in func.tags or func is aten.where.default
+
+
+def _lift_float(func: Any, args: Any) -> tuple[Any, Any]:
+    """Makes a tensor of the float in `x < 0.1`, so that a new epsilon needs no new export."""
+    if (
+        func.overloadpacket.__name__.rstrip("_") in _ARITHMETIC
+        and func._overloadname in ("Scalar", "Tensor")
+        and len(args) == 2
+        and isinstance(args[1], float)
+        and isinstance(args[0], Tensor)
+        and args[0].dtype in (torch.float32, torch.float64)
+    ):
+        return func.overloadpacket.Tensor, (args[0], torch.tensor(args[1], dtype=args[0].dtype))
+    return func, args
+
+
+class _Exits(TorchFunctionMode):
+    """Catches the ways out of torch that no operator shows."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _EXITS and self._recorder.level(args[0]) != _FIXED:
+            raise NotCompilable(f"it takes values out of torch, with {name}()")
+        if name in ("tensor", "as_tensor", "new_tensor", "asarray"):
+            listed = tree_leaves([each for each in args if isinstance(each, (list, tuple))])
+            if any(isinstance(v, Tensor) and self._recorder.level(v) != _FIXED for v in listed):
+                raise NotCompilable(f"it gives {name}() a list of tensors. Use torch.stack")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            raise NotCompilable("it assigns to a tensor's .data")
+        return func(*args, **(kwargs or {}))
