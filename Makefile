@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all lint bench
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -19,6 +19,12 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	$(PIP) stable-baselines3
+	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.faults
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
