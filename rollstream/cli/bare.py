@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from tensordict.nn import set_interaction_type
 
 from rollstream.collectors.hosted import Ambient
@@ -65,11 +66,11 @@ class BareLoop:
         """What one would write by hand."""
         observation = self._observation
         given = torch.from_numpy(observation)
-        result = (
-            self._policy(given) if self._is_module else self._agent.caller({OBSERVATION: given})
-        )
-        if not isinstance(result, torch.Tensor):
-            result = result["action" if self._is_module else ACTION]
+        if self._is_module:
+            result = self._policy(given)
+            result = result if isinstance(result, torch.Tensor) else result["action"]
+        else:
+            result = self._policy(TensorDict({"observation": given}, given.shape[:1]))["action"]
         actions = result.numpy()
         if self._bounds is not None:
             actions = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])

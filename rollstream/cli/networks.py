@@ -123,7 +123,8 @@ class _Integers(nn.Module):
         self.register_buffer("span", torch.tensor(np.asarray(high, np.float32)) - self.low)
 
     def forward(self, features: Tensor) -> Tensor:
-        return (self.low + self.span * self.gaussian(features).sigmoid()).round().long()
+        share: Tensor = self.gaussian(features).sigmoid()
+        return (self.low + self.span * share).round().long()
 
 
 class _Heads(nn.Module):

@@ -5,6 +5,7 @@ Every released version of this format must keep loading: migrate in `read_state`
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -98,7 +99,7 @@ def _read(state: Mapping[str, Any], source: Source, inline: bool) -> Loaded:
                 f"This state is from another layout: its {name} is {theirs}, and this collector's "
                 f"is {ours}{note}. Build the collector as the one that saved it was built."
             )
-    counts = [[int(count) for count in each] for each in state["episode_counts"]]
+    counts = [[operator.index(count) for count in each] for each in state["episode_counts"]]
     if [len(each) for each in counts] != source.sizes:
         raise KeyError("episode_counts")
     rollouts: list[RolloutState] = []
@@ -112,6 +113,6 @@ def _read(state: Mapping[str, Any], source: Source, inline: bool) -> Loaded:
             )
         rollouts.append((weights and description.weights.resolve(weights), entry["env_state_dict"]))
     counters = (state[name] for name in ("frames", "frames_stepped", "batches", "policy_version"))
-    frames, stepped, batches, version = map(int, counters)
+    frames, stepped, batches, version = map(operator.index, counters)
     seeds = Seeds.from_state(state["generator"])
     return Loaded(frames, stepped, batches, version, counts, seeds, rollouts)

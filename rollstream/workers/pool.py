@@ -86,16 +86,16 @@ class Pool:
         while True:
             self._raise_fault()
             nearest = min(deadline, *(self._next_look(worker) for worker in self.workers))
-            self._poll(self.workers, 0 if until() else nearest - monotonic())
+            if not until():
+                self._poll(self.workers, nearest - monotonic(), interruptible=True)
             if self._interrupted or self.closed:
                 raise Interrupted("The workers were shut down during this call.")
-            if monotonic() >= nearest:
-                self._find_stuck()
-            self._raise_fault()
-            if until():
-                return True
-            if monotonic() >= deadline:
-                return False
+            now = monotonic()
+            if now >= nearest or until():
+                self._take_stock()
+                self._raise_fault()
+                if (holds := until()) or now >= deadline:
+                    return holds
 
     @staticmethod
     def _next_look(worker: Worker) -> float:
@@ -104,10 +104,13 @@ class Pool:
             return monotonic() + (worker.pending[0].limit.seconds or math.inf)
         return worker.deadline
 
-    def _find_stuck(self) -> None:
+    def _take_stock(self) -> None:
+        """Reads all there is: a fault may lie behind a reply, and a reply excuses silence."""
         now = monotonic()
-        while self._poll(self.workers, 0):  # a worker whose reply is unread is not stuck
+        while self._poll(self.workers, 0):
             pass
+        if dying := [w for w in self.workers if not (w.listening or w.exited or w.failed)]:
+            self._await_exit(dying, _KILL_SECONDS)
         for worker in self.workers:
             if worker.deadline <= now and not worker.failed:
                 self.time_out(worker.index)
@@ -121,7 +124,7 @@ class Pool:
 
     def failures(self) -> list[Worker]:
         """The workers that have failed by now. Does not wait, and raises nothing."""
-        self._find_stuck()
+        self._take_stock()
         return [worker for worker in self.workers if worker.failed]
 
     def _raise_fault(self) -> None:
@@ -129,10 +132,10 @@ class Pool:
             if worker.failed:
                 raise worker.report()
 
-    def _poll(self, workers: Iterable[Worker], timeout: float) -> bool:
+    def _poll(self, workers: Iterable[Worker], timeout: float, interruptible: bool = False) -> bool:
         """Reads one message from each worker that has one. Returns whether any had."""
         poll = select.poll()
-        if not self._interrupted:
+        if interruptible:
             poll.register(self._bell.fileno(), select.POLLIN)
         live = [worker for worker in workers if not worker.exited]
         for worker in live:
@@ -197,7 +200,8 @@ class Pool:
                 if worker not in launched:  # it has built nothing that needs closing
                     worker.kill()
             self._retire(launched, grace)
-            self._await_exit([w for w in self.workers if w.pid is not None], _KILL_SECONDS)
+            if any(worker.pid for worker in self.workers):  # else the template is still importing
+                self._await_exit(self.workers, _KILL_SECONDS)
             # One bug often fails every worker alike, and need not be told twice.
             news = {w.symptom: w for w in reversed(launched) if w.failed}
             for worker in launched:

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import gc
 import importlib
+import math
 import os
 import select
 import signal
@@ -31,11 +32,15 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 @dataclass
 class _Child:
-    lifeline: Channel  # tells the user's process the pid and exit code; EOF on it means "kill"
+    lifeline: Channel  # tells the user's process the pid and exit code; at its EOF we stop it
     pulse: Pulse
-    killed: bool = False
+    kill_time: float = math.inf
     exit_code: int | None = None
     exit_time: float = 0.0
+
+    def stop(self) -> None:
+        self.pulse.stop()
+        self.kill_time = min(self.kill_time, monotonic() + _ORPHAN_GRACE)
 
 
 def python_command(module: str, function: str, *args: object) -> list[str]:
@@ -76,7 +81,7 @@ class _Template:
         self._control = control
         self._parent = parent
         self._children: dict[int, _Child] = {}
-        self._kill_time: float | None = None
+        self._serving = True
         # EOF on the control channel is not enough: the parent's forked children keep it open.
         self._parent_fd: int | None = None
         with contextlib.suppress(AttributeError, OSError):
@@ -89,19 +94,17 @@ class _Template:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self) -> None:
-        while self._kill_time is None or self._children:
+        while self._serving or self._children:
             ready = self._wait()
             terminated = self._signals in ready and signal.SIGTERM in os.read(self._signals, 4096)
             if terminated or os.getppid() != self._parent:
                 self._wind_down()
-            overdue = self._kill_time is not None and monotonic() > self._kill_time
             for pid, child in self._children.items():
-                if overdue or (self._kill_time is None and child.lifeline.fileno() in ready):
-                    child.killed = True
-                    _kill(-pid, signal.SIGKILL)
-                    if child.exit_code is None:
-                        _kill(pid, signal.SIGKILL)  # it may not lead its group yet
-            if self._kill_time is None and self._control.fileno() in ready:
+                if child.lifeline.fileno() in ready:
+                    child.stop()
+                if child.exit_code is None and monotonic() > child.kill_time:
+                    _kill(pid, signal.SIGKILL)
+            if self._serving and self._control.fileno() in ready:
                 self._fork()
             self._reap()
             self._report()
@@ -109,25 +112,26 @@ class _Template:
     def _wait(self) -> set[int]:
         fds = [self._signals]
         timeout = None
-        if self._kill_time is None:
+        if self._serving:
             fds.append(self._control.fileno())
-            fds += [c.lifeline.fileno() for c in self._children.values() if not c.killed]
             if self._parent_fd is None:
                 timeout = 1.0
             else:
                 fds.append(self._parent_fd)
-        if self._kill_time or any(c.exit_code is not None for c in self._children.values()):
-            timeout = _TICK
+        for child in self._children.values():
+            if child.exit_code is None and child.kill_time == math.inf:
+                fds.append(child.lifeline.fileno())
+            else:
+                timeout = _TICK
         poll = select.poll()
         for fd in fds:
             poll.register(fd, select.POLLIN)
         return {fd for fd, _ in poll.poll(None if timeout is None else timeout * 1000)}
 
     def _wind_down(self) -> None:
-        if self._kill_time is None:
-            self._kill_time = monotonic() + _ORPHAN_GRACE
-            for child in self._children.values():
-                child.pulse.stop()
+        self._serving = False
+        for child in self._children.values():
+            child.stop()
 
     def _fork(self) -> None:
         try:

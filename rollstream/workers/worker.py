@@ -132,7 +132,8 @@ class Worker:
         self.channel.hang_up()
 
     def kill(self) -> None:
-        self.lifeline.hang_up()
+        self.stop()
+        self.lifeline.hang_up()  # for the template, in case we do not know the pid yet
         self._signal(signal.SIGKILL, group=True)
 
     def _signal(self, signum: int, group: bool = False) -> None:

@@ -18,7 +18,7 @@ from rollstream.testing import CountingEnv
 from tests.support import leftovers
 from tests.support.collectors import MultiAsync, MultiSync, assert_counting, make, take
 from tests.support.models import Sampling
-from tests.support.scripts import environment, run, run_python
+from tests.support.scripts import run, run_python
 
 PROGRAM = """
 import gymnasium, torch, rollstream
@@ -80,27 +80,20 @@ def test_importing_changes_no_global_state(tmp_path):
 
 
 def test_a_real_ipython_kernel(tmp_path):
-    from jupyter_client import KernelManager
+    script = f"""
+        from jupyter_client import KernelManager
 
-    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
-    manager.start_kernel(cwd=tmp_path, env=environment(IPYTHONDIR=str(tmp_path)))
-    client = manager.client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(timeout=120)
-        printed = []
-
-        def hear(message):
-            printed.append(message["content"].get("text", ""))
-
-        reply = client.execute_interactive(PROGRAM, timeout=150, output_hook=hear)
-        assert reply["content"]["status"] == "ok"
-        assert "".join(printed) == PRINTED
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
-        client.context.destroy()
-        manager.context.destroy()
+        manager = KernelManager(transport="ipc", ip="kernel")
+        manager.start_kernel()
+        client = manager.client()
+        try:
+            client.start_channels()
+            client.wait_for_ready(timeout=100)
+            print(client.execute_interactive({PROGRAM!r}, timeout=150)["content"]["status"])
+        finally:
+            manager.shutdown_kernel(now=True)
+    """
+    assert run_python(script, tmp_path, IPYTHONDIR=str(tmp_path)).stdout == PRINTED + "ok\n"
 
 
 def test_several_at_once_after_torch_has_used_its_threads():
