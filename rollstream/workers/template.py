@@ -15,6 +15,7 @@ import os
 import select
 import signal
 import sys
+import weakref
 from dataclasses import dataclass
 from time import monotonic
 from typing import NoReturn
@@ -70,6 +71,9 @@ def _preload(modules: list[str], parent: int) -> None:
     gc.disable()
     for module in modules:
         importlib.import_module(module)
+    # Torch's would cost each worker 0.1 s at exit, to free what is about to vanish anyway.
+    for finalizer in list(getattr(weakref.finalize, "_registry", ())):
+        finalizer.atexit = False
     gc.freeze()  # so that a worker's collections neither scan nor copy these pages
     gc.enable()
     signal.setitimer(signal.ITIMER_REAL, 0)
