@@ -43,6 +43,8 @@ class ArrayLoop:
         self._done, self._terminated, self._truncated = (
             block.array(("next", name), (1,), bool)[..., 0] for name in FLAGS
         )
+        for group, agents in env.groups.items():
+            block.branch_shapes[group,] = block.branch_shapes["next", group] = (agents,)
         self._results: list[tuple[Array, Array]] = []
         self._outputs = OutputWriter(block, env.action_leaves[0], env.observed, env.outcome)
         self._uniform: UniformActions
@@ -65,6 +67,7 @@ class ArrayLoop:
         self._terminated[:] = self._truncated[:] = False
         self._env_seconds = self._policy_seconds = 0.0
         random = random or self.agent is None
+        self._env.expect_steps(self._block.steps)
         for step in range(self._block.steps):
             if self._to_reset:
                 self._reset()
@@ -135,6 +138,11 @@ class ArrayLoop:
 
     def _flag_truncated(self, positions: list[int], step: int) -> None:
         self._truncated[positions, step] = True
+        arrays = self._block.arrays
+        for group in self._env.groups:  # an agent that has left keeps the flags that it left with
+            present = arrays["next", group, "mask"][positions, step, :, None]
+            arrays["next", group, "truncated"][positions, step] |= present
+            arrays["next", group, "done"][positions, step] |= present
 
     def _finish(self, last: int) -> Steps:
         everyone = list(range(self._env.num_envs))

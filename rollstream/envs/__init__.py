@@ -1,5 +1,6 @@
 """Environments: what a collector can step."""
 
 from rollstream.envs.adapt import spaces
+from rollstream.envs.batched import ParallelEnv, SerialEnv
 
-__all__ = ["spaces"]
+__all__ = ["ParallelEnv", "SerialEnv", "spaces"]

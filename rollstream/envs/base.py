@@ -7,6 +7,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ class BatchedEnv(ABC):
             else:
                 setattr(env, name, copy.deepcopy(value))
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of each env."""
         results = []
         for method in self.get_attr(name):
@@ -98,7 +99,7 @@ class BatchedEnv(ABC):
         if not all(_has(env, "state_dict") for env in self.envs):
             return {}
         states = [dict(_get(env, "state_dict")()) for env in self._each()]
-        if len(states) == 1:
+        if len(states) == 1 or not any(states):
             return states[0]
         return {f"env{position}": state for position, state in enumerate(states)}
 
@@ -120,12 +121,14 @@ class ArrayEnv(BatchedEnv):
         outcome: Stored only under "next": the rewards. Fixed once the first step is over.
         action_leaves: For each env, since their bounds may differ.
         infos: The last step's entries for `settings.info_keys`.
+        groups: The number of agents in each group. `observed` holds a group's mask and flags.
     """
 
     observed: dict[Key, Array]
     outcome: dict[Key, Array]
     action_leaves: list[list[Leaf]]
     infos: Sequence[InfoEntry] = ()
+    groups: Mapping[str, int] = MappingProxyType({})
 
     @abstractmethod
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
@@ -138,6 +141,9 @@ class ArrayEnv(BatchedEnv):
         Args:
             actions: `[num_envs, *leaf.shape]` of `leaf.dtype`. Copy them for user code.
         """
+
+    def expect_steps(self, count: int) -> None:
+        """Promises `count` steps with nothing between them but the resets of ended episodes."""
 
     def layout(self) -> dict[str, str]:
         return {show(key): f"{dtype}{list(shape)}" for key, shape, dtype in self._entries()}
@@ -162,6 +168,24 @@ def require_same_layout(expected: Mapping[str, str], found: Mapping[str, str], w
                 f"{expected.get(key, 'nothing')}. Envs in one collector need the same shapes and "
                 "dtypes: wrap them to match, or use a collector for each kind."
             )
+
+
+def require_same_leaves(each: Sequence[Sequence[Leaf]], who: str) -> None:
+    """The same for several envs' leaves. `who` has a place for an env's position."""
+    layouts = [{show(x.key): f"{x.dtype}{list(x.shape)}" for x in leaves} for leaves in each]
+    for position, layout in enumerate(layouts):
+        require_same_layout(layouts[0], layout, who.format(position))
+
+
+def in_one_order(each: Sequence[Sequence[Leaf]]) -> list[list[Leaf]]:
+    """A Dict space may list the same names in another order from one env to the next."""
+    order = {leaf.key: rank for rank, leaf in enumerate(each[0])}
+    return [sorted(leaves, key=lambda leaf: order[leaf.key]) for leaves in each]
+
+
+def method_of(env: Any, name: str) -> Any:
+    """An env's method, found through wrappers, or `None`."""
+    return _get(env, name) if _has(env, name) else None
 
 
 def _get(env: Any, name: str) -> Any:

@@ -7,13 +7,27 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Env, Space
-from gymnasium.spaces import Box
 
 from rollstream.common.arrays import Array, blank, conform, to_numpy
-from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, show
+from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
 from rollstream.common.spaces import assemble, leaves
-from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry, require_same_layout
-from rollstream.envs.values import SCALARS, ActionCodec, checked, pick_info, safe_dtypes
+from rollstream.envs.base import (
+    ArrayEnv,
+    Ending,
+    EnvSettings,
+    InfoEntry,
+    in_one_order,
+    require_same_leaves,
+)
+from rollstream.envs.values import (
+    SCALARS,
+    ActionCodec,
+    checked,
+    first_observation,
+    is_scalar_box,
+    pick_info,
+    safe_dtypes,
+)
 
 
 class GymnasiumEnvs(ArrayEnv):
@@ -23,18 +37,11 @@ class GymnasiumEnvs(ArrayEnv):
         super().__init__(envs, settings)
         self.num_envs = count = len(envs)
         observed = [leaves(e.observation_space, OBSERVATION, settings.float_dtype) for e in envs]
-        self.action_leaves = [leaves(e.action_space, ACTION, settings.float_dtype) for e in envs]
-        layouts = [
-            {show(leaf.key): f"{leaf.dtype}{list(leaf.shape)}" for leaf in seen + acted}
-            for seen, acted in zip(observed, self.action_leaves, strict=True)
-        ]
-        for position, layout in enumerate(layouts):
-            require_same_layout(layouts[0], layout, f"Env {position} of its worker")
-        # A Dict space may list the same names in another order from one env to the next.
+        acted = [leaves(e.action_space, ACTION, settings.float_dtype) for e in envs]
+        both = [a + b for a, b in zip(observed, acted, strict=True)]
+        require_same_leaves(both, "Env {} of its worker")
         self._action_space = envs[0].action_space
-        order = {leaf.key: rank for rank, leaf in enumerate(self.action_leaves[0])}
-        for each in self.action_leaves:
-            each.sort(key=lambda leaf: order[leaf.key])
+        self.action_leaves = in_one_order(acted)
         self._encode = ActionCodec(self.action_leaves, settings.clip_actions)
         self._leaves = observed[0]
         self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in observed[0]}
@@ -46,9 +53,7 @@ class GymnasiumEnvs(ArrayEnv):
         self._flat_shape = self._flat.shape[1:] if OBSERVATION in self.observed else None
         self._flat_dtypes = safe_dtypes(self._leaves[0]) if self._leaves else frozenset()
         first = self.action_leaves[0][0] if self.action_leaves[0] else None
-        self._flat_actions = (
-            first is not None and not first.path and not _is_scalar_box(first.space)
-        )
+        self._flat_actions = first is not None and not first.path and not is_scalar_box(first.space)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self._action_space
@@ -58,9 +63,7 @@ class GymnasiumEnvs(ArrayEnv):
             self.settings.pulse.beat()
             env = self.envs[position]
             result = env.reset() if seeds is None else env.reset(seed=seeds[position])
-            if not (isinstance(result, (tuple, list)) and len(result) == 2):
-                raise ValueError(f"{self.name(position)}'s reset must return (observation, info).")
-            self._store_observation(position, result[0])
+            self._store_observation(position, first_observation(result, self.name(position)))
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         beat, info_keys = self.settings.pulse.beat, self.settings.info_keys
@@ -90,7 +93,7 @@ class GymnasiumEnvs(ArrayEnv):
 
     def _assemble(self, arrays: Sequence[Array]) -> list[Any]:
         columns: list[Iterable[Any]] = [
-            map(np.asarray, array) if _is_scalar_box(leaf.space) else array
+            map(np.asarray, array) if is_scalar_box(leaf.space) else array
             for leaf, array in zip(self.action_leaves[0], arrays, strict=True)
         ]
         return [assemble(self._action_space, iter(row)) for row in zip(*columns, strict=True)]
@@ -109,8 +112,3 @@ class GymnasiumEnvs(ArrayEnv):
         rewards = self.outcome[REWARD]
         what = f"{self.name(position)}'s 'reward'"
         rewards[position] = conform(array, rewards.shape[1:], rewards.dtype, what)
-
-
-def _is_scalar_box(space: Space[Any]) -> bool:
-    """Such a space wants an array of no dimensions, where indexing gives a numpy scalar."""
-    return isinstance(space, Box) and space.shape == ()

@@ -39,6 +39,18 @@ def checked(leaf: Leaf, value: Any, owner: str, batch: tuple[int, ...] = ()) -> 
     return conform(value, shape, leaf.dtype, f"{owner}'s {show(leaf.key)}")
 
 
+def first_observation(result: Any, owner: str) -> Any:
+    """The observation in what `reset` returned."""
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise ValueError(f"{owner}'s reset must return (observation, info).")
+    return result[0]
+
+
+def is_scalar_box(space: spaces.Space[Any]) -> bool:
+    """Such a space wants an array of no dimensions, where indexing gives a numpy scalar."""
+    return isinstance(space, spaces.Box) and space.shape == ()
+
+
 class ActionCodec:
     """Turns stored actions into new arrays of the spaces' own dtypes, clipped if asked.
 

@@ -1,0 +1,272 @@
+"""SerialEnv and ParallelEnv: many envs as one."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from typing_extensions import Self
+
+from rollstream.common import checks
+from rollstream.common.arrays import numpy_dtype, to_numpy
+from rollstream.common.seeding import derive, seed_chain
+from rollstream.envs.base import ArrayEnv, EnvSettings
+from rollstream.envs.host import EnvHost
+from rollstream.envs.joined import OwnEnv
+from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.remote import Processes
+from rollstream.envs.stepper import Stepper
+from rollstream.workers.pickling import Parcel
+from rollstream.workers.pool import SHORT_GRACE
+from rollstream.workers.pulse import Pulse
+from rollstream.workers.resources import usable_cores
+
+Kwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+class _ManyEnvs(OwnEnv):
+    """What SerialEnv and ParallelEnv have in common."""
+
+    _host: EnvHost | Processes
+    _closed = False
+
+    def _start(self) -> None:
+        float32 = numpy_dtype(torch.float32)
+        self._stepper = Stepper(self._host.adapt(EnvSettings(float32)))
+
+    def _adapt(self, settings: EnvSettings) -> ArrayEnv:
+        self._require_open()
+        return self._host.adapt(settings)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise RuntimeError(f"This {type(self).__name__} has been closed. Make a new one.")
+
+    @property
+    def _live(self) -> Stepper:
+        self._require_open()
+        self._stepper.env.expect_steps(0)
+        return self._stepper
+
+    @property
+    def batch_size(self) -> torch.Size:
+        """`[number of envs]`, counting each member of a vector env."""
+        return torch.Size([self._stepper.env.num_envs])
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Seeds the envs at their next reset, as a collector would. Returns the following seed."""
+        seed = checks.integer(0)("seed", seed)
+        self._pending_seeds, following = seed_chain(seed, self.batch_size[0], static_seed)
+        self._live.rng = np.random.default_rng(derive(seed, 0))
+        return following
+
+    def reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        """Starts new episodes, in all envs or in those that `tensordict["_reset"]` marks."""
+        stepper, count = self._live, self.batch_size[0]
+        marks = None if tensordict is None else tensordict.get("_reset", None)
+        positions = list(range(count))
+        if marks is not None:
+            if marks.numel() != count:
+                raise ValueError(f"'_reset' needs one flag for each of the {count} envs.")
+            positions = np.flatnonzero(to_numpy(marks)).tolist()
+        if len(positions) < count:
+            return stepper.reset(positions)
+        seeds, self._pending_seeds = self._pending_seeds, None
+        return stepper.reset(positions, seeds)
+
+    def step(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""
+        return self._live.step(tensordict)
+
+    def step_and_maybe_reset(
+        self, tensordict: TensorDictBase
+    ) -> tuple[TensorDictBase, TensorDictBase]:
+        """Returns what `step` does, and the next step's input, in which ended envs are reset."""
+        stepped = self.step(tensordict)
+        return stepped, self._stepper.following(stepped)
+
+    def rollout(
+        self, max_steps: int, policy: Any = None, *, break_when_any_done: bool = True
+    ) -> TensorDictBase:
+        """Resets, and returns up to `max_steps` steps as `[envs, time]`, without gradients.
+
+        Args:
+            max_steps: For each env.
+            policy: A callable on TensorDicts, a module from observation to action, or `None` for
+                uniform actions.
+            break_when_any_done: Stop at the first episode's end; else reset that env and go on.
+        """
+        max_steps = checks.integer(1)("max_steps", max_steps)
+        return self._live.rollout(self.reset(), max_steps, policy, break_when_any_done)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every env, through wrappers. Returns the results in env order."""
+        return self._live.env.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """An attribute of every env, found through wrappers, in env order."""
+        return self._live.env.get_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        self._live.env.set_attr(name, value)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the envs' own states, by "worker0", "worker1"...; empty if none has any."""
+        self._require_open()
+        states = copy.deepcopy(self._host.states())
+        return {f"worker{i}": state for i, state in enumerate(states)} if any(states) else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Gives each env its part of a `state_dict()`."""
+        self._require_open()
+        names = [f"worker{index}" for index in range(self._count)]
+        if state_dict and set(state_dict) != set(names):
+            raise ValueError(
+                f"This state is for {list(state_dict)}, but there are {self._count} envs here. "
+                "Load it into an env of the size that saved it."
+            )
+        if state_dict:
+            self._host.load_states([copy.deepcopy(state_dict[name]) for name in names])
+
+    def close(self) -> None:
+        """Closes the envs that were built here. Calling it again does nothing."""
+        self._closed = True
+        self._host.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _plan(self, count: Any, create_env_fn: Any, kwargs: Kwargs) -> list[EnvRecipe]:
+        self._count: int = checks.integer(1)("num_workers", count)
+        columns = []
+        for name, value in (("create_env_fn", create_env_fn), ("create_env_kwargs", kwargs)):
+            columns.append(value if isinstance(value, (list, tuple)) else [value] * self._count)
+            if len(columns[-1]) != self._count:
+                raise ValueError(
+                    f"The list in {name} has {len(columns[-1])} entries, but needs one for each of "
+                    f"the {self._count} envs."
+                )
+        recipes = [EnvRecipe(*pair) for pair in zip(*columns, strict=True)]
+        instances = [id(recipe.source) for recipe in recipes if recipe.is_instance]
+        if len(set(instances)) < len(instances):
+            raise ValueError(
+                "One env that is already built cannot be several. Pass a factory or an id as "
+                "create_env_fn."
+            )
+        return recipes
+
+
+class SerialEnv(_ManyEnvs):
+    """Steps several envs one after another, in this process.
+
+    Args:
+        num_workers: The number of envs, under TorchRL's name for it.
+        create_env_fn: A Gymnasium id or a factory, or a list with one for each env.
+        create_env_kwargs: Arguments for the factory, or a list with a dict for each env.
+    """
+
+    def __init__(self, num_workers: int, create_env_fn: Any, create_env_kwargs: Kwargs = None):
+        recipes = self._plan(num_workers, create_env_fn, create_env_kwargs)
+        self._host = host = EnvHost()
+        try:
+            host.build(recipes, Pulse(), copies=False)
+            self._start()
+        except BaseException:
+            with contextlib.suppress(Exception):  # the first error is the one to report
+                host.close()
+            raise
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._require_open()
+        return {name: value for name, value in vars(self).items() if name != "_stepper"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+
+class ParallelEnv(_ManyEnvs):
+    """Steps several envs in supervised processes, many to a process, through shared memory.
+
+    A copy, such as a collector's worker gets, builds new envs from the same factories, and takes
+    over `set_seed`, `set_attr` and `state_dict()`.
+
+    Args:
+        num_workers: The number of envs, under TorchRL's name for it.
+        create_env_fn: A Gymnasium id or a factory, or a list with one for each env.
+        create_env_kwargs: Arguments for the factory, or a list with a dict for each env.
+        num_processes: By default one for each usable core, and at most one for each env.
+        step_timeout: Seconds that one call of an env may take; `None` for no limit.
+        startup_timeout: The same for building one.
+    """
+
+    _host: Processes
+
+    def __init__(
+        self,
+        num_workers: int,
+        create_env_fn: Any,
+        create_env_kwargs: Kwargs = None,
+        *,
+        num_processes: int | None = None,
+        step_timeout: float | None = 300,
+        startup_timeout: float | None = 600,
+    ) -> None:
+        recipes = self._plan(num_workers, create_env_fn, create_env_kwargs)
+        if num_processes is None:
+            num_processes = min(self._count, usable_cores())
+        self._num_processes: int = checks.integer(1)("num_processes", num_processes)
+        if self._num_processes > self._count:
+            raise ValueError(
+                f"num_processes={num_processes} leaves some without one of the {self._count} envs."
+            )
+        self._timeouts = (
+            checks.seconds("step_timeout", step_timeout),
+            checks.seconds("startup_timeout", startup_timeout),
+        )
+        self._recipes = [recipe.pack() for recipe in recipes]
+        self._assignments: dict[str, Parcel] = {}
+        self._launch()
+
+    def _launch(self) -> None:
+        self._host = host = Processes(*self._timeouts)
+        try:
+            host.build(self._recipes, self._num_processes)
+            self._start()
+        except BaseException:
+            host.close(SHORT_GRACE, strict=False)
+            raise
+        # Made after the template process's finalizer, so that at exit it runs before that one.
+        weakref.finalize(self, host.close, SHORT_GRACE, strict=False)
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The ids of the processes."""
+        return [worker.pid for worker in self._host.pool.workers if worker.pid is not None]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        super().set_attr(name, value)
+        self._assignments.pop(name, None)  # a copy replays them in the order of last use
+        self._assignments[name] = Parcel(value, "The value", "Pass plain data.")
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        own = {key: value for key, value in vars(self).items() if key not in ("_host", "_stepper")}
+        return own, self.state_dict()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        vars(self).update(state[0])
+        self._launch()
+        for name, value in self._assignments.items():
+            super().set_attr(name, value.open())
+        self.load_state_dict(state[1])

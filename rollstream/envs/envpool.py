@@ -1,0 +1,101 @@
+"""An EnvPool. It is driven through the object that the user made, so nothing is imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key
+from rollstream.common.seeding import fresh_entropy, seed_chain
+from rollstream.envs.base import Ending, EnvSettings
+from rollstream.envs.members import MemberEnvs, member_info
+from rollstream.envs.values import pick_info
+
+_DEFAULT_SEED = 42
+
+
+class PoolEnvs(MemberEnvs):
+    """Rows come back labelled with `info["env_id"]`, which is followed and not assumed."""
+
+    def __init__(self, pool: Any, settings: EnvSettings) -> None:
+        _vet(pool)
+        super().__init__(pool, settings)
+        config = pool.config
+        # Every such pool plays the same episodes, in every worker.
+        self._on_default_seed = config["seed"] == _DEFAULT_SEED and not config["env_seed"]
+        self._ended: set[int] = set()
+        self._last_actions: list[Array] = []
+        self._info_names = {key[0] for key in settings.info_keys}
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        if seeds is None and self._on_default_seed:
+            seeds, _ = seed_chain(fresh_entropy(), self.num_envs)
+        if seeds is not None:
+            self._rebuild(seeds)
+        ended = np.array([each for each in positions if each in self._ended], np.int32)
+        running = np.array([each for each in positions if each not in self._ended], np.int32)
+        self._ended.difference_update(positions)
+        if len(ended):
+            # The pool's own way past an end, which ignores the action. After a lost life it goes
+            # on with the game, where `reset` would start a new one.
+            self.settings.pulse.beat()
+            ignored = self._encode([array[ended] for array in self._last_actions])
+            seen, *_, info = self.envs[0].step(ignored, ended)
+            self._store(seen, info["env_id"])
+        if len(running):
+            self.settings.pulse.beat()
+            seen, info = self.envs[0].reset(running)
+            self._store(seen, info["env_id"])
+
+    def _rebuild(self, seeds: Sequence[int]) -> None:
+        """A pool takes seeds only when it is made, so an equal one takes its place."""
+        self.settings.pulse.beat()
+        old = self.envs[0]
+        config = old.spec.config._replace(env_seed=[seed % 2**31 for seed in seeds])
+        self.envs[0] = new = type(old)(type(old.spec)(config))
+        vars(new).update({**vars(old), "spec": new.spec})
+        self._on_default_seed = False
+        self._ended.clear()
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        self.settings.pulse.beat()
+        self._last_actions = self._codec(actions)
+        result = self.envs[0].step(self._encode(self._last_actions))
+        seen, rewards, terminated, truncated, info = result
+        ids = info["env_id"]
+        self._store(seen, ids)
+        self._store_rewards(rewards, ids)
+        endings = [(int(ids[row]), a, b) for row, a, b in self._endings(terminated, truncated)]
+        self._ended.update(position for position, _, _ in endings)
+        if names := self._info_names:
+            own = (member_info(info, row, len(ids), names) for row in range(len(ids)))
+            self.infos = [
+                entry
+                for position, each in zip(ids.tolist(), own, strict=True)
+                for entry in pick_info(position, each, self.settings.info_keys)
+            ]
+        return sorted(endings)
+
+    def _store(self, observation: Any, ids: Array) -> None:
+        for key, array in self._decode(observation, len(ids)).items():
+            self.observed[key][ids] = array
+
+
+def _vet(pool: Any) -> None:
+    if not isinstance(pool, VectorEnv):
+        raise TypeError("This EnvPool has the dm_env API. Make it with envpool.make_gymnasium.")
+    config = pool.config  # type: ignore[attr-defined]
+    if config["batch_size"] not in (0, config["num_envs"]):
+        raise ValueError(
+            f"This EnvPool steps only {config['batch_size']} of its {config['num_envs']} members "
+            "at a time. Leave batch_size out; MultiaSyncDataCollector collects asynchronously."
+        )
+    if config["max_num_players"] > 1:
+        raise ValueError(
+            "This EnvPool has several players in each env, and a row for each player. Use a "
+            "one-player task, or the game's PettingZoo parallel env."
+        )

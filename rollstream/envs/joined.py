@@ -1,0 +1,132 @@
+"""Several batched envs as one row of envs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key, show
+from rollstream.envs.base import (
+    ArrayEnv,
+    Ending,
+    EnvSettings,
+    in_one_order,
+    require_same_layout,
+)
+
+
+class OwnEnv(ABC):
+    """A batched env of ours, which brings its own adapter."""
+
+    #: From `set_seed`, for the next reset of all members, whoever asks for it.
+    _pending_seeds: Sequence[int] | None = None
+
+    @abstractmethod
+    def _adapt(self, settings: EnvSettings) -> ArrayEnv: ...
+
+
+def spans(sizes: Sequence[int]) -> list[slice]:
+    """The rows of parts that are laid end to end."""
+    return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+
+def within(rows: slice, positions: Sequence[int]) -> list[int]:
+    """The positions that fall in some rows, counted from the first of them."""
+    return [position - rows.start for position in positions if rows.start <= position < rows.stop]
+
+
+def require_same_outcome(expected: Mapping[Key, Array], found: Mapping[Key, Array]) -> None:
+    first, other = (
+        {show(key): f"{array.dtype}{list(array.shape[1:])}" for key, array in each.items()}
+        for each in (expected, found)
+    )
+    require_same_layout(first, other, "One env")
+
+
+class JoinedEnvs(ArrayEnv):
+    """Joins adapters along their first dimension. A lone adapter's arrays are used uncopied.
+
+    Args:
+        parts: The adapter of each entry of `envs`.
+    """
+
+    def __init__(
+        self, envs: Sequence[Any], settings: EnvSettings, parts: Sequence[ArrayEnv]
+    ) -> None:
+        super().__init__(envs, settings)
+        self._first = first = parts[0]
+        for index, part in enumerate(parts):
+            require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
+        self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
+        self._lone = len(parts) == 1
+        self.num_envs = sum(part.num_envs for part in parts)
+        self.batch_shape, self.groups = (first.num_envs,), first.groups
+        self.action_leaves = in_one_order([each for part in parts for each in part.action_leaves])
+        self.observed = first.observed if self._lone else self._widen(first.observed)
+        self.outcome = first.outcome if self._lone else {}
+
+    def _widen(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
+        return {key: np.repeat(array[:1], self.num_envs, axis=0) for key, array in arrays.items()}
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        return self._first.spaces()
+
+    def expect_steps(self, count: int) -> None:
+        for part, _ in self._parts:
+            part.expect_steps(count)
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        for index, (part, rows) in enumerate(self._parts):
+            if not (own := within(rows, positions)):
+                continue
+            env = self.envs[index]
+            own_seeds = None if seeds is None else seeds[rows]
+            if len(own) == part.num_envs and isinstance(env, OwnEnv):
+                own_seeds, env._pending_seeds = own_seeds or env._pending_seeds, None
+            part.first_index = self.first_index + rows.start
+            self.settings.pulse.beat()
+            part.reset_envs(own, own_seeds)
+            if not isinstance(env, OwnEnv):
+                self.envs[index] = part.envs[0]  # seeding replaces an EnvPool
+            if not self._lone:
+                for key, array in self.observed.items():
+                    array[rows] = part.observed[key]
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        if self._lone:
+            self.settings.pulse.beat()
+            endings = self._first.step_envs(actions)
+            self.infos = self._first.infos
+            return endings
+        endings, infos = [], []
+        for part, rows in self._parts:
+            self.settings.pulse.beat()
+            ended = part.step_envs({key: array[rows] for key, array in actions.items()})
+            endings += [(rows.start + position, end, cut) for position, end, cut in ended]
+            infos += [(rows.start + position, key, value) for position, key, value in part.infos]
+        self.infos = infos
+        if not self.outcome:
+            for part, _ in self._parts:
+                require_same_outcome(self._first.outcome, part.outcome)
+            self.outcome.update(self._widen(self._first.outcome))
+        for part, rows in self._parts:
+            for ours, theirs in ((self.observed, part.observed), (self.outcome, part.outcome)):
+                for key, array in ours.items():
+                    array[rows] = theirs[key]
+        return endings
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [value for part, _ in self._parts for value in part.get_attr(name)]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for part, _ in self._parts:
+            part.set_attr(name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return [value for part, _ in self._parts for value in part.call(name, *args, **kwargs)]

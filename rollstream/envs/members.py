@@ -1,0 +1,112 @@
+"""What the adapters share for envs that take and return a whole batch at once."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+
+from rollstream.common.arrays import OBJECT, Array, blank, conform, to_numpy
+from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
+from rollstream.common.spaces import assemble, leaves
+from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
+from rollstream.envs.values import ActionCodec, checked
+
+_BOOL = np.dtype(bool)
+#: Stands for every row.
+ALL = slice(None)
+
+
+class MemberEnvs(ArrayEnv):
+    """The members of one vector env. Attributes are those of the whole, repeated for each."""
+
+    def __init__(self, env: Any, settings: EnvSettings) -> None:
+        super().__init__([env], settings)
+        self.num_envs = count = int(env.num_envs)
+        self._spaces = env.single_observation_space, env.single_action_space
+        self._leaves = leaves(self._spaces[0], OBSERVATION, settings.float_dtype)
+        self.action_leaves = [leaves(self._spaces[1], ACTION, settings.float_dtype)] * count
+        self._codec = ActionCodec(self.action_leaves, settings.clip_actions)
+        self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in self._leaves}
+        self.outcome = {}
+        self._owner = type(env).__name__
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        return self._spaces
+
+    def _encode(self, arrays: Sequence[Array]) -> Any:
+        """Actions in the form of the batched space, in which text is a tuple."""
+        parts = (tuple(array) if array.dtype == OBJECT else array for array in arrays)
+        return assemble(self._spaces[1], parts)
+
+    def _decode(self, observation: Any, count: int) -> dict[Key, Array]:
+        """Checked arrays with `count` rows. They may still be the env's own."""
+        return {
+            leaf.key: checked(leaf, leaf.pick(observation, self._owner), self._owner, (count,))
+            for leaf in self._leaves
+        }
+
+    def _store_rewards(self, value: Any, rows: Any = ALL) -> None:
+        array = to_numpy(value)
+        if array.ndim == 1:
+            array = array[:, None]
+        if not self.outcome:
+            self.outcome[REWARD] = np.zeros((self.num_envs, *array.shape[1:2]), np.float32)
+        stored = self.outcome[REWARD]
+        if array.shape != stored.shape or array.dtype.kind != "f":
+            array = conform(array, stored.shape, stored.dtype, f"{self._owner}'s 'reward'")
+        stored[rows] = array
+
+    def _endings(self, terminated: Any, truncated: Any) -> list[Ending]:
+        shape = (self.num_envs,)
+        ends = conform(terminated, shape, _BOOL, f"{self._owner}'s 'terminated'")
+        cuts = conform(truncated, shape, _BOOL, f"{self._owner}'s 'truncated'")
+        return [(i, bool(ends[i]), bool(cuts[i])) for i in (ends | cuts).nonzero()[0].tolist()]
+
+    def _holder(self, name: str) -> Any:
+        """The object that has an attribute of the whole batch."""
+        return self.envs[0]
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [getattr(self._holder(name), name)] * self.num_envs
+
+    def set_attr(self, name: str, value: Any) -> None:
+        getattr(self._holder(name), name)
+        setattr(self._holder(name), name, copy.deepcopy(value))
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        self.settings.pulse.beat()
+        return [getattr(self._holder(name), name)(*args, **kwargs)] * self.num_envs
+
+
+def member_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[Any, Any]:
+    """One member's part of a batched `info`, in which `"_key"` marks the members that have "key".
+
+    Args:
+        count: The number of members.
+        names: The entries that are wanted; by default all.
+    """
+    if isinstance(info, (list, tuple)):
+        own: Mapping[Any, Any] = info[row]
+        return own
+    found = {}
+    for name in info if names is None else names:
+        value, mask = info.get(name), info.get(f"_{name}")
+        is_mask = isinstance(name, str) and name[:1] == "_" and name[1:] in info
+        if value is None or is_mask or (mask is not None and not mask[row]):
+            continue
+        if isinstance(value, Mapping):
+            found[name] = member_info(value, row, count)
+        elif isinstance(value, (list, tuple)) or np.ndim(value):
+            if len(value) != count:
+                raise ValueError(
+                    f"info[{name!r}] has {len(value)} rows, not one for each of the vector env's "
+                    f"{count} members. Leave it out of info_keys."
+                )
+            found[name] = value[row]
+        else:
+            found[name] = value
+    return found

@@ -1,0 +1,245 @@
+"""PettingZoo parallel envs, with agents stacked in groups as TorchRL stacks them."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector.utils import batch_differing_spaces
+
+from rollstream.common.arrays import OBJECT, Array, blank, conform, to_numpy
+from rollstream.common.keys import ACTION, FLAGS, OBSERVATION, Key, show
+from rollstream.common.spaces import FloatDtype, Leaf, assemble, layout, leaves
+from rollstream.envs.base import (
+    ArrayEnv,
+    Ending,
+    EnvSettings,
+    InfoEntry,
+    in_one_order,
+    require_same_leaves,
+)
+from rollstream.envs.values import (
+    SCALARS,
+    ActionCodec,
+    checked,
+    first_observation,
+    is_scalar_box,
+    pick_info,
+)
+
+_RESERVED = ("next", "collector", "info", "has_info", *FLAGS)
+
+
+class _Group:
+    """Agents of one env that are stacked along one dimension.
+
+    Attributes:
+        observed: One agent's leaves.
+        stacked: The leaves of the group's action, agent dimension included.
+    """
+
+    def __init__(self, env: Any, name: str, agents: list[Any], settings: EnvSettings) -> None:
+        self.name, self.agents = name, agents
+        self.observed = [
+            replace(leaf, key=(name, "action_mask"), dtype=np.dtype(bool))
+            if leaf.path == ("action_mask",)
+            else leaf
+            for leaf in leaves(
+                env.observation_space(agents[0]), (name, *OBSERVATION), settings.float_dtype
+            )
+        ]
+        self._space = env.action_space(agents[0])
+        acted = in_one_order(
+            [leaves(env.action_space(a), (name, *ACTION), settings.float_dtype) for a in agents]
+        )
+        self._codec = ActionCodec(acted, settings.clip_actions)
+        self._as_array = [is_scalar_box(leaf.space) for leaf in acted[0]]
+        self.stacked = [_stack(same) for same in zip(*acted, strict=True)]
+
+    def actions(self, stored: Mapping[Key, Array], position: int) -> Iterator[tuple[Any, Any]]:
+        arrays = self._codec({leaf.key: stored[leaf.key][position] for leaf in self.stacked})
+        pairs = list(zip(arrays, self._as_array, strict=True))
+        for index, agent in enumerate(self.agents):
+            parts = (array[index, ...] if whole else array[index] for array, whole in pairs)
+            yield agent, assemble(self._space, parts)
+
+
+def _stack(same: Sequence[Leaf]) -> Leaf:
+    first = same[0]
+    if first.dtype == OBJECT:
+        raise TypeError(f"{show(first.key)} is text, which agents cannot act with. Use Discrete.")
+    space = batch_differing_spaces([leaf.space for leaf in same])
+    return replace(first, space=space, shape=(len(same), *first.shape))
+
+
+def _group_agents(env: Any, float_dtype: FloatDtype) -> dict[str, list[Any]]:
+    """Agents red_0 and red_1 form the group red, if their spaces can be stacked."""
+    if not getattr(env, "possible_agents", None):
+        raise TypeError(
+            f"{type(env).__name__} has no possible_agents, so its batches have no fixed layout. "
+            "List there every agent that can appear."
+        )
+    named: dict[str, list[Any]] = {}
+    for agent in env.possible_agents:
+        named.setdefault(re.sub(r"(?<=.)_\d+$", "", str(agent)), []).append(agent)
+    groups = {}
+    for name, agents in named.items():
+        layouts = [
+            layout(
+                leaves(env.observation_space(agent), (name, *OBSERVATION), float_dtype)
+                + leaves(env.action_space(agent), (name, *ACTION), float_dtype)
+            )
+            for agent in agents
+        ]
+        alike = all(each == layouts[0] for each in layouts)
+        groups.update({name: agents} if alike else {str(agent): [agent] for agent in agents})
+    for name in groups:
+        if name in _RESERVED or name.startswith("_"):
+            raise ValueError(f"A batch cannot hold a group named {name!r}. Rename those agents.")
+    return groups
+
+
+class PettingZooEnvs(ArrayEnv):
+    """An episode lasts until no agent is left. One that is absent has zeros and a false mask."""
+
+    def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        self.num_envs = count = len(envs)
+        self._groups = [
+            [
+                _Group(env, *each, settings)
+                for each in _group_agents(env, settings.float_dtype).items()
+            ]
+            for env in envs
+        ]
+        everything = [
+            [x for g in groups for x in g.observed + g.stacked] for groups in self._groups
+        ]
+        require_same_leaves(everything, "Env {} of its worker")
+        self.action_leaves = in_one_order(
+            [[leaf for group in groups for leaf in group.stacked] for groups in self._groups]
+        )
+        self.groups = {group.name: len(group.agents) for group in self._groups[0]}
+        self.observed, self.outcome = {}, {}
+        for group in self._groups[0]:
+            rows = count, len(group.agents)
+            for leaf in group.observed:
+                self.observed[leaf.key] = blank(rows + leaf.shape, leaf.dtype)
+            self.observed[group.name, "mask"] = np.zeros(rows, bool)
+            for flag in FLAGS:
+                self.observed[group.name, flag] = np.zeros((*rows, 1), bool)
+            self.outcome[group.name, "reward"] = np.zeros((*rows, 1), np.float32)
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        env = self.envs[0]
+        seen, acted = (
+            spaces.Dict([(agent, space_of(agent)) for agent in env.possible_agents])
+            for space_of in (env.observation_space, env.action_space)
+        )
+        return seen, acted
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        for position in positions:
+            self.settings.pulse.beat()
+            env = self.envs[position]
+            result = env.reset() if seeds is None else env.reset(seed=seeds[position])
+            for group in self.groups:
+                for flag in FLAGS:
+                    self.observed[group, flag][position] = False
+            self._store(position, first_observation(result, self.name(position)), set(env.agents))
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        endings: list[Ending] = []
+        infos: list[InfoEntry] = []
+        for position, env in enumerate(self.envs):
+            acting = set(env.agents)
+            pairs = (pair for g in self._groups[position] for pair in g.actions(actions, position))
+            chosen = {agent: action for agent, action in pairs if agent in acting}
+            self.settings.pulse.beat()
+            seen, rewards, terminated, truncated, info = env.step(chosen)
+            listed = set(env.agents)
+            flags = {}
+            for agent in acting | listed:
+                cut = bool(truncated.get(agent, False))
+                vanished = agent not in listed and not cut
+                flags[agent] = bool(terminated.get(agent, False)) or vanished, cut
+            present = {agent for agent in listed if not any(flags[agent])}
+            self._store(position, seen, present)
+            self._store_outcome(position, rewards, flags)
+            if not present:
+                ends, cuts = zip(*flags.values(), strict=True)
+                endings.append((position, all(ends), any(cuts)))
+            if self.settings.info_keys:
+                by_name = {str(agent): own for agent, own in info.items()}
+                infos += pick_info(position, by_name, self._info_keys(by_name))
+        self.infos = infos
+        return endings
+
+    def _info_keys(self, agents: Mapping[str, Any]) -> list[Key]:
+        """A key that does not start with an agent's name is looked for under every agent."""
+        return [
+            path
+            for key in self.settings.info_keys
+            for path in ([key] if key[0] in agents else [(agent, *key) for agent in agents])
+        ]
+
+    def _store(self, position: int, seen: Mapping[Any, Any], present: set[Any]) -> None:
+        unplaced = set(present)
+        for group in self._groups[position]:
+            self.observed[group.name, "mask"][position] = [a in present for a in group.agents]
+            for index, agent in enumerate(group.agents):
+                owner, has_value = f"{self.name(position)}'s agent {agent}", agent in seen
+                if has_value:
+                    unplaced.discard(agent)
+                for leaf in group.observed:
+                    if leaf.path == ("action_mask",) and not (has_value and agent in present):
+                        value: Any = True  # a masked distribution needs some action to draw
+                    elif has_value:
+                        value = checked(leaf, leaf.pick(seen[agent], owner), owner)
+                    else:
+                        value = "" if leaf.dtype == OBJECT else 0
+                    self.observed[leaf.key][position, index] = value
+        if unplaced:
+            raise ValueError(
+                f"{self.name(position)} lists {sorted(map(str, unplaced))} in agents. Each needs "
+                "an observation, and a place in possible_agents."
+            )
+
+    def _store_outcome(
+        self, position: int, rewards: Mapping[Any, Any], flags: Mapping[Any, tuple[bool, bool]]
+    ) -> None:
+        for group in self._groups[position]:
+            stored = self.outcome[group.name, "reward"]
+            done, terminated, truncated = (self.observed[group.name, f][position] for f in FLAGS)
+            for index, agent in enumerate(group.agents):
+                reward = rewards.get(agent, 0.0)
+                if type(reward) not in SCALARS:
+                    what = f"{self.name(position)}'s 'reward' for {agent}"
+                    reward = conform(np.atleast_1d(to_numpy(reward)), (1,), stored.dtype, what)
+                stored[position, index] = reward
+                if agent in flags:
+                    terminated[index], truncated[index] = flags[agent]
+            np.logical_or(terminated, truncated, out=done)
+
+    def get_attr(self, name: str) -> list[Any]:
+        return [getattr(_holder(env, name), name) for env in self._each()]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self.get_attr(name)
+        for env in self._each():
+            setattr(_holder(env, name), name, copy.deepcopy(value))
+
+
+def _holder(env: Any, name: str) -> Any:
+    """The layer that owns an attribute. Wrappers forward reads, but would keep a write."""
+    while name not in vars(env) and not hasattr(type(env), name):
+        inner = vars(env).get("env", vars(env).get("aec_env"))
+        if inner is None:
+            break
+        env = inner
+    return env

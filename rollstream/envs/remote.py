@@ -1,0 +1,253 @@
+"""A ParallelEnv's processes, and the adapter that steps them.
+
+All processes write into one shared array for each key, so a step costs one small message each way
+for each process. Between two steps of one batch nothing else can reach the envs, so a process then
+resets its ended envs without being asked, into a second set of arrays.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+
+from rollstream.common.arrays import OBJECT, Array, blank
+from rollstream.common.keys import Key
+from rollstream.envs.base import (
+    ArrayEnv,
+    Ending,
+    EnvSettings,
+    InfoEntry,
+    in_one_order,
+    require_same_layout,
+)
+from rollstream.envs.host import (
+    ACTIONS,
+    FRESH,
+    STEPPED,
+    Failure,
+    HostedEnvs,
+    Options,
+    Outline,
+    Unshared,
+)
+from rollstream.envs.joined import require_same_outcome, spans, within
+from rollstream.envs.recipes import export_registry
+from rollstream.workers.errors import WorkerError
+from rollstream.workers.pickling import Parcel
+from rollstream.workers.pool import GRACE, SHORT_GRACE, Pool
+from rollstream.workers.shared import Arena, Region
+from rollstream.workers.worker import Request
+
+
+class Processes:
+    """Offers what `EnvHost` does. It holds no reference to its env, and so can be its finalizer."""
+
+    def __init__(self, step_timeout: float | None, startup_timeout: float | None) -> None:
+        self.pool = Pool(step_timeout, startup_timeout, (HostedEnvs.__module__,))
+        self.arena = Arena()
+        self._owner = os.getpid()
+        self._shares: list[slice] = []
+        self._adapters: dict[Options, RemoteEnvs] = {}
+
+    def build(self, recipes: Sequence[Parcel], count: int) -> None:
+        each, extra = divmod(len(recipes), count)
+        self._shares = spans([each + (process < extra) for process in range(count)])
+        # From the caller's stream, which a seeded collector has seeded.
+        ambient = export_registry(), torch.get_default_dtype(), random.getrandbits(63)
+        requests = []
+        for process, share in enumerate(self._shares):
+            self.pool.start(process, HostedEnvs, process, self.arena)
+            requests.append(self.submit(process, "build", recipes[share], *ambient, startup=True))
+        self.gather(requests)
+
+    def submit(self, process: int, method: str, *args: object, startup: bool = False) -> Request:
+        if self.pool.closed:
+            raise RuntimeError("This ParallelEnv has been closed, or has failed. Make a new one.")
+        if os.getpid() != self._owner:
+            raise RuntimeError("A ParallelEnv works only in the process that made it.")
+        return self.pool.submit(process, method, *args, startup=startup)
+
+    def gather(self, requests: Sequence[Request]) -> list[Any]:
+        """Any failure ends all processes, since some would be a step ahead of the others."""
+        try:
+            return self.pool.gather(requests)
+        except BaseException as error:
+            self.close(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
+            raise
+
+    def adapt(self, settings: EnvSettings) -> RemoteEnvs:
+        options = settings.float_dtype, settings.clip_actions, settings.info_keys
+        if options not in self._adapters:
+            asked = [self.submit(p, "adapt", options) for p in range(len(self._shares))]
+            outlines = [parcel.open() for parcel in self.gather(asked)]
+            slot = len(self._adapters)
+            self._adapters[options] = RemoteEnvs(self, slot, outlines, EnvSettings(*options))
+        return self._adapters[options]
+
+    def control(self, slot: int | None, calls: Sequence[tuple[str, Any, Any]]) -> list[Any]:
+        """Makes one call in each process, and joins the lists that they return."""
+        parcels = [Parcel(call, "The value", "Pass plain data.") for call in calls]
+        asked = [self.submit(p, "control", slot, parcel) for p, parcel in enumerate(parcels)]
+        results = []
+        for process, answer in enumerate(self.gather(asked)):
+            if isinstance(answer, Failure):
+                text = f"Worker {process} raised {answer.text}"
+                if answer.is_attribute_error:
+                    raise AttributeError(text)
+                raise WorkerError(text, process)
+            results += answer.open() or []
+        return results
+
+    def states(self) -> list[dict[str, Any]]:
+        return self.control(None, [("states", (), {})] * len(self._shares))
+
+    def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
+        self.control(None, [("load_states", (states[share],), {}) for share in self._shares])
+
+    def close(self, grace: float = GRACE, *, strict: bool = True) -> None:
+        try:
+            self.pool.close(grace, strict=strict)
+        finally:
+            self._adapters.clear()
+            self.arena.close()
+
+
+class RemoteEnvs(ArrayEnv):
+    """The adapters in a ParallelEnv's processes, seen as one.
+
+    Attributes:
+        rows: Each process's envs.
+    """
+
+    def __init__(
+        self, processes: Processes, slot: int, outlines: Sequence[Outline], settings: EnvSettings
+    ) -> None:
+        super().__init__([], settings)
+        self._processes, self._slot, first = processes, slot, outlines[0]
+        for process, outline in enumerate(outlines):
+            require_same_layout(first.layout, outline.layout, f"An env of worker {process}")
+        self.rows = spans([outline.num_envs for outline in outlines])
+        self.num_envs, self.groups, self._spaces = self.rows[-1].stop, first.groups, first.spaces
+        self.action_leaves = in_one_order([each for o in outlines for each in o.action_leaves])
+        self._regions: dict[tuple[int, Key], Region] = {}
+        self._arrays: dict[tuple[int, Key], Array] = {}
+        self.observed = self._allocate(STEPPED, first.observed)
+        self._fresh = self._allocate(FRESH, first.observed)
+        actions = {leaf.key: blank((0, *leaf.shape), leaf.dtype) for leaf in self.action_leaves[0]}
+        self._actions = self._allocate(ACTIONS, actions)
+        self._text_actions = [key for key, array in actions.items() if array.dtype == OBJECT]
+        self.outcome = {}
+        self._everyone = range(len(outlines))
+        processes.gather([self._share(process, self._regions) for process in self._everyone])
+        self._steps_promised = [0] * len(outlines)
+        self._sent: dict[int, tuple[Request, bool]] = {}
+        self._already_reset: set[int] = set()
+
+    def _allocate(self, kind: int, examples: Mapping[Key, Array]) -> dict[Key, Array]:
+        arena = self._processes.arena
+        for key, example in examples.items():
+            shape = (self.num_envs, *example.shape[1:])
+            if example.dtype == OBJECT:
+                self._arrays[kind, key] = blank(shape, OBJECT)
+            else:
+                self._regions[kind, key] = region = arena.allocate(shape, example.dtype)
+                self._arrays[kind, key] = arena.view(region)
+        return {key: self._arrays[kind, key] for key in examples}
+
+    def _share(self, process: int, regions: Mapping[tuple[int, Key], Region]) -> Request:
+        return self._processes.submit(process, "share", self._slot, regions, self.rows[process])
+
+    def _take(self, process: int, unshared: Unshared) -> None:
+        """Stores what came in a message. Rewards come so only once, to show their shape."""
+        rewards = {k: a for (_, k), a in unshared.items() if k not in self.observed}
+        if rewards:
+            self.outcome.update({} if self.outcome else self._allocate(STEPPED, rewards))
+            require_same_outcome(self.outcome, rewards)
+            self._share(process, {(STEPPED, key): self._regions[STEPPED, key] for key in rewards})
+        for name, array in unshared.items():
+            self._arrays[name][self.rows[process]] = array
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        observation_space, action_space = self._spaces
+        return observation_space, action_space
+
+    def expect_steps(self, count: int) -> None:
+        self._steps_promised = [count] * len(self.rows)
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        due = [p for p in positions if seeds is not None or p not in self._already_reset]
+        self._already_reset.difference_update(positions)
+        if due:
+            asked = {}
+            for process, rows in enumerate(self.rows):
+                if own := within(rows, due):
+                    arguments = own, seeds and seeds[rows], self.first_index + rows.start
+                    asked[process] = self._processes.submit(
+                        process, "reset", self._slot, *arguments
+                    )
+            self._processes.gather(list(asked.values()))
+            for process, request in asked.items():
+                self._take(process, request.result)
+        for key, array in self.observed.items():
+            fresh = self._fresh[key]
+            for position in positions:
+                array[position] = fresh[position]
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        for process in self._everyone:
+            self.send_step(process, actions, self.rows[process])
+        return self.wait_step(self._everyone)
+
+    def send_step(self, process: int, actions: Mapping[Key, Array], rows: slice) -> None:
+        """Starts one process's step, with these rows of `actions`.
+
+        Its rows of `observed` and `outcome` are in flux until `wait_step` has covered it.
+        """
+        own = self.rows[process]
+        for key, array in self._actions.items():
+            array[own] = actions[key][rows]
+        self._steps_promised[process] -= 1
+        then_reset = self._steps_promised[process] > 0
+        if self._text_actions:
+            text = {key: self._actions[key][own] for key in self._text_actions}
+            request = self._processes.submit(process, "step_with", self._slot, then_reset, text)
+        else:
+            request = self._processes.submit(process, "step", self._slot, then_reset)
+        self._sent[process] = request, then_reset
+
+    def wait_step(self, processes: Iterable[int]) -> list[Ending]:
+        """Finishes the steps of some processes. Positions count from the first env of all."""
+        sent = [(process, *self._sent.pop(process)) for process in processes]
+        self._processes.gather([request for _, request, _ in sent])
+        endings: list[Ending] = []
+        infos: list[InfoEntry] = []
+        for process, request, then_reset in sent:
+            ended, entries, unshared = request.result
+            start = self.rows[process].start
+            for position, terminated, truncated in ended:
+                endings.append((start + position, terminated, truncated))
+                if then_reset:
+                    self._already_reset.add(start + position)
+            if entries:
+                infos += [(start + position, key, value) for position, key, value in entries]
+            if unshared:
+                self._take(process, unshared)
+        self.infos = infos
+        return endings
+
+    def _control(self, method: str, *args: Any, kwargs: Any = None) -> list[Any]:
+        return self._processes.control(self._slot, [(method, args, kwargs or {})] * len(self.rows))
+
+    def get_attr(self, name: str) -> list[Any]:
+        return self._control("get_attr", name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        self._control("set_attr", name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._control("call", name, *args, kwargs=kwargs)

@@ -1,0 +1,151 @@
+"""A Gymnasium vector env, in any autoreset mode.
+
+A member whose episode has ended is reset by mask before the next step, so the filler step of
+next-step autoreset never comes. Under same-step autoreset the env has already reset it: the first
+observation is put aside, and the true last one is taken from `info`.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
+
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key
+from rollstream.envs.base import Ending, EnvSettings, InfoEntry
+from rollstream.envs.members import MemberEnvs, member_info
+from rollstream.envs.values import checked, first_observation, pick_info
+from rollstream.envs.vector_traits import examine
+
+# What these wrappers clear for all members, even when only some are reset.
+_RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
+    RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
+    NormalizeReward: ("accumulated_reward",),
+}
+
+
+class VectorEnvs(MemberEnvs):
+    def __init__(self, env: Any, settings: EnvSettings) -> None:
+        self._layers, self._same_step, self._is_atari, self._trusted = examine(env)
+        super().__init__(env, settings)
+        self._core = self._layers[-1]
+        self._has_members = isinstance(self._core, (SyncVectorEnv, AsyncVectorEnv))
+        self._totals = [
+            (layer, name)
+            for layer in self._layers
+            for kind, names in _RUNNING_TOTALS.items()
+            for name in (names if isinstance(layer, kind) else ())
+        ]
+        self._info_names = {key[0] for key in settings.info_keys}
+        #: The first observations of members that the env has reset by itself.
+        self._put_aside: dict[int, dict[Key, Any]] = {}
+
+    def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        if seeds is not None:
+            self._put_aside.clear()
+        mask = np.zeros(self.num_envs, bool)
+        for position in positions:
+            if (first := self._put_aside.pop(position, None)) is None:
+                mask[position] = True
+                continue
+            for key, value in first.items():
+                self.observed[key][position] = value
+        self.settings.pulse.beat()
+        if mask.all():
+            options = {} if seeds is None else {"seed": self._seed_argument(seeds)}
+            self._store(first_observation(self.envs[0].reset(**options), self._owner))
+        elif mask.any():
+            self._reset_some(mask)
+
+    def _seed_argument(self, seeds: Sequence[int]) -> Any:
+        if self._is_atari:
+            return np.array([seed % 2**31 for seed in seeds])
+        return list(seeds) if self._has_members else seeds[0]  # the general API takes one seed
+
+    def _reset_some(self, mask: Array) -> None:
+        totals = [getattr(layer, name).copy() for layer, name in self._totals]
+        result = self.envs[0].reset(options={"reset_mask": mask.copy()})
+        for (layer, name), before in zip(self._totals, totals, strict=True):
+            getattr(layer, name)[~mask] = before[~mask]
+        found = self._decode(first_observation(result, self._owner), self.num_envs)
+        for key, array in self.observed.items():
+            if not self._trusted:
+                self._require_untouched(array[~mask], found[key][~mask])
+            array[mask] = found[key][mask]
+
+    def _require_untouched(self, before: Array, after: Array) -> None:
+        if not np.array_equal(before, after.astype(before.dtype), before.dtype.kind == "f"):
+            raise ValueError(
+                f"{self._owner} was asked to reset some members, with options['reset_mask'], and "
+                "changed the observations of others. Make it and its wrappers honour the mask, or "
+                "give the collector a single env's factory, with num_envs."
+            )
+
+    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+        self.settings.pulse.beat()
+        result = self.envs[0].step(self._encode(self._codec(actions)))
+        seen, rewards, terminated, truncated, info = result
+        self._store(seen)
+        self._store_rewards(rewards)
+        endings = self._endings(terminated, truncated)
+        if self._same_step:
+            for position, _, _ in endings:
+                self._recover_last(position, info)
+        if self._info_names:
+            self.infos = [entry for row in range(self.num_envs) for entry in self._info(row, info)]
+        return endings
+
+    def _store(self, observation: Any) -> None:
+        for key, array in self._decode(observation, self.num_envs).items():
+            self.observed[key][:] = array
+
+    def _recover_last(self, position: int, info: Any) -> None:
+        owner = self.name(position)
+        last = member_info(info, position, self.num_envs, ["final_obs"]).get("final_obs")
+        if last is None:
+            raise ValueError(
+                f"{self._owner} declares same-step autoreset, but ended an episode without "
+                "info['final_obs'], so the last observation is lost. Have it report that."
+            )
+        self._put_aside[position] = {k: copy.copy(a[position]) for k, a in self.observed.items()}
+        for leaf in self._leaves:
+            self.observed[leaf.key][position] = checked(leaf, leaf.pick(last, owner), owner)
+
+    def _info(self, row: int, info: Any) -> list[InfoEntry]:
+        if row not in self._put_aside:
+            own = member_info(info, row, self.num_envs, self._info_names)
+        else:  # the top level describes the reset, apart from what a wrapper adds afterwards
+            added = [x._stats_key for x in self._layers if isinstance(x, RecordEpisodeStatistics)]
+            top = member_info(info, row, self.num_envs, ["final_info", *added])
+            own = {**top.get("final_info", {}), **{key: top.get(key) for key in added}}
+        return pick_info(row, own, self.settings.info_keys)
+
+    def _members_have(self, name: str) -> bool:
+        """Asked first, because a missing attribute would end AsyncVectorEnv's processes."""
+        self.settings.pulse.beat()
+        return self._has_members and all(self._core.call("has_wrapper_attr", name))
+
+    def _holder(self, name: str) -> Any:
+        owners = [layer for layer in self._layers if hasattr(layer, name)]
+        return owners[0] if owners else self._core
+
+    def get_attr(self, name: str) -> list[Any]:
+        if self._members_have(name):
+            return list(self._core.call("get_wrapper_attr", name))
+        return super().get_attr(name)
+
+    def set_attr(self, name: str, value: Any) -> None:
+        if self._members_have(name):
+            self._core.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
+        else:
+            super().set_attr(name, value)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        if self._members_have(name):
+            return list(self._core.call(name, *args, **kwargs))
+        return super().call(name, *args, **kwargs)
