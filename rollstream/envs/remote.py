@@ -93,7 +93,7 @@ class Processes:
         """Makes one call in each process, and joins the lists that they return."""
         parcels = [Parcel(call, "The value", "Pass plain data.") for call in calls]
         asked = [self.submit(p, "control", slot, parcel) for p, parcel in enumerate(parcels)]
-        results = []
+        results: list[Any] = []
         for process, answer in enumerate(self.gather(asked)):
             if isinstance(answer, Failure):
                 text = f"Worker {process} raised {answer.text}"
@@ -166,7 +166,8 @@ class RemoteEnvs(ArrayEnv):
         """Stores what came in a message. Rewards come so only once, to show their shape."""
         rewards = {k: a for (_, k), a in unshared.items() if k not in self.observed}
         if rewards:
-            self.outcome.update({} if self.outcome else self._allocate(STEPPED, rewards))
+            if not self.outcome:
+                self.outcome.update(self._allocate(STEPPED, rewards))
             require_same_outcome(self.outcome, rewards)
             self._share(process, {(STEPPED, key): self._regions[STEPPED, key] for key in rewards})
         for name, array in unshared.items():

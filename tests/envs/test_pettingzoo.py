@@ -15,7 +15,7 @@ from tests.support.collectors import MultiSync, Sync
 class Skirmish(pettingzoo.ParallelEnv):
     """Each agent sees `[step, its last action, a draw]`, and leaves at its own step."""
 
-    metadata = {"name": "skirmish"}  # noqa: RUF012
+    metadata = {"name": "skirmish"}
     render_mode = None
 
     def __init__(self):

@@ -169,7 +169,7 @@ def breakout(count, mode):
     return AtariVectorEnv("breakout", count, autoreset_mode=mode, episodic_life=True, stack_num=1)
 
 
-@pytest.mark.parametrize("mode, limit", [(NEXT, None), (SAME, None), (NEXT, 25), (SAME, 25)])
+@pytest.mark.parametrize("mode, limit", [(NEXT, None), (SAME, None), (NEXT, 22), (SAME, 22)])
 def test_atari_members_replay_one_by_one(mode, limit):
     env = breakout(2, mode)
     alone = breakout(1, NEXT)  # also overwrites the metadata that both share
