@@ -15,6 +15,7 @@ from rollstream.collectors.plan import Geometry
 from rollstream.collectors.rollout import float_dtype
 from rollstream.collectors.source import Part
 from rollstream.common.arrays import Array, to_tensordict
+from rollstream.common.forms import Forms
 from rollstream.common.keys import Key, show
 
 
@@ -23,9 +24,12 @@ class Rows(NamedTuple):
 
     arrays: dict[Key, Array]
     branch_shapes: Mapping[Key, tuple[int, ...]]
+    forms: Forms | None = None
 
     def to_batch(self, shape: Sequence[int]) -> TensorDictBase:
         arrays = {key: a.reshape((*shape, *a.shape[2:])) for key, a in self.arrays.items()}
+        if self.forms is not None:
+            return name_time(self.forms.build(arrays, shape))
         return name_time(to_tensordict(arrays, shape, self.branch_shapes))
 
 
@@ -50,7 +54,8 @@ class BatchMaker:
             first_rows = accumulate((len(part.chunk.episode_counts) for part in parts), initial=0)
             infos = [(row, part.chunk.infos) for part, row in zip(parts, first_rows, strict=False)]
             arrays.update(self._infos.dense(infos, (self._geometry.rows, self._geometry.steps)))
-        return Rows(arrays, parts[0].chunk.block.branch_shapes)
+        block = parts[0].chunk.block
+        return Rows(arrays, block.branch_shapes, block.forms)
 
     def shape(self, rows: Rows) -> TensorDictBase:
         workers = self._geometry.joined_in_time

@@ -6,10 +6,12 @@ import math
 import pickle
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 from numpy.typing import DTypeLike
 
 from rollstream.common.arrays import OBJECT, Array, blank
+from rollstream.common.forms import Forms
 from rollstream.common.keys import Key, show
 from rollstream.workers.resources import available_memory
 from rollstream.workers.shared import Arena, Region
@@ -34,6 +36,17 @@ class BlockExport(NamedTuple):
     regions: bytes
     arrays: dict[Key, Array]
     branch_shapes: dict[Key, tuple[int, ...]]
+    forms: Forms | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.forms is None:
+            return BlockExport, tuple(self)
+        # A TorchRL env's objects and tensorclasses may be of classes that came here by value.
+        return _unpack_export, (cloudpickle.dumps(tuple(self)),)
+
+
+def _unpack_export(packed: bytes) -> BlockExport:
+    return BlockExport(*pickle.loads(packed))
 
 
 class Block:
@@ -42,12 +55,15 @@ class Block:
     Attributes:
         arrays: Allocated at first use, as zeros, and reused for every batch.
         branch_shapes: The further batch dimensions of nested TensorDicts, such as agents.
+        forms: In place of `branch_shapes`, where the keys come from an env's own TensorDicts.
+            Ragged entries are then among the arrays, as objects, which travel in the export.
     """
 
     def __init__(self, rows: int, steps: int, arena: Arena | None) -> None:
         self.rows, self.steps = rows, steps
         self.arrays: dict[Key, Array] = {}
         self.branch_shapes: dict[Key, tuple[int, ...]] = {}
+        self.forms: Forms | None = None
         self._arena = arena
         self._regions: dict[Key, Region] = {}
         self._packed_regions = b""
@@ -77,7 +93,7 @@ class Block:
 
     def export(self) -> BlockExport:
         unshared = {key: array for key, array in self.arrays.items() if key not in self._regions}
-        return BlockExport(self._packed_regions, unshared, self.branch_shapes)
+        return BlockExport(self._packed_regions, unshared, self.branch_shapes, self.forms)
 
 
 class BlockReader:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from tensordict import TensorDictBase
 
+from rollstream.collectors.block import Block
 from rollstream.collectors.infos import Sparse
-from rollstream.common.arrays import Array
+from rollstream.common.arrays import BFLOAT16, OBJECT, Array, to_tensor
 from rollstream.common.keys import Key
 from rollstream.policies.agent import Agent
 
@@ -28,6 +30,19 @@ class Steps(NamedTuple):
     env_seconds: float
     policy_seconds: float
     ragged: TensorDictBase | None = None
+
+
+def total_rewards(block: Block, keys: Iterable[Key], steps: int) -> Array:
+    """`Steps.rewards`, from the block's arrays under these keys."""
+    totals = np.zeros((block.rows, steps))
+    for key in keys:
+        stored = block.arrays[key][:, :steps]
+        if stored.dtype == OBJECT:
+            stored = np.vectorize(lambda x: 0.0 if x is None else float(x.sum()), [float])(stored)
+        elif stored.dtype == BFLOAT16:
+            stored = to_tensor(stored).float().numpy()
+        totals += stored.sum(axis=tuple(range(2, stored.ndim)), dtype=np.float64)
+    return totals
 
 
 class StepLoop(Protocol):

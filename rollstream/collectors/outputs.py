@@ -8,7 +8,15 @@ from typing import Any
 import torch
 
 from rollstream.collectors.block import Block
-from rollstream.common.arrays import BFLOAT16, OBJECT, Array, conform, to_numpy, to_tensor
+from rollstream.common.arrays import (
+    BFLOAT16,
+    OBJECT,
+    Array,
+    conform,
+    numpy_dtype,
+    to_numpy,
+    torch_dtype,
+)
 from rollstream.common.keys import FLAGS, TRAJ_IDS, Key, is_under, show
 from rollstream.common.spaces import Leaf
 from rollstream.policies.calling import Values
@@ -91,18 +99,18 @@ class OutputWriter:
     def _column(self, key: Key, value: Any) -> Array:
         if leaf := self._actions.get(key):
             return self._block.column(key, leaf.shape, leaf.dtype)
-        array = to_numpy(value)
-        if array.shape[:1] != (self._block.rows,):
+        if not isinstance(value, torch.Tensor):  # a tensor stays on its device
+            value = to_numpy(value)
+        shape = tuple(value.shape)
+        if shape[:1] != (self._block.rows,):
             raise ValueError(
-                f"The policy's {show(key)} has shape {array.shape}, but every output needs a row "
+                f"The policy's {show(key)} has shape {shape}, but every output needs a row "
                 f"for each of its {self._block.rows} envs. Expand it, or start its name with '_' "
                 "to leave it out of the batch."
             )
-        return self._block.column(key, array.shape[1:], array.dtype)
+        dtype = numpy_dtype(value.dtype) if isinstance(value, torch.Tensor) else value.dtype
+        return self._block.column(key, shape[1:], dtype)
 
 
 def _fast_dtype(column: Array) -> torch.dtype | None:
-    if column.dtype in (OBJECT, BFLOAT16):
-        return None
-    dtype: torch.dtype = to_tensor(column[:0]).dtype
-    return dtype
+    return None if column.dtype in (OBJECT, BFLOAT16) else torch_dtype(column.dtype)

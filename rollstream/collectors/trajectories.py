@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import torch
-from tensordict import TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
 from rollstream.collectors.batches import name_time
 from rollstream.common.arrays import OBJECT, blank, to_numpy, to_tensor
-from rollstream.common.keys import MASK, TRAJ_IDS, flatten
+from rollstream.common.forms import Forms
+from rollstream.common.keys import MASK, TRAJ_IDS, flatten, is_branch
 
 
 def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
@@ -31,19 +34,49 @@ def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
     index = torch.zeros_like(mask, dtype=torch.int64)
     index[mask] = rows
 
-    padded = batch.reshape(-1)[index]
-    padding = ~mask
+    padded = _pad_stacks(batch, index, ~mask) if _has_stacks(batch) else _pad(batch, index, ~mask)
+    padded.set(MASK, mask)
+    return name_time(padded)
+
+
+def _pad(batch: TensorDictBase, index: torch.Tensor, padding: torch.Tensor) -> TensorDictBase:
+    padded: TensorDictBase = batch.reshape(-1)[index]
     for key, value in flatten(padded).items():
         if is_non_tensor(value):
             objects = to_numpy(value)
             objects[padding.cpu().numpy()] = blank((), OBJECT)
             padded.set(key, to_tensor(objects))
-        else:  # as bytes, because torch cannot fill its unsigned dtypes by index
-            value = value.contiguous()
-            value.unsqueeze(-1).view(torch.uint8)[padding.to(value.device)] = 0
-            padded.set(key, value)
-    padded.set(MASK, mask)
-    return name_time(padded)
+        else:
+            padded.set(key, _zeroed(value, padding))
+    return padded
+
+
+def _zeroed(value: torch.Tensor, padding: torch.Tensor) -> torch.Tensor:
+    value = value.contiguous()  # and as bytes, because torch cannot fill unsigned dtypes by index
+    value.unsqueeze(-1).view(torch.uint8)[padding.to(value.device)] = 0
+    return value
+
+
+def _has_stacks(tree: Any) -> bool:
+    if isinstance(tree, LazyStackedTensorDict):
+        return True
+    return any(is_branch(value) and _has_stacks(value) for value in tree.values())
+
+
+def _pad_stacks(
+    batch: TensorDictBase, index: torch.Tensor, padding: torch.Tensor
+) -> TensorDictBase:
+    """Leaf by leaf, for batches with ragged entries or unlike agents."""
+    forms = Forms()
+    leaves = forms.split(batch, batch.ndim)
+    for key, value in leaves.items():
+        rows = value.reshape(batch.numel(), *value.shape[batch.ndim :])
+        if isinstance(rows, torch.Tensor):
+            leaves[key] = _zeroed(rows[index], padding)
+        else:
+            leaves[key] = rows[index.cpu().numpy()]
+            leaves[key][padding.cpu().numpy()] = blank((), OBJECT)
+    return forms.build(leaves, index.shape)
 
 
 def _real_rows_and_starts(batch: TensorDictBase) -> tuple[torch.Tensor, torch.Tensor]:

@@ -54,8 +54,9 @@ def to_tensor(array: Array) -> Any:
 
 
 def _non_tensor(array: Array) -> Any:
-    members = map(NonTensorData, array) if array.ndim == 1 else map(_non_tensor, array)
-    return NonTensorStack(*members) if array.ndim else NonTensorData(array.item())
+    if array.ndim == 0:
+        return NonTensorData(array.item())
+    return NonTensorStack(*map(NonTensorData if array.ndim == 1 else _non_tensor, array))
 
 
 def to_tensordict(
@@ -77,6 +78,11 @@ def to_tensordict(
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return to_numpy(torch.empty(0, dtype=dtype)).dtype
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = to_tensor(np.empty(0, dtype)).dtype
+    return found
 
 
 def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

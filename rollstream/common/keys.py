@@ -41,6 +41,16 @@ def is_under(key: Key, prefix: Key) -> bool:
     return key[: len(prefix)] == prefix
 
 
+def member_name(position: int) -> str:
+    """The part of a key that stands for one member of a stack of unlike TensorDicts."""
+    return f"[{position}]"
+
+
+def unstacked(key: Key) -> Key:
+    """A key as the user knows it, without such parts."""
+    return tuple(part for part in key if not (part[:1] == "[" and part[1:-1].isdigit()))
+
+
 def flatten(tree: Any, prefix: Key = (), into: dict[Key, Any] | None = None) -> dict[Key, Any]:
     """The leaves of nested TensorDicts and mappings."""
     flat = {} if into is None else into

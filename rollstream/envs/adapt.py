@@ -10,9 +10,16 @@ import gymnasium
 from rollstream.envs.array_adapters import adapt_arrays
 from rollstream.envs.base import BatchedEnv, EnvSettings
 from rollstream.envs.recipes import EnvRecipe, close_envs
+from rollstream.envs.torch_env import TorchEnv, TorchEnvs
+from rollstream.envs.torchrl import TorchRLEnvs
+from rollstream.envs.torchrl_specs import is_a
 
 
 def adapt(envs: Sequence[Any], settings: EnvSettings) -> BatchedEnv:
+    if all(is_a(env, "EnvBase") for env in envs):
+        return TorchRLEnvs(envs, settings)
+    if all(isinstance(env, TorchEnv) for env in envs):
+        return TorchEnvs(envs, settings)
     if (adapted := adapt_arrays(envs, settings)) is not None:
         return adapted
     kinds = ", ".join(sorted({type(env).__name__ for env in envs}))

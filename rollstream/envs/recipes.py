@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import pickle
+import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +16,8 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
+from rollstream.envs.torchrl_specs import is_a
+from rollstream.envs.vecnorm import SharingParcel
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
 
@@ -46,6 +50,9 @@ class EnvRecipe:
     def pack(self) -> Parcel:
         """This recipe, ready to be sent to a worker."""
         remedy = "Pass a factory that creates it, so that each worker builds its own."
+        if "torchrl" in sys.modules:
+            with contextlib.suppress(pickle.PicklingError):  # told below, in the user's terms
+                return SharingParcel(self)
         if self.kwargs:
             Parcel(self.kwargs, "create_env_kwargs", remedy)
         try:
@@ -99,13 +106,18 @@ def close_envs(envs: list[Any]) -> None:
     failure = None
     while envs:
         try:
-            close = getattr(envs.pop(0), "close", None)
-            if close is not None:
-                close()
+            _close(envs.pop(0))
         except Exception as error:
             failure = failure or error
     if failure is not None:
         raise failure
+
+
+def _close(env: Any) -> None:
+    if is_a(env, "EnvBase") and "raise_if_closed" in inspect.signature(env.close).parameters:
+        env.close(raise_if_closed=False)  # a batched env counts as closed until its first use
+    elif (close := getattr(env, "close", None)) is not None:
+        close()
 
 
 def export_registry() -> dict[str, bytes]:

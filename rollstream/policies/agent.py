@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstream.common.keys import IS_INIT, STEP_COUNT, Key, is_private, is_under, show
+from rollstream.common.keys import IS_INIT, STEP_COUNT, Key, is_private, is_under, show, unstacked
 from rollstream.policies.calling import Caller, Values, flatten_outputs
 
 
@@ -22,12 +22,18 @@ class Agent:
         caller: The policy. It may be replaced by an equivalent between steps.
         batch_size: The leading dimensions of every input and output.
         initial_state: One env's memory at the start of an episode, by key.
+        keep_private: Return private outputs too, for an env that reads or carries them.
     """
 
     def __init__(
-        self, caller: Caller, batch_size: tuple[int, ...], initial_state: Mapping[Any, Any]
+        self,
+        caller: Caller,
+        batch_size: tuple[int, ...],
+        initial_state: Mapping[Any, Any],
+        keep_private: bool = False,
     ) -> None:
         self.caller = caller
+        self._keep_private = keep_private
         self._batch_size = batch_size
         self._initial = {k: _as_tensor(v) for k, v in flatten_outputs(initial_state).items()}
         self._memory_keys: list[Key] = []
@@ -103,9 +109,11 @@ class Agent:
             raise
         for key in counters.keys() - set(caller.in_keys):
             del self._state[key], self._initial[key]
+            outputs.pop(key, None)  # some callers return their inputs too
         self._learn_memory(outputs, provided | counters.keys())
         self._check_inputs(provided)
-        self._private_keys = [key for key in (*outputs, *self._state) if is_private(key)]
+        if not self._keep_private:
+            self._private_keys = [key for key in (*outputs, *self._state) if is_private(key)]
         self._learned = True
         return outputs
 
@@ -135,7 +143,7 @@ class Agent:
         caller = self.caller
         # A default is no excuse beside memory that is never read: the names were meant to match.
         unread = any(
-            not any(is_under(key, read) for read in caller.in_keys) for key in self._memory_keys
+            not any(_serves(key, read) for read in caller.in_keys) for key in self._memory_keys
         )
         excused = frozenset() if unread else caller.optional_keys
         if absent := self._absent([*provided, *self._state], excused):
@@ -148,8 +156,12 @@ class Agent:
         return [
             key
             for key in self.caller.in_keys
-            if key not in excused and not any(is_under(have, key) for have in available)
+            if key not in excused and not any(_serves(have, key) for have in available)
         ]
+
+
+def _serves(have: Key, read: Key) -> bool:
+    return is_under(have, read) or is_under(unstacked(have), read)
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

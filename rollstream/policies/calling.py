@@ -10,6 +10,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
+from rollstream.common.forms import Forms
 from rollstream.common.keys import ACTION, OBSERVATION, Key, as_key, flatten, is_branch, nest
 
 #: Tensors (or non-tensor data) by key, each with a leading env dimension.
@@ -33,9 +34,11 @@ class Caller(Protocol):
         """Returns a new dict of what the policy wrote. The policy may edit or keep the inputs."""
 
 
-def make_caller(policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False) -> Caller:
+def make_caller(
+    policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False, forms: Forms | None = None
+) -> Caller:
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
-        return TensorDictCaller(policy, batch_size)
+        return TensorDictCaller(policy, batch_size, forms)
     return ModuleCaller(policy, batch_size)
 
 
@@ -82,7 +85,8 @@ class ModuleCaller:
         if observation is None:
             observation = self._branch(inputs, OBSERVATION)
         elif not isinstance(observation, torch.Tensor):
-            observation = list(observation.tolist())
+            observation = observation.tolist()
+            observation = list(observation) if self._batch_size else observation
         if self._names:
             result = self._module(observation, **self._further(inputs))
         else:
@@ -123,12 +127,19 @@ def flatten_outputs(tree: Mapping[Any, Any]) -> Values:
 
 
 class TensorDictCaller:
-    """A TensorDict module, or any callable from TensorDict to TensorDict."""
+    """A TensorDict module, or any callable from TensorDict to TensorDict.
+
+    Args:
+        forms: For an env with TensorDicts of its own. The policy gets them as the env built them,
+            and its inputs come back with its outputs, since it may change some for the env.
+    """
 
     optional_keys: frozenset[Key] = frozenset()
 
-    def __init__(self, policy: Any, batch_size: tuple[int, ...]) -> None:
-        self._policy = policy
+    def __init__(
+        self, policy: Any, batch_size: tuple[int, ...], forms: Forms | None = None
+    ) -> None:
+        self._policy, self._forms = policy, forms
         self._batch_size = torch.Size(batch_size)
         declared = getattr(policy, "in_keys", None)
         if isinstance(declared, str):
@@ -138,8 +149,7 @@ class TensorDictCaller:
         self._watching = not self.declared
 
     def __call__(self, inputs: Values) -> Values:
-        kind = _Watched if self._watching else TensorDict
-        given = kind(nest(inputs), self._batch_size)
+        given = self._tensordict(inputs)
         result = self._policy(given)
         if isinstance(given, _Watched):
             self._watching = False
@@ -152,7 +162,17 @@ class TensorDictCaller:
                 "and must return one that holds 'action'; to map tensors to tensors, make it an "
                 "nn.Module."
             )
+        if self._forms is not None and not isinstance(result, dict):
+            return self._forms.split(result, len(self._batch_size))
         return {key: value for key, value in flatten(result).items() if key not in inputs}
+
+    def _tensordict(self, inputs: Values) -> TensorDictBase:
+        if self._forms is None:
+            return (_Watched if self._watching else TensorDict)(nest(inputs), self._batch_size)
+        given = self._forms.build(inputs, self._batch_size)
+        if self._watching and isinstance(given, TensorDict):
+            return _Watched(dict(given.items()), self._batch_size)
+        return given
 
 
 class _Watched(TensorDict):

@@ -1,0 +1,203 @@
+"""The step loop for `TorchEnv`s. No step reads a value from the device, or waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollstream.collectors.block import Block
+from rollstream.collectors.infos import Sparse
+from rollstream.collectors.loop import Steps, total_rewards
+from rollstream.collectors.options import Settings
+from rollstream.collectors.outputs import OutputWriter
+from rollstream.common.arrays import Array, to_numpy, to_tensor
+from rollstream.common.keys import FLAGS, REWARD, Key, show
+from rollstream.envs.torch_env import Tensors, TorchEnvs, fit
+from rollstream.policies.agent import Agent
+from rollstream.policies.calling import Values
+from rollstream.policies.uniform import UniformActions
+
+#: One tensor for each step.
+Slots = Sequence[torch.Tensor]
+_TERMINATED, _TRUNCATED = ("terminated",), ("truncated",)
+
+
+class Staging:
+    """Where steps are written: on the CPU the block itself, else a twin that is copied to it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._twins: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def slots(self, column: Array) -> Slots:
+        """A tensor for each step of a block's column."""
+        tensor: torch.Tensor = to_tensor(column)
+        if self._device.type != "cpu":
+            self._twins.append((tensor, torch.zeros_like(tensor, device=self._device)))
+            tensor = self._twins[-1][1]
+        return tensor.unbind(0)
+
+    def flush(self) -> None:
+        """The one transfer to the host in a batch."""
+        for host, twin in self._twins:
+            host.copy_(twin)
+
+
+class _Outputs(OutputWriter):
+    """Learns the layout as for any env, but stores tensors without leaving their device."""
+
+    def __init__(
+        self, env: TorchEnvs, block: Block, staging: Staging, actions: Mapping[Key, Slots]
+    ) -> None:
+        super().__init__(block, env.action_leaves[0], [leaf.key for leaf in env.observed], [REWARD])
+        self._staging, self._slots = staging, dict(actions)
+
+    def write(self, step: int, outputs: Values) -> None:
+        if outputs.keys() != self._keys:
+            for key, value in outputs.items():
+                if not isinstance(value, torch.Tensor):
+                    raise TypeError(
+                        f"The policy's {show(key)} is a {type(value).__name__}, but on a TorchEnv "
+                        "every output must be a tensor."
+                    )
+            self._learn(outputs)
+            for key, *_, column in self._plan:
+                self._slots[key] = self._slots.get(key) or self._staging.slots(column)
+        for key, slots in self._slots.items():
+            slots[step].copy_(fit(outputs[key], slots[step], "The policy", key))
+
+
+class TorchLoop:
+    """A `StepLoop` over `TorchEnvs`. With no agent, it acts at random."""
+
+    def __init__(
+        self, env: TorchEnvs, agent: Agent | None, block: Block, settings: Settings
+    ) -> None:
+        self._env, self.agent, self._block, self._settings = env, agent, block, settings
+        self._staging = Staging(env.device)
+        self._shown = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.observed}
+        self._actions = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.action_leaves[0]}
+        self._results = {leaf.key: self._slots(("next", *leaf.key), leaf) for leaf in env.observed}
+        for name in FLAGS:
+            block.array((name,), (1,), bool)
+            flags = block.column(("next", name), (1,), bool)[..., 0]
+            if name != "done":  # which is derived once a batch
+                self._results[name,] = self._staging.slots(flags)
+        self._rewards: Slots = ()
+        self._outputs = _Outputs(env, block, self._staging, self._actions)
+        self._infos: dict[Key, list[tuple[slice, int, torch.Tensor]]] = {}
+        self._latest = {key: self._results[key][0] for key in self._shown}
+        self._to_reset = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+        self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
+        self._uniform: UniformActions
+        self._seeds: Sequence[int] | None = None
+        self._env_seconds = self._policy_seconds = 0.0
+
+    def _slots(self, key: Key, leaf: Any) -> Slots:
+        return self._staging.slots(self._block.column(key, leaf.shape, leaf.dtype))
+
+    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+        self._to_reset.fill_(True)
+        if seeds is not None:
+            self._seeds = seeds
+        if entropy is not None:
+            self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
+
+    def run(self, random: bool) -> Steps:
+        self._env_seconds = self._policy_seconds = 0.0
+        if self._seeds is not None:
+            self._env.seed(self._seeds)
+            self._seeds = None
+        drawn = self._draw() if random or self.agent is None else {}
+        for step in range(self._block.steps):
+            self._act(step, self._observe(step), drawn)
+            self._step(step)
+            if self._env.settings.pulse.hurry:
+                break
+        self._staging.flush()
+        return self._finish(step)
+
+    def _draw(self) -> Tensors:
+        """A whole batch's random actions, in one transfer."""
+        steps = [self._uniform() for _ in range(self._block.steps)]
+        stacked = {key: np.stack([each[key] for each in steps]) for key in self._actions}
+        return {key: torch.from_numpy(a).to(self._env.device) for key, a in stacked.items()}
+
+    def _observe(self, step: int) -> Tensors:
+        observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}
+        started = monotonic()
+        self._env.reset(self._to_reset, observed)
+        self._env_seconds += monotonic() - started
+        if self.agent is not None and self.agent.stateful:
+            self.agent.begin_episodes(self._to_reset)
+        return observed
+
+    def _act(self, step: int, observed: Tensors, drawn: Tensors) -> None:
+        if self.agent is not None:
+            inputs = {key: value.clone() for key, value in observed.items()}
+            started = self._env.settings.pulse.beat()
+            outputs = self.agent.act(inputs)
+            self._policy_seconds += monotonic() - started
+            self._outputs.write(step, outputs)
+        for key, values in drawn.items():
+            self._actions[key][step].copy_(values[step])
+
+    def _step(self, step: int) -> None:
+        self._latest = results = {key: slots[step] for key, slots in self._results.items()}
+        started = monotonic()
+        rest = self._env.step({key: slots[step] for key, slots in self._actions.items()}, results)
+        self._env_seconds += monotonic() - started
+        for rows, values in rest:
+            self._store_reward(step, rows, values.pop(REWARD))
+            for key, value in values.items():
+                self._store_info(step, rows, key[1:], value)
+        if limit := self._settings["max_frames_per_traj"]:
+            self._lengths.masked_fill_(self._to_reset, 0).add_(1)
+            results[_TRUNCATED].logical_or_(self._lengths >= limit)
+        torch.logical_or(results[_TERMINATED], results[_TRUNCATED], out=self._to_reset)
+
+    def _store_reward(self, step: int, rows: slice, reward: Any) -> None:
+        if not self._rewards:  # only now is its shape known
+            trailing = tuple(getattr(reward, "shape", ())[1:2])
+            column = self._block.column(("next", *REWARD), trailing or (1,), np.float32)
+            self._rewards = self._staging.slots(column if trailing else column[..., 0])
+        target = self._rewards[step]
+        if rows.stop - rows.start < self._env.num_envs:
+            target = target[rows]
+        target.copy_(fit(reward, target, self._env.name(rows.start), REWARD))
+
+    def _store_info(self, step: int, rows: slice, key: Key, value: Any) -> None:
+        earlier = self._infos.setdefault(key, [])
+        trailing = getattr(earlier[0][2] if earlier else value, "shape", ())[1:]
+        if not torch.is_tensor(value) or value.shape != (rows.stop - rows.start, *trailing):
+            raise ValueError(
+                f"{self._env.name(rows.start)}'s info[{show(key)}] must be a tensor with a row for "
+                "each env, in one shape at every step. Convert it, or leave it out of info_keys."
+            )
+        earlier.append((rows, step, value.clone()))
+
+    def _drain_infos(self) -> dict[Key, Sparse]:
+        found, self._infos = self._infos, {}
+        return {
+            key: Sparse(
+                np.concatenate([np.arange(rows.start, rows.stop) for rows, _, _ in entries]),
+                np.concatenate([np.full(len(value), step) for _, step, value in entries]),
+                to_numpy(torch.cat([value for _, _, value in entries])),
+            )
+            for key, entries in found.items()
+        }
+
+    def _finish(self, last: int) -> Steps:
+        done, terminated, truncated = (self._block.arrays["next", name][..., 0] for name in FLAGS)
+        if self._settings["reset_at_each_iter"]:
+            truncated[:, last] = True
+            self._to_reset.fill_(True)
+        ended = (terminated | truncated)[:, : last + 1]
+        truncated[:, last] |= self._settings["set_truncated"]
+        np.logical_or(terminated, truncated, out=done)
+        rewards = total_rewards(self._block, [("next", *REWARD)], last + 1)
+        return Steps(ended, rewards, self._drain_infos(), self._env_seconds, self._policy_seconds)

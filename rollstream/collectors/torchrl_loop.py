@@ -1,0 +1,293 @@
+"""The step loop for TorchRL envs, which keep their own keys, dtypes and batch shape."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollstream.collectors.block import Block
+from rollstream.collectors.loop import Steps, total_rewards
+from rollstream.collectors.options import Settings
+from rollstream.collectors.outputs import require_own_keys
+from rollstream.common.arrays import OBJECT, Array, conform, to_numpy
+from rollstream.common.forms import Leaves, as_objects, concatenate, unsqueeze
+from rollstream.common.keys import REWARD, Key, is_private, is_under, show, unstacked
+from rollstream.common.seeding import derive
+from rollstream.envs.torchrl import Driver, TorchRLEnvs
+from rollstream.policies.agent import Agent
+
+
+def policy_batch_size(env: TorchRLEnvs, settings: Settings) -> tuple[int, ...]:
+    """The env's own, unless `num_envs` joins envs along their first dimension."""
+    if settings["num_envs"] is None:
+        return env.batch_shape
+    return (env.num_envs // math.prod(env.batch_shape[1:]), *env.batch_shape[1:])
+
+
+class TorchRLLoop:
+    """A `StepLoop` over `TorchRLEnvs`. With no agent, it acts at random."""
+
+    def __init__(
+        self, env: TorchRLEnvs, agent: Agent | None, block: Block, settings: Settings
+    ) -> None:
+        self._env, self.agent, self._block, self._settings = env, agent, block, settings
+        self._beat = env.settings.pulse.beat
+        self._drivers = [Driver(each, settings["max_frames_per_traj"]) for each in env.envs]
+        self._shape, self._size = env.batch_shape, math.prod(env.batch_shape)
+        self._batch_size = policy_batch_size(env, settings)
+        self._forms = block.forms = env.forms
+        self._before, self._after = _Writer(env, block), _Writer(env, block)
+        # The inputs that a policy may change for the env too, beside private ones.
+        self._inputs = {*env.actions, *(env.states.keys() - env.observations.keys())}
+        self._stale: set[Key] | None = None  # what the last step's policy left in the TensorDicts
+        self._seeds: Sequence[int] | None = None
+        self._abandoned = True
+        self._env_seconds = self._policy_seconds = 0.0
+
+    @cached_property
+    def _groups(self) -> list[Key]:
+        """The branches that have flags of their own, known once a step is stored."""
+        return [
+            key[1:-1]
+            for key in self._after.columns
+            if key[-1] == "done" and _is_among(key[1:], self._env.flags)
+        ]
+
+    @cached_property
+    def _ends(self) -> list[Key]:
+        """An agent that is done does not end the episode if there is a flag above its own."""
+        return [
+            ("next", *group, "done")
+            for group in self._groups
+            if not any(other != group and is_under(group, other) for other in self._groups)
+        ]
+
+    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+        self._abandoned = True
+        if seeds is not None:
+            self._seeds = seeds
+        if entropy is not None:
+            for position, driver in enumerate(self._drivers):
+                driver.seed_actions(derive(entropy, self._env.first_index + position * self._size))
+
+    def run(self, random: bool) -> Steps:
+        self._env_seconds = self._policy_seconds = 0.0
+        if self._abandoned:
+            self._reset()
+        ended = np.zeros((self._block.rows, self._block.steps), bool)
+        for step in range(self._block.steps):
+            self._step(step, random or self.agent is None)
+            for key in self._ends:
+                ended[:, step] |= self._block.arrays[key][:, step].reshape(len(ended), -1).any(1)
+            if ended[:, step].any():
+                self._forget(ended[:, step])
+            if self._env.settings.pulse.hurry:
+                break
+        return self._finish(ended[:, : step + 1])
+
+    def _rows(self, position: int) -> slice:
+        return slice(position * self._size, (position + 1) * self._size)
+
+    def _reset(self) -> None:
+        seeds, self._seeds, self._abandoned = self._seeds, None, False
+        for position, driver in enumerate(self._drivers):
+            started = self._beat()
+            driver.reset(None if seeds is None else seeds[self._rows(position)])
+            self._env_seconds += monotonic() - started
+        self._forget(np.ones(self._block.rows, bool))
+
+    def _forget(self, rows: Array) -> None:
+        if self.agent is not None and self.agent.stateful:
+            self.agent.begin_episodes(torch.tensor(rows).reshape(self._batch_size))
+
+    def _step(self, step: int, random: bool) -> None:
+        shown = [self._observe(driver) for driver in self._drivers]
+        outputs = {} if self.agent is None else self._act(self.agent, shown)
+        ndim = len(self._shape)
+        for position, (driver, seen) in enumerate(zip(self._drivers, shown, strict=True)):
+            row = {**seen, **self._hand_over(driver, position, outputs, seen)}
+            if random:
+                self._beat()
+                driver.draw_actions()
+                drawn = self._forms.split(driver.current, ndim)
+                row.update((key, value) for key, value in drawn.items() if self._is_action(key))
+            self._before.write(step, self._rows(position), row)
+            started = self._beat()
+            result = driver.step()
+            self._env_seconds += monotonic() - started
+            after = self._forms.split(result, ndim, ("next",))
+            self._after.write(step, self._rows(position), after)
+            started = self._beat()
+            driver.advance()
+            self._env_seconds += monotonic() - started
+
+    def _is_action(self, key: Key) -> bool:
+        return _is_among(key, self._env.actions)
+
+    def _is_left_over(self, key: Key) -> bool:
+        """The last action, or what is there only after a reset."""
+        if _is_among(key, self._env.rewards):
+            return key not in self._env.states
+        return self._is_action(key) or key[-1] == "_reset"
+
+    def _observe(self, driver: Driver) -> Leaves:
+        declared, stale = self._env.observations, self._stale or ()
+        return {
+            key: value
+            for key, value in self._forms.split(driver.current, len(self._shape)).items()
+            if key in declared or not (key in stale or self._is_left_over(key))
+        }
+
+    def _act(self, agent: Agent, shown: list[Leaves]) -> Leaves:
+        if self._shape:
+            inputs = concatenate(shown, [self._shape] * len(shown), 0)
+        else:
+            inputs = concatenate([unsqueeze(seen, 0) for seen in shown], [(1,)] * len(shown), 0)
+            if not self._batch_size:
+                inputs = {key: value[0, ...] for key, value in inputs.items()}
+        started = self._beat()
+        written = agent.act(inputs)
+        self._policy_seconds += monotonic() - started
+        outputs = {
+            key: value if isinstance(value, torch.Tensor) else _as_leaf(value)
+            for key, value in written.items()
+            if key not in inputs or key in self._inputs or is_private(key)
+        }
+        if self._stale is None:
+            self._check(outputs)
+            self._stale = {key for key in outputs if key not in inputs and not is_private(key)}
+        return outputs
+
+    def _check(self, outputs: Leaves) -> None:
+        require_own_keys(outputs, [*self._env.rewards, *self._env.flags])
+        for key, value in outputs.items():
+            if not is_private(key) and value.shape[: len(self._batch_size)] != self._batch_size:
+                raise ValueError(
+                    f"The policy's {show(key)} has shape {tuple(value.shape)}, which does not "
+                    f"start with the envs' {self._batch_size}. Expand it, or start its name "
+                    "with '_' to leave it out of the batch."
+                )
+        by_name = {**{unstacked(key): value for key, value in outputs.items()}, **outputs}
+        for key, entry in self._env.actions.items():
+            if (value := by_name.get(key)) is None:
+                raise ValueError(
+                    f"The policy did not write {show(unstacked(key))}, one of the env's "
+                    "action_keys. Write each of them into the TensorDict."
+                )
+            # An index in place of a one-hot vector would pass for action 0, without a word.
+            shape = tuple(value.shape[len(self._batch_size) :])
+            sized = key in outputs and isinstance(value, torch.Tensor) and not entry.ragged
+            if sized and math.prod(shape) != math.prod(entry.shape):
+                raise ValueError(
+                    f"The policy's {show(key)} has shape {shape} for one env, but the env's spec "
+                    f"is {type(entry.spec).__name__} of shape {entry.shape}. Match the spec."
+                )
+
+    def _hand_over(self, driver: Driver, position: int, outputs: Leaves, seen: Leaves) -> Leaves:
+        """Gives an env its rows of the policy's outputs, and returns what is to be stored."""
+        index: Any = (position, ...) if self._batch_size else ...
+        if self._shape:
+            index = slice(position * self._shape[0], (position + 1) * self._shape[0])
+        stored, given = {}, {}
+        for key, value in outputs.items():
+            if value.shape[: len(self._batch_size)] != self._batch_size and is_private(key):
+                continue
+            value = value[index]
+            # Under "next", an env gets only the memory that it has a primer for, and returns it.
+            if key[0] != "next" or key[1:] in seen:
+                given[key] = value.clone() if isinstance(value, torch.Tensor) else value
+            if key[0] != "next" or key[1:] not in seen:
+                stored[key] = value
+        if given:
+            driver.current.update(self._forms.build(given, self._shape))
+        return stored
+
+    def _finish(self, ended: Array) -> Steps:
+        last = ended.shape[1] - 1
+        if self._settings["reset_at_each_iter"]:
+            ended[:, last] = self._abandoned = True
+        if self._settings["reset_at_each_iter"] or self._settings["set_truncated"]:
+            self._flag_truncated(last)
+        rewards = self._env.rewards or [REWARD]
+        keys = [key for key in self._after.columns if _is_among(key[1:], rewards)]
+        totals = total_rewards(self._block, keys, last + 1)
+        return Steps(ended, totals, {}, self._env_seconds, self._policy_seconds)
+
+    def _flag_truncated(self, step: int) -> None:
+        for group in self._groups:
+            done, key = self._block.arrays[("next", *group, "done")], (*group, "truncated")
+            truncated = self._block.array(("next", *key), done.shape[2:], bool)
+            self._block.array(key, done.shape[2:], bool)
+            if ("next", *key) not in self._after.columns:  # the env has none to overwrite old flags
+                truncated[:] = False
+            done[:, step] = truncated[:, step] = True
+
+
+def _is_among(key: Key, declared: Collection[Key]) -> bool:
+    """One spec may list unlike agents one by one, and another all at once."""
+    return key in declared or unstacked(key) in declared
+
+
+def _as_leaf(value: Any) -> Any:
+    array = to_numpy(value)
+    return array if array.dtype == OBJECT else torch.from_numpy(array)
+
+
+class _Writer:
+    """Stores one env's leaves at a step. Learns keys, shapes and dtypes from the first."""
+
+    def __init__(self, env: TorchRLEnvs, block: Block) -> None:
+        self._env, self._block, self._shape = env, block, env.batch_shape
+        declared = {**env.observations, **env.states, **env.actions, **env.rewards}
+        ragged = [key for key, entry in declared.items() if entry.ragged]
+        self._ragged = {*ragged, *(("next", *key) for key in ragged)}
+        self.columns: dict[Key, Array] = {}
+
+    def write(self, step: int, rows: slice, leaves: Leaves) -> None:
+        if leaves.keys() != self.columns.keys():
+            leaves = self._public(leaves, rows)
+        ndim = len(self._shape)
+        for key, column in self.columns.items():
+            target, value = column[step, rows], leaves[key]
+            if column.dtype == OBJECT:
+                objects = as_objects(value, self._shape)
+                value = np.fromiter(map(_own, objects.flat), OBJECT, objects.size)
+                value = value.reshape(-1, *objects.shape[ndim:])
+            else:
+                value = to_numpy(value).reshape(len(target), *value.shape[ndim:])
+            if value.shape != target.shape or value.dtype != target.dtype:
+                what = f"{self._env.name(rows.start)}'s {show(key)}"
+                value = conform(value, target.shape, target.dtype, what)
+            target[...] = value
+
+    def _public(self, leaves: Leaves, rows: slice) -> Leaves:
+        public = {key: value for key, value in leaves.items() if not is_private(key)}
+        if not self.columns:
+            self.columns = {key: self._column(key, value) for key, value in public.items()}
+        if changed := public.keys() ^ self.columns.keys():
+            raise ValueError(
+                f"{self._env.name(rows.start)}, or the policy, has "
+                f"{', '.join(map(show, sorted(changed)))} at some steps and not at others. Write "
+                "the same keys at every step and at reset, with a placeholder if need be."
+            )
+        return public
+
+    def _column(self, key: Key, value: Any) -> Array:
+        if key in self._ragged and isinstance(value, torch.Tensor):
+            return self._block.column(key, (), OBJECT)
+        array = to_numpy(value)
+        return self._block.column(key, array.shape[len(self._shape) :], array.dtype)
+
+
+def _own(item: Any) -> Any:
+    """A copy that the env cannot change later."""
+    if isinstance(item, torch.Tensor):
+        return item.detach().to("cpu", copy=True)
+    return copy.deepcopy(item)

@@ -1,0 +1,209 @@
+"""Batched envs written in torch: the protocol, and its adapter."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from rollstream.common.arrays import OBJECT, torch_dtype
+from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, flatten, is_under, show
+from rollstream.common.spaces import Leaf, assemble, leaves
+from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
+
+Tensors = dict[Key, torch.Tensor]
+
+
+class TorchEnv(ABC):
+    """Many envs that step together, as tensors on one device with a row for each env.
+
+    A `Dict` space's values are dicts of tensors, and a `Tuple` space's are tuples. The collector
+    copies what it gets, so an env may reuse its tensors, and edit the action.
+
+    Attributes:
+        num_envs: The number of rows.
+        observation_space: One env's.
+        action_space: One env's.
+        device: Where its tensors are, and where it wants its actions and masks.
+    """
+
+    num_envs: int
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    device: torch.device | str = "cpu"
+
+    @abstractmethod
+    def seed(self, seeds: Sequence[int]) -> None:
+        """Takes a seed for each env. With one generator for all of them, use the first."""
+
+    @abstractmethod
+    def reset(self, mask: torch.Tensor) -> Any:
+        """Starts new episodes where a boolean `[num_envs]` mask is true, and leaves the others.
+
+        Off the CPU this is called before every step, mostly with nothing marked, because looking
+        at the mask would wait for the device. So use `torch.where`, not `if` or indexing.
+
+        Returns:
+            Observations for all envs. Only the marked rows are used.
+        """
+
+    @abstractmethod
+    def step(
+        self, action: Any
+    ) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, Mapping[str, Any]]:
+        """Takes one step in every env, and resets none.
+
+        Returns:
+            The observation; the reward, `[num_envs]` or `[num_envs, k]`; `terminated` and
+            `truncated`, boolean `[num_envs]`; and a dict of tensors for `info_keys`.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what the env holds."""
+
+
+class TorchEnvs(BatchedEnv):
+    """One or more `TorchEnv`s as one. Nothing here reads a value on a device other than the CPU."""
+
+    def __init__(self, envs: Sequence[TorchEnv], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        for name in ("num_envs", "observation_space", "action_space"):
+            if not all(hasattr(env, name) for env in envs):
+                raise TypeError(f"{type(envs[0]).__name__} is a TorchEnv, so it must set {name}.")
+        self.device = torch.device(envs[0].device)
+        self.batch_shape, self.num_envs = (envs[0].num_envs,), sum(env.num_envs for env in envs)
+        self._members = [_Member(env, settings) for env in envs]
+        self.observed = self._members[0].observed
+        self.action_leaves = [m.actions for m in self._members for _ in range(m.env.num_envs)]
+        order = {leaf.key: rank for rank, leaf in enumerate(self._members[0].actions)}
+        first = 0
+        for position, member in enumerate(self._members):
+            who = f"Env {position} of its worker"
+            require_same_layout(self.layout(), member.layout(), who)
+            member.actions.sort(key=lambda leaf: order[leaf.key])
+            member.rows = slice(first, first := first + member.env.num_envs)
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        return self.envs[0].observation_space, self.envs[0].action_space
+
+    def layout(self) -> dict[str, str]:
+        return self._members[0].layout()
+
+    def frame_bytes(self) -> int:
+        stored = *self.observed, *self.observed, *self.action_leaves[0]
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in stored)
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        for member in self._members:
+            self.settings.pulse.beat()
+            member.env.seed(list(seeds[member.rows]))
+
+    def reset(self, mask: torch.Tensor, observed: Tensors) -> None:
+        """Resets the marked envs, and writes their observations over those rows of `observed`."""
+        for member in self._members:
+            marked = self._rows(member, mask)
+            if mask.is_cpu and not marked.any():
+                continue
+            self.settings.pulse.beat()
+            for key, fresh in member.pick(member.env.reset(marked.clone()), self._who(member)):
+                kept = self._rows(member, observed[key])
+                rows = marked.view(-1, *[1] * (kept.ndim - 1))
+                torch.where(rows, fit(fresh, kept, self._who(member), key), kept, out=kept)
+
+    def step(self, actions: Tensors, into: Tensors) -> list[tuple[slice, Tensors]]:
+        """Writes observations and flags into the given tensors.
+
+        Returns:
+            For each env, its rows and what has no declared shape: the reward, and wanted infos.
+        """
+        rest = []
+        for member in self._members:
+            who = self._who(member)
+            action = member.encode({k: self._rows(member, v) for k, v in actions.items()})
+            self.settings.pulse.beat()
+            seen, reward, terminated, truncated, info = member.env.step(action)
+            flags = (("terminated",), terminated), (("truncated",), truncated)
+            for key, value in (*member.pick(seen, who), *flags):
+                target = self._rows(member, into[key])
+                target.copy_(fit(value, target, who, key))
+            rest.append((member.rows, {REWARD: reward, **self._wanted(info)}))
+        return rest
+
+    def _wanted(self, info: Mapping[str, Any]) -> Tensors:
+        if not (keys := self.settings.info_keys):
+            return {}
+        found = flatten(info).items()
+        return {("info", *k): v for k, v in found if any(is_under(k, key) for key in keys)}
+
+    def _rows(self, member: _Member, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if len(self._members) == 1 else tensor[member.rows]
+
+    def _who(self, member: _Member) -> str:
+        return self.name(member.rows.start)
+
+
+class _Member:
+    """One `TorchEnv`, and how its values map to flat keys."""
+
+    def __init__(self, env: TorchEnv, settings: EnvSettings) -> None:
+        self.env, self.rows = env, slice(0, env.num_envs)
+        self.observed = leaves(env.observation_space, OBSERVATION, settings.float_dtype)
+        self.actions = leaves(env.action_space, ACTION, settings.float_dtype)
+        for leaf in self.observed + self.actions:
+            if leaf.dtype == OBJECT:
+                raise TypeError(f"{show(leaf.key)} is text, which a TorchEnv cannot have.")
+        self._codes = [
+            (leaf.key, torch_dtype(np.dtype(leaf.space.dtype)), self._bounds(leaf, settings))
+            for leaf in self.actions
+        ]
+
+    def _bounds(self, leaf: Leaf, settings: EnvSettings) -> list[torch.Tensor] | None:
+        if not (settings.clip_actions and isinstance(leaf.space, Box)):
+            return None
+        return [torch.tensor(b, device=self.env.device) for b in (leaf.space.low, leaf.space.high)]
+
+    def layout(self) -> dict[str, str]:
+        every = self.observed + self.actions
+        return {show(leaf.key): f"{leaf.dtype}{list(leaf.shape)}" for leaf in every}
+
+    def pick(self, observation: Any, who: str) -> list[tuple[Key, Any]]:
+        if isinstance(observation, tuple) and self.observed[0].key == OBSERVATION:
+            raise ValueError(f"{who} returned a tuple as its observation. reset returns no info.")
+        return [(leaf.key, leaf.pick(observation, who)) for leaf in self.observed]
+
+    def encode(self, actions: Tensors) -> Any:
+        """New tensors of the space's own dtypes, clipped if asked."""
+        parts = [
+            actions[key].to(dtype, copy=True)
+            if bounds is None
+            else torch.clamp(actions[key].to(dtype), *bounds)
+            for key, dtype, bounds in self._codes
+        ]
+        return assemble(self.env.action_space, iter(parts))
+
+
+def fit(value: Any, target: torch.Tensor, who: str, key: Key) -> torch.Tensor:
+    """A tensor that torch will neither broadcast nor truncate when it is copied to the target."""
+    if not isinstance(value, torch.Tensor) or value.shape != target.shape:
+        found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+        raise ValueError(
+            f"{who}'s {show(key)} is {found}, where a tensor of shape {tuple(target.shape)}, with "
+            "a row for each env, was expected. Reshape it, or correct the space that declares it."
+        )
+    if value.dtype is target.dtype:
+        return value
+    cast = value.to(target.dtype)
+    widens = not value.is_floating_point() and value.element_size() < target.element_size()
+    safe = target.is_floating_point() or (widens and target.is_signed())
+    if not (safe or (value.is_cpu and bool((cast == value).all()))):
+        raise ValueError(
+            f"{who}'s {show(key)} is {value.dtype}, which {target.dtype} may not hold. "
+            "Convert the value, or declare a dtype that holds it."
+        )
+    return cast

@@ -1,0 +1,209 @@
+"""TorchRL's `EnvBase` envs, driven through their own TensorDicts."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from tensordict import TensorDictBase
+
+from rollstream.common.forms import Forms
+from rollstream.common.keys import show
+from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
+from rollstream.envs.torchrl_specs import is_a, read_spec, to_space
+from rollstream.envs.vecnorm import keeping_shared, layers, require_shared
+
+
+class TorchRLEnvs(BatchedEnv):
+    """What the envs declare, and their attributes and state. A `Driver` steps each.
+
+    Attributes:
+        observations, states, actions, rewards, flags: The leaves of the first env's specs.
+    """
+
+    def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        if settings.info_keys:
+            raise ValueError(
+                "info_keys does not apply to a TorchRL env, whose steps have no info: all that it "
+                "returns is stored. On a GymEnv, call auto_register_info_dict() in the factory."
+            )
+        self.batch_shape = tuple(envs[0].batch_size)
+        self.num_envs = len(envs) * math.prod(self.batch_shape)
+        self.forms = Forms()
+        self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
+        for position, env in enumerate(envs):
+            who = f"Env {position} of its worker"
+            require_same_layout(self._layout(envs[0]), self._layout(env), who)
+            require_same_layout({"batch_size": str(self.batch_shape)}, _batch_size(env), who)
+            require_shared(env)
+
+    def _read(self, env: Any) -> list[Any]:
+        kinds = "observation", "state", "action", "reward", "done"
+        specs = (getattr(env, f"full_{kind}_spec") for kind in kinds)
+        return [read_spec(spec, len(env.batch_size), self.forms) for spec in specs]
+
+    def _layout(self, env: Any) -> dict[str, str]:
+        return {show(k): entry.describe() for spec in self._read(env) for k, entry in spec.items()}
+
+    def spaces(self) -> tuple[Space[Any], Space[Any]]:
+        return to_space(self.observations, "observation"), to_space(self.actions, "action")
+
+    def layout(self) -> dict[str, str]:
+        return self._layout(self.envs[0])
+
+    def frame_bytes(self) -> int:
+        stored = *self.observations.values(), *self.observations.values(), *self.actions.values()
+        return sum(entry.nbytes() for entry in stored)
+
+    def get_attr(self, name: str) -> list[Any]:
+        values = []
+        for owner, remote in self._owners(name):
+            value = _get(owner, name)
+            values += list(value) if remote else [value]
+        return values
+
+    def set_attr(self, name: str, value: Any) -> None:
+        owners = self._owners(name)
+        for owner, remote in owners:
+            if remote:
+                raise AttributeError(
+                    f"set_attr cannot reach {name!r} inside TorchRL's ParallelEnv. Give the env a "
+                    "method that sets it and use call(), or use num_envs in place of ParallelEnv."
+                )
+            _get(owner, name)
+        for owner, _ in owners:
+            if hasattr(type(owner), "set_wrapper_attr"):
+                owner.set_wrapper_attr(name, copy.deepcopy(value))
+            else:
+                setattr(owner, name, copy.deepcopy(value))
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        results = []
+        for owner, remote in self._owners(name):
+            self.settings.pulse.beat()
+            result = _get(owner, name)(*args, **kwargs)
+            results += list(result) if remote else [result]
+        return results
+
+    def _owners(self, name: str) -> list[tuple[Any, bool]]:
+        return [owner for env in self._each() for owner in _owners(env, name)]
+
+    def loads_state(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        states = {f"env{i}": dict(env.state_dict()) for i, env in enumerate(self._each())}
+        if len(states) == 1:
+            return states["env0"]
+        return states if any(states.values()) else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for position, env in enumerate(self._each()):
+            with keeping_shared(env):
+                env.load_state_dict(state if len(self.envs) == 1 else state[f"env{position}"])
+
+
+def _batch_size(env: Any) -> dict[str, str]:
+    return {"batch_size": str(tuple(env.batch_size))}
+
+
+def _get(owner: Any, name: str) -> Any:
+    wrapped = hasattr(type(owner), "get_wrapper_attr")
+    return owner.get_wrapper_attr(name) if wrapped else getattr(owner, name)
+
+
+def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
+    """What really has an attribute, since wrappers forward reads but keep writes to themselves.
+
+    Each comes with whether it answers with a list, for envs in other processes.
+    """
+    inner = env
+    for layer in layers(env):
+        own = vars(layer)
+        tables = own, own["_buffers"], own["_parameters"], own["_modules"]
+        if hasattr(type(layer), name) or any(name in table for table in tables):
+            return [(layer, False)]
+        inner = layer
+    if is_a(inner, "SerialEnv"):
+        if inner.is_closed:
+            inner.start()
+        return [owner for member in inner._envs for owner in _owners(member, name)]
+    if is_a(inner, "_EnvWrapper"):
+        return [(inner._env, False)]
+    return [(inner, is_a(inner, "ParallelEnv"))]
+
+
+class Driver:
+    """Steps one env, batched or not, and holds the TensorDict that goes from step to step.
+
+    Args:
+        limit: The most steps in an episode, kept by TorchRL's own `StepCounter`.
+    """
+
+    def __init__(self, env: Any, limit: int | None) -> None:
+        torchrl = sys.modules["torchrl.envs"]
+        if limit:
+            keys = env.full_observation_spec.keys(True, True)
+            if any(key == "step_count" or key[-1] == "step_count" for key in keys):
+                raise ValueError(
+                    "max_frames_per_traj cannot go with a TorchRL env that has its own "
+                    "'step_count'. Give its StepCounter max_steps instead."
+                )
+            # Unwrapping would step copies of the user's transforms, not the ones we save and set.
+            env = torchrl.TransformedEnv(env, torchrl.StepCounter(limit), auto_unwrap=False)
+        self.env = env
+        self.current: TensorDictBase
+        self._stream: torch.Tensor
+        self._device = torch.device(env.device or "cpu")
+        self._stepped: TensorDictBase | None = None
+        self._resets_itself = (
+            type(env).step_and_maybe_reset is not torchrl.EnvBase.step_and_maybe_reset
+            or vars(env).get("_torchrl_native_autoreset", False)
+            or getattr(env, "_post_step_mdp_hooks", None) is not None
+        )
+
+    def reset(self, seeds: Sequence[int] | None) -> None:
+        """Starts new episodes. A batched env derives its members' seeds by the same chain."""
+        if seeds is not None:
+            self.env.set_seed(seeds[0], static_seed=len(seeds) > 1 and seeds[0] == seeds[1])
+        self.current = self.env.reset()
+
+    def step(self) -> Any:
+        """Returns what is under "next". Store it before `advance`, whose reset may reuse it."""
+        if self._resets_itself:
+            stepped, self.current = self.env.step_and_maybe_reset(self.current)
+        else:
+            stepped = self._stepped = self.env.step(self.current)
+        return stepped.get("next")
+
+    def advance(self) -> None:
+        if not self._resets_itself:
+            self.current = self.env.maybe_reset(self.env.step_mdp(self._stepped))
+
+    def seed_actions(self, seed: int) -> None:
+        self._stream = torch.Generator(self._device).manual_seed(seed).get_state()
+
+    def draw_actions(self) -> None:
+        """By the env's own `rand_action`, which knows its masks, but from a stream of its own."""
+        with self._own_stream():
+            self.current = self.env.rand_action(self.current)
+
+    @contextlib.contextmanager
+    def _own_stream(self) -> Iterator[None]:
+        on_cpu = self._device.type == "cpu"
+        source: Any = torch if on_cpu else torch.get_device_module(self._device)
+        where = () if on_cpu else (self._device,)
+        others = source.get_rng_state(*where)
+        source.set_rng_state(self._stream, *where)
+        try:
+            yield
+        finally:
+            self._stream = source.get_rng_state(*where)
+            source.set_rng_state(others, *where)

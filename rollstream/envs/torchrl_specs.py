@@ -1,0 +1,119 @@
+"""Reads TorchRL's specs. They are told apart by class name, so torchrl need not be imported."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from rollstream.common.arrays import numpy_dtype, to_numpy
+from rollstream.common.forms import Forms
+from rollstream.common.keys import Key, member_name, nest, show
+
+_LONGEST_TEXT = 1 << 16
+
+
+class Entry(NamedTuple):
+    """A leaf of a spec, and its shape for one env, with -1 where that varies."""
+
+    spec: Any
+    shape: tuple[int, ...]
+
+    @property
+    def ragged(self) -> bool:
+        return -1 in self.shape
+
+    def describe(self) -> str:
+        return f"{str(self.spec.dtype or 'object').removeprefix('torch.')}{list(self.shape)}"
+
+    def nbytes(self) -> int:
+        return abs(int(np.prod(self.shape))) * int(getattr(self.spec.dtype, "itemsize", 8))
+
+
+def is_a(value: object, *names: str) -> bool:
+    """Whether a value is an instance of one of these classes of torchrl."""
+    return any(
+        kind.__name__ in names and kind.__module__.startswith("torchrl.")
+        for kind in type(value).__mro__
+    )
+
+
+def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, Entry]:
+    """A spec's leaves, keyed as `forms` will key the data."""
+    if spec is None:
+        return {}
+    if not is_a(spec, "Composite", "StackedComposite"):
+        return {key: Entry(spec, tuple(spec.shape[ndim:]))}
+    if not is_a(spec, "StackedComposite"):
+        children = spec.items()
+    elif spec.dim < ndim:
+        return _merge([read_spec(row, ndim - 1, forms, key) for row in spec.unbind(spec.dim)])
+    else:
+        forms.stacks[key] = spec.dim - ndim, tuple(spec.shape[ndim:])
+        children = ((member_name(i), member) for i, member in enumerate(spec.unbind(spec.dim)))
+    entries = {}
+    for name, child in children:
+        entries.update(read_spec(child, ndim, forms, (*key, name)))
+    return entries
+
+
+def _merge(rows: list[dict[Key, Entry]]) -> dict[Key, Entry]:
+    """Unlike envs in one batch: what they do not all have in one shape is ragged."""
+    merged = {key: entry for row in reversed(rows) for key, entry in row.items()}
+    for key, entry in merged.items():
+        if any(key not in row or row[key].shape != entry.shape for row in rows):
+            merged[key] = entry._replace(shape=(-1,))
+    return merged
+
+
+def to_space(entries: Mapping[Key, Entry], usual: str) -> Space[Any]:
+    """A `Dict` space by key, or the space under the usual name if there is nothing else."""
+    tree = nest({key: _leaf_space(key, entry) for key, entry in entries.items()})
+    return _tree_space(tree[usual] if tree.keys() == {usual} else tree)
+
+
+def _tree_space(tree: Any) -> Space[Any]:
+    if isinstance(tree, Space):
+        return tree
+    members = {name: _tree_space(member) for name, member in tree.items()}
+    if member_name(0) in members:
+        return spaces.Tuple(members.values())
+    return spaces.Dict(members)
+
+
+def _leaf_space(key: Key, entry: Entry) -> Space[Any]:
+    spec, shape = entry
+    if is_a(spec, "NonTensor") and isinstance(spec.example_data, (str, type(None))):
+        return spaces.Text(_LONGEST_TEXT, min_length=0)
+    if entry.ragged or spec.dtype in (None, torch.bfloat16):
+        raise TypeError(
+            f"{show(key)} is {entry.describe()}, which no Gymnasium space describes. "
+            "Read the env's own observation_spec and action_spec instead."
+        )
+    if is_a(spec, "Binary"):
+        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    if is_a(spec, "MultiOneHot"):
+        return spaces.MultiDiscrete(np.broadcast_to(spec.nvec, (*shape[:-1], len(spec.nvec))))
+    if is_a(spec, "MultiCategorical"):
+        return spaces.MultiDiscrete(_first(spec.nvec, spec, shape))
+    if is_a(spec, "OneHot", "Categorical"):
+        choices = shape[:-1] if is_a(spec, "OneHot") else shape
+        count = int(spec.space.n)
+        return spaces.MultiDiscrete(np.full(choices, count)) if choices else spaces.Discrete(count)
+    dtype = numpy_dtype(spec.dtype)
+    if is_a(spec, "Bounded"):
+        low, high = _first(spec.low, spec, shape), _first(spec.high, spec, shape)
+        return spaces.Box(low, high, shape, dtype.type)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, shape, dtype.type)
+    return spaces.Box(-np.inf, np.inf, shape, dtype.type)
+
+
+def _first(bound: torch.Tensor, spec: Any, shape: tuple[int, ...]) -> Any:
+    """The first env's part of a bound."""
+    return to_numpy(bound.expand(spec.shape)[(0,) * (len(spec.shape) - len(shape))]).copy()
