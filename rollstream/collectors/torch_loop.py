@@ -92,6 +92,7 @@ class TorchLoop:
         self._infos: dict[Key, list[tuple[slice, int, torch.Tensor]]] = {}
         self._latest = {key: self._results[key][0] for key in self._shown}
         self._to_reset = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+        self._reset_due = True
         self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
         self._uniform: UniformActions
         self._seeds: Sequence[int] | None = None
@@ -102,6 +103,7 @@ class TorchLoop:
 
     def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
         self._to_reset.fill_(True)
+        self._reset_due = True
         if seeds is not None:
             self._seeds = seeds
         if entropy is not None:
@@ -129,6 +131,9 @@ class TorchLoop:
 
     def _observe(self, step: int) -> Tensors:
         observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}
+        if not self._reset_due:  # the last run was left between its resets and its step
+            return observed
+        self._latest, self._reset_due = observed, False
         started = monotonic()
         self._env.reset(self._to_reset, observed)
         self._env_seconds += monotonic() - started
@@ -159,6 +164,7 @@ class TorchLoop:
             self._lengths.masked_fill_(self._to_reset, 0).add_(1)
             results[_TRUNCATED].logical_or_(self._lengths >= limit)
         torch.logical_or(results[_TERMINATED], results[_TRUNCATED], out=self._to_reset)
+        self._reset_due = True
 
     def _store_reward(self, step: int, rows: slice, reward: Any) -> None:
         if not self._rewards:  # only now is its shape known
