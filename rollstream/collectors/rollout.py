@@ -25,7 +25,6 @@ from rollstream.common.spaces import FloatDtype
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
-from rollstream.policies.calling import make_caller
 from rollstream.policies.compiled.compiler import Compiler, Exports
 from rollstream.policies.parts import evaluating, set_policy_attr
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
@@ -125,13 +124,7 @@ class Rollout:
         self._ledger = Ledger(env.first_index, placement.total_envs, [0] * env.num_envs)
         self._loop = make_loop(env, self.acting, self._block, self._settings)
         if (choice := self._settings["compile_policy"]) and self._loop.agent is not None:
-            trusted = bool(self._settings["trust_policy"])
-            self._compiler = Compiler(
-                choice,
-                self.acting,
-                self._loop.agent,
-                lambda batch_size: make_caller(self.acting, batch_size, trusted),
-            )
+            self._compiler = Compiler(choice, self.acting, self._loop.agent)
 
     def begin(self, start: Start) -> None:
         """Abandons the running episodes."""

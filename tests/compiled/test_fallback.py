@@ -116,7 +116,7 @@ REASONS = {
     "class_counter": "shared",
     "global_counter": "CALLS",
     "history": "policy.seen",
-    "iterator": "policy.ticks",
+    "iterator": "carries 'ticks'",
     "previous": "carries 'last'",
     "buffer": "total",
     "rebound_buffer": "total",

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.distributions import Categorical
 
@@ -178,6 +179,21 @@ def test_torchrl_tanh_normal():
     standard = ((rows["action"] / 2).atanh() - rows["loc"]) / rows["scale"]
     assert standard.mean() == pytest.approx(0, abs=0.1)
     assert standard.std() == pytest.approx(1, abs=0.1)
+
+
+def test_torchrl_q_values_with_an_annealed_epsilon():
+    from torchrl import data, modules
+
+    spec = data.Categorical(3)
+    explore = modules.EGreedyModule(spec, eps_init=0.9, eps_end=0.0, annealing_num_steps=1)
+    actor = modules.QValueActor(modules.MLP(3, 3, num_cells=[8]), spec=spec)
+    with compiled(TensorDictSequential(actor, explore), steps=500) as collector:
+        for expected in (0.4, 1):
+            batch = collector.next()
+            greedy = batch["action"] == batch["action_value"].argmax(-1)
+            assert greedy.double().mean() == pytest.approx(expected, abs=0.04)
+            explore.step()
+            collector.update_policy_weights_()
 
 
 GLOBAL_HEAD = nn.Linear(3, 3)

@@ -1,6 +1,7 @@
 """One export for all of a collector's workers, made outside the limits on steps."""
 
 import copy
+import importlib
 import os
 import signal
 import subprocess
@@ -168,7 +169,6 @@ def state():
 
 policy = zoo.Sampler()
 before = state()
-before["variables"]["ORT_DISABLE_TELEMETRY"] = "1"
 options = dict(frames_per_batch=4, seed=0, compile_policy=True)
 with SyncDataCollector(CountingEnv, policy, **options) as collector:
     zoo.assert_from(policy, collector.next())
@@ -178,6 +178,15 @@ assert after == before, [key for key in after if after[key] != before[key]]
 
 
 def test_a_first_import_and_export_leave_no_mark():
-    environ = {k: v for k, v in os.environ.items() if not k.startswith(("ORT_", "TORCHINDUCTOR"))}
+    environ = {k: v for k, v in os.environ.items() if not k.startswith("TORCHINDUCTOR")}
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, env=environ)
     assert (done.returncode, done.stdout, done.stderr.decode()) == (0, b"", "")
+
+
+@pytest.mark.parametrize("users", [None, "true"])
+def test_telemetry_is_off_before_the_import_unless_the_user_has_chosen(users, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    if users:
+        monkeypatch.setenv("ORT_DISABLE_TELEMETRY", users)
+    monkeypatch.setattr(importlib, "import_module", lambda _: os.environ["ORT_DISABLE_TELEMETRY"])
+    assert load_engine("onnx") == (users or "1")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rollstream.common.keys import Key, show
+from rollstream.common.keys import Key, is_private, show
 from rollstream.policies.calling import Values
 from rollstream.policies.compiled.noise import Draw, FedNoise
 from rollstream.policies.compiled.program import Program
@@ -58,6 +58,11 @@ def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Te
         for inputs in examples:
             if pair := _both(program, varied(inputs, generator), generator, made_up=True):
                 pairs.append(pair)
+    for compiled, eager in pairs:
+        if any(key not in eager for key in compiled) or any(
+            key not in compiled and not is_private(key) for key in eager
+        ):
+            raise NotCompilable("it does not write the same keys at each call")
     for key in program.trace.outputs:
         _require_close(key, [(compiled[key], eager[key]) for compiled, eager in pairs])
 
@@ -79,7 +84,7 @@ def _both(
         return None
     try:
         with FedNoise(replay):
-            return compiled, program.eager(cloned(inputs))
+            return cloned(compiled), program.eager(cloned(inputs))
     except (ValueError, AssertionError):
         if made_up:
             return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from rollstream.policies.calling import Caller, Values
@@ -17,6 +16,8 @@ Bind = Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]], Callable
 
 class Program:
     """A `Caller` that runs a trace. Call `load` first.
+
+    Each call overwrites the tensors that the last one returned, as any policy may.
 
     Args:
         eager: The policy itself, for the steps that the trace cannot answer for.
@@ -33,10 +34,10 @@ class Program:
         self._feeds, self._results = trace.new_feeds(), trace.new_results()
         self._input_count = len(example)
         real = ... if rows is None else slice(rows)
-        feeds, results = ([each.numpy() for each in side] for side in (self._feeds, self._results))
+        feeds = [feed.numpy() for feed in self._feeds]
         self._inputs = [(key, a[real]) for key, a in zip(trace.inputs, feeds, strict=False)]
-        self._outputs = [(key, a[real]) for key, a in zip(trace.outputs, results, strict=False)]
-        self._canary = results[-1].data
+        self._outputs = {key: t[real] for key, t in zip(trace.outputs, self._results, strict=False)}
+        self._canary = self._results[-1].numpy().data
         self.noise = self._feeds[len(trace.inputs) :]
         self.supply = NoiseSupply(trace.draws, feeds[len(trace.inputs) :])
 
@@ -57,7 +58,7 @@ class Program:
         self._run()
         if self._canary[0] != self._canary[0]:
             return None
-        return {key: torch.from_numpy(buffer.copy()) for key, buffer in self._outputs}
+        return self._outputs.copy()
 
 
 def interpret(trace: Trace) -> Bind:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 _LONGEST_REASON = 400
 
 
@@ -10,6 +13,14 @@ class NotCompilable(BaseException):
 
     It is raised from inside the policy, so no `except Exception` there may catch it.
     """
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise NotCompilable(f"{what} ({summarise(error)})") from error
 
 
 def summarise(error: BaseException) -> str:

@@ -30,7 +30,7 @@ _LONGEST_CONTAINER = 1000  # anything longer is data: its entries are watched, b
 _UNPREDICTABLE = (os.urandom, time.time, time.time_ns, time.monotonic, time.perf_counter)
 _UNSET = object()
 
-#: An object's attributes, and the name of one that the policy sets to what it has just computed.
+#: An object's attributes, and the name of one of them.
 Note = tuple[dict[str, Any], str]
 
 
@@ -78,6 +78,16 @@ class Memento:
             if isinstance(value, (torch.Tensor, Distribution)) and value is not saved.get(name)
         ]
 
+    def iterators(self) -> list[Note]:
+        """The attributes that hold one. It cannot be rewound, so it must be kept from use."""
+        return [
+            (cell.attributes, name)
+            for cell, saved in self._saved
+            if cell.attributes is not None
+            for name, value in saved.items()
+            if _is_iterator(value)
+        ]
+
     def restore(self) -> None:
         for cell, saved in self._saved:
             if not _same_contents(saved, cell.read()):
@@ -91,6 +101,7 @@ class _Unreadable:
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotCompilable(f"it carries {self._name!r} from one call to the next")
 
+    __iter__ = __next__ = _refuse
     __bool__ = __getattr__ = __getitem__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
 
     @classmethod
@@ -162,10 +173,10 @@ def _cells(policy: object) -> Iterator[_Cell]:
     queue = deque([("policy", policy)])
     while queue:
         name, value = queue.popleft()
-        if id(value) in seen or isinstance(value, (*_PLAIN, io.IOBase, logging.Logger)):
+        if id(value) in seen or _is_opaque(value):
             continue
         seen[id(value)] = value
-        if isinstance(value, Iterator):
+        if _is_iterator(value):
             raise NotCompilable(f"it holds an iterator, {name}, whose advance cannot be followed")
         if cell := _leaf_cell(name, value):
             yield cell
@@ -175,8 +186,23 @@ def _cells(policy: object) -> Iterator[_Cell]:
             contents = cell.read()
             if len(contents) <= _LONGEST_CONTAINER:
                 pairs = contents.items() if isinstance(contents, dict) else enumerate(contents)
-                queue.extend((_member_name(name, key), member) for key, member in pairs)
+                queue.extend(
+                    (_member_name(name, key), member)
+                    for key, member in pairs
+                    if cell.attributes is None or not _is_iterator(member)
+                )
         queue.extend((name, member) for member in _fixed_members(value))
+
+
+def _is_iterator(value: object) -> bool:
+    return isinstance(value, Iterator) and not _is_opaque(value)
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether it has no state, or none that decides what a policy computes."""
+    if type(value).__module__.startswith("torch._dynamo"):
+        return not isinstance(value, torch.nn.Module)
+    return isinstance(value, (*_PLAIN, io.IOBase, logging.Logger, _Unreadable))
 
 
 def _member_name(owner: str, key: object) -> str:

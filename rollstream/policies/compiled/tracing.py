@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from rollstream.common.keys import ACTION, Key, is_private, is_under, show
+from rollstream.common.keys import ACTION, Key, is_under, show
 from rollstream.policies.calling import Values
 from rollstream.policies.compiled.noise import Draw, FedNoise, Mode, named_arguments
 from rollstream.policies.compiled.refusal import NotCompilable
@@ -90,8 +90,10 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
             given[key] = value.clone()
             recorder.declare(given[key], "input", key)
         with _Exits(recorder), recorder, FedNoise(recorder.draw, recorder.watch_probabilities):
-            outputs = _public(call(dict(given)))
+            outputs = call(dict(given))
             for key, value in outputs.items():
+                if not isinstance(value, Tensor):
+                    raise NotCompilable(f"its output {show(key)} is not a tensor")
                 if is_under(key, ACTION) and value.is_floating_point():
                     recorder.canaries.append(value.sum())
             first, *others = recorder.canaries or [torch.zeros(())]
@@ -106,14 +108,6 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
         [constant.clone() for constant in used["constant"]],
         outputs,
     )
-
-
-def _public(outputs: Values) -> dict[Key, Tensor]:
-    kept = {key: v for key, v in outputs.items() if key[0] == "next" or not is_private(key)}
-    for key, value in kept.items():
-        if not isinstance(value, Tensor):
-            raise NotCompilable(f"its output {show(key)} is not a tensor")
-    return kept
 
 
 def _storage(tensor: Tensor) -> int:

@@ -1,0 +1,91 @@
+"""Calls a policy off the record, to learn what it takes and to trace it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from typing import Any
+
+import torch
+
+from rollstream.policies.agent import Agent
+from rollstream.policies.calling import Caller, Values
+from rollstream.policies.compiled.checking import check, cloned, varied
+from rollstream.policies.compiled.noise import FedNoise
+from rollstream.policies.compiled.program import Bind, Program, interpret
+from rollstream.policies.compiled.refusal import NotCompilable, blaming
+from rollstream.policies.compiled.side_effects import Memento, no_clock_or_entropy, write_only
+from rollstream.policies.compiled.tracing import Trace, trace
+from rollstream.policies.weights import read_weights
+
+
+def _really_eager() -> contextlib.AbstractContextManager[Any]:
+    """Sees through the parts that the user has given to `torch.compile`."""
+    if "torch._dynamo" not in sys.modules:  # then there are none, and importing it takes seconds
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+class Rehearsal:
+    """Leaves the agent as it was, but not the policy: take a `Memento` first.
+
+    Attributes:
+        understudy: A copy of the agent that has learned its memory, at the start of an episode.
+    """
+
+    def __init__(self, policy: Any, agent: Agent, observed: Values) -> None:
+        self._policy, self._eager = policy, copy.copy(agent.caller)
+        self._batch_size = agent._batch_size
+        self.understudy = understudy = copy.deepcopy(agent, {id(agent.caller): self._eager})
+        weights = Memento(read_weights(policy), streams=False)
+        with blaming("it failed"), _really_eager():
+            self._needed = set(understudy.act(cloned(observed)))
+        weights.require_unchanged()
+        later = understudy._inputs(cloned(observed))
+        understudy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
+        self._examples = [later, understudy._inputs(cloned(observed))]
+        self._real_rows: int | None = None
+
+    def trace(self, rows: int) -> Trace:
+        """A checked trace, padded to `rows` if that is right and at most doubles the work."""
+        if len(self._batch_size) == 1 and (own := self._batch_size[0]) < rows <= 2 * own:
+            # Where rows affect one another, padding shows, and this worker needs its own export.
+            with contextlib.suppress(NotCompilable, Exception):
+                filler = torch.arange(rows) % own
+                wider: Any = copy.copy(self._eager)
+                wider._batch_size, self._real_rows = torch.Size([rows]), own
+                return self._trace(wider, {k: v[filler] for k, v in self._examples[0].items()})
+        self._real_rows = None
+        return self._trace(self._eager, self._examples[0])
+
+    def checked(self, traced: Trace, bind: Bind) -> Program:
+        """A program that agrees with the policy. It holds perturbed weights until it is loaded."""
+        program = Program(traced, bind, self._eager, self._examples[0], self._real_rows)
+        check(program, self._examples, read_weights(self._policy))
+        return program
+
+    def _trace(self, caller: Caller, inputs: Values) -> Trace:
+        def call(given: Values) -> Values:
+            with write_only(notes):
+                outputs = caller(given)
+            return {k: v for k, v in outputs.items() if k in self._needed or k[0] == "next"}
+
+        before, generator = Memento(self._policy), torch.Generator().manual_seed(0)
+        try:
+            with blaming("tracing it failed"), _really_eager():
+                caller(cloned(inputs))
+                notes = before.notes()
+                before.restore()
+                traced = trace(call, inputs, read_weights(self._policy))
+                before.require_unchanged()
+                # State that only mirrors the last input shows with other inputs.
+                others = varied(inputs, generator)
+                noise = FedNoise(lambda draw: draw.sample(generator=generator))
+                with noise, no_clock_or_entropy(), contextlib.suppress(ValueError):
+                    call(others)
+                before.require_unchanged()
+                self.checked(traced, interpret(traced))
+        finally:
+            before.restore()
+        return traced
