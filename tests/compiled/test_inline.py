@@ -254,6 +254,26 @@ def test_python_branches_follow_attributes_and_buffers(exports):
             assert actions() == [0]
 
 
+class LateBuffer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bonus", None)
+
+    def forward(self, observation):
+        action = torch.ones(len(observation), dtype=torch.int64)
+        return action if self.bonus is None else action + self.bonus
+
+
+def test_a_buffer_that_appears_is_not_ignored():
+    policy = LateBuffer()
+    with compiled(policy) as collector:
+        collector.next()
+        policy.bonus = torch.tensor(1)
+        collector.update_policy_weights_()
+        with pytest.raises(RuntimeError, match="'bonus' changed"):
+            collector.next()
+
+
 @pytest.mark.timeout(900)
 def test_the_torch_engine():
     policy = zoo.categorical_actor()

@@ -81,8 +81,8 @@ def test_uneven_workers_updates_and_a_restart_share_one_export(tmp_path, capfd):
 def test_async_batches_follow_updates_and_a_slow_export_is_no_timeout(kind, tmp_path):
     policy, log = zoo.Sampler(), tmp_path / "log"
     versions = [copy.deepcopy(policy)]
-    options = {"step_timeout": 8, "max_idle_count": 8, "track_policy_version": True}
-    env = logging_exports(log, stall=8.5)
+    options = {"step_timeout": 5, "max_idle_count": 5, "track_policy_version": True}
+    env = logging_exports(log, stall=5.5)
     with make(kind, env, policy, steps=10, compile_policy="onnx", **options) as collector:
         for _ in range(6):
             batch = collector.next()
@@ -93,6 +93,20 @@ def test_async_batches_follow_updates_and_a_slow_export_is_no_timeout(kind, tmp_
             collector.update_policy_weights_()
     assert version > 0
     assert log.read_text().split() == ["export"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(900)
+def test_the_torch_engine_in_uneven_workers():
+    policy = zoo.Sampler()
+    options = {"steps": 10, "num_envs": 5, "compile_policy": "torch"}
+    with make(MultiSync, CountingEnv, policy, **options) as collector:
+        for _ in range(2):
+            batch = collector.next()
+            zoo.assert_from(policy, batch)
+            assert batch["noise"].unique().numel() > 0.98 * batch["noise"].numel()
+            zoo.perturb(policy)
+            collector.update_policy_weights_()
 
 
 class Centred(nn.Module):

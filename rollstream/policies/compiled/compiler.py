@@ -19,7 +19,7 @@ from rollstream.policies.compiled.engines import (
 from rollstream.policies.compiled.program import Program
 from rollstream.policies.compiled.refusal import NotCompilable, blaming, summarise
 from rollstream.policies.compiled.rehearsal import Rehearsal
-from rollstream.policies.compiled.side_effects import Memento, write_only
+from rollstream.policies.compiled.side_effects import off_the_record
 from rollstream.policies.compiled.tracing import Trace
 from rollstream.policies.weights import read_weights
 
@@ -106,18 +106,15 @@ class Compiler:
 
     def _install(self, engine: Engine, known: Exports, rows: int) -> None:
         assert self.observed is not None
-        original = Memento(self._policy)
-        try:
-            with write_only(original.iterators()):
-                rehearsal = Rehearsal(self._policy, self._agent, self.observed)
-                traced = rehearsal.trace(rows)
-                export = known.get(traced.digest) or self._export(engine, traced)
-                self._exports = {traced.digest: export}
-                if isinstance(export, str):
-                    raise NotCompilable(export)
-                program = rehearsal.checked(traced, functools.partial(engine.bind, traced, export))
-        finally:
-            original.restore()
+        with off_the_record(self._policy):
+            rehearsal = Rehearsal(self._policy, self._agent, self.observed)
+            traced = rehearsal.trace(rows)
+        export = known.get(traced.digest) or self._export(engine, traced)
+        self._exports = {traced.digest: export}
+        if isinstance(export, str):
+            raise NotCompilable(export)
+        with off_the_record(self._policy):
+            program = rehearsal.checked(traced, functools.partial(engine.bind, traced, export))
         program.load(read_weights(self._policy))
         if not self._has_acted:
             # Memory is then there from the first step, as it is after set_seed.

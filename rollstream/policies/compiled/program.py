@@ -52,9 +52,12 @@ class Program:
         return self.eager(inputs)
 
     def run(self, inputs: Values) -> Values | None:
-        """The outputs for the noise that is in place, or `None` if the canary died."""
+        """The outputs for the noise that is in place, or `None` if only the policy can tell."""
         for key, buffer in self._inputs:
-            buffer[...] = inputs[key].numpy()
+            array = inputs[key].numpy()
+            if array.shape != buffer.shape:  # numpy might broadcast it
+                return None
+            buffer[...] = array
         self._run()
         if self._canary[0] != self._canary[0]:
             return None

@@ -28,7 +28,7 @@ def _really_eager() -> contextlib.AbstractContextManager[Any]:
 
 
 class Rehearsal:
-    """Leaves the agent as it was, but not the policy: take a `Memento` first.
+    """Leaves the agent as it was, but not the policy: use it `off_the_record`.
 
     Attributes:
         understudy: A copy of the agent that has learned its memory, at the start of an episode.

@@ -126,6 +126,17 @@ def write_only(notes: list[Note]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def off_the_record(policy: object) -> Iterator[None]:
+    """Undoes whatever is done to a policy, or by it, and to the random streams."""
+    original = Memento(policy)
+    try:
+        with write_only(original.iterators()):
+            yield
+    finally:
+        original.restore()
+
+
+@contextlib.contextmanager
 def no_clock_or_entropy() -> Iterator[None]:
     """Refuses code that asks the system for the time or a seed, which leaves no state behind."""
     called: list[str] = []

@@ -29,6 +29,7 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
 # What a tensor's values depend on, in rising order.
 _FIXED, _WEIGHTS, _DATA = range(3)
 
+_Layout = set[tuple[str, torch.Size, torch.dtype]]
 _Role = Literal["input", "noise", "weight", "constant"]
 
 
@@ -41,6 +42,7 @@ class Trace:
 
     Attributes:
         inputs: Examples of those that it reads. `weights` and `outputs` are examples too.
+        layout: Of all weights, since Python code may have looked at those that no operator reads.
         constants: Its other tensors and floats. As arguments, they can change with no new export.
     """
 
@@ -50,6 +52,7 @@ class Trace:
     weights: dict[str, Tensor]
     constants: list[Tensor]
     outputs: dict[Key, Tensor]
+    layout: _Layout
 
     def new_feeds(self) -> list[Tensor]:
         """Example values of the arguments that change at each step."""
@@ -62,10 +65,8 @@ class Trace:
 
     def fixed(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
         """The arguments that stay the same from step to step."""
-        for name, example in self.weights.items():
-            now = weights.get(name)
-            if now is None or (now.shape, now.dtype) != (example.shape, example.dtype):
-                raise NotCompilable(f"its buffer {name!r} changed shape or dtype")
+        for name, _, _ in self.layout ^ _layout(weights):
+            raise NotCompilable(f"its buffer {name!r} changed shape or dtype, or was None")
         return [weights[name].detach().contiguous() for name in self.weights] + self.constants
 
     @property
@@ -107,7 +108,12 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
         {name: weights[name].detach() for name in used["weight"]},
         [constant.clone() for constant in used["constant"]],
         outputs,
+        _layout(weights),
     )
+
+
+def _layout(weights: Mapping[str, Tensor]) -> _Layout:
+    return {(name, weight.shape, weight.dtype) for name, weight in weights.items()}
 
 
 def _storage(tensor: Tensor) -> int:
