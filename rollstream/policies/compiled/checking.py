@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -36,7 +37,8 @@ def _perturbed(value: Tensor, generator: torch.Generator) -> Tensor:
     if not value.is_floating_point():
         return value.clone()
     scale, shift = torch.rand((2, *value.shape), generator=generator).to(value)
-    return value * (0.9 + 0.2 * scale) + 0.01 * shift / max(1, value.shape[1:].numel()) ** 0.5
+    reach = 0.01 / math.sqrt(max(1, value.shape[1:].numel()))
+    return torch.addcmul(reach * shift, value, 0.9 + 0.2 * scale)
 
 
 def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Tensor]) -> None:

@@ -65,6 +65,9 @@ class NoiseSupply:
 
 
 class Mode(TorchDispatchMode):
+    def __init__(self) -> None:
+        TorchDispatchMode.__init__(self)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use imports dynamo, which takes seconds
@@ -121,14 +124,15 @@ class FedNoise(Mode):
         return _affine(self._like("exponential", given), 1 / given["lambd"], 0)
 
     def _randint(self, given: _Arguments) -> Tensor:
-        low, high = given.get("low", given.get("from", 0)), given.get("high", given.get("to"))
+        low: Any = given.get("low", given.get("from", 0))
+        high = given.get("high", given.get("to"))
         if not isinstance(high, int):
             raise NotCompilable("it draws integers without a fixed upper bound")
         return self._like("integer", given, (low, high)).clone()
 
     def _bernoulli(self, given: _Arguments) -> Tensor:
         like = given["self"]
-        chance = given.get("p", like)
+        chance: Any = given.get("p", like)
         dtype = torch.promote_types(like.dtype, torch.float32)
         if isinstance(chance, Tensor):
             self._on_probabilities(chance)
@@ -136,8 +140,8 @@ class FedNoise(Mode):
         return hits.to(like.dtype)
 
     def _dropout(self, given: _Arguments) -> Tensor:
-        values: Tensor = given.get("input", given.get("self"))
-        kept = 1 - given["p"]
+        values: Tensor = given["input"]
+        kept: float = 1 - given["p"]
         if not given["train"] or kept == 1:
             return values
         if kept == 0:

@@ -20,7 +20,7 @@ from rollstream.policies.compiled.tracing import Trace, trace
 from rollstream.policies.weights import read_weights
 
 
-def _really_eager() -> contextlib.AbstractContextManager[Any]:
+def _really_eager() -> Any:
     """Sees through the parts that the user has given to `torch.compile`."""
     if "torch._dynamo" not in sys.modules:  # then there are none, and importing it takes seconds
         return contextlib.nullcontext()

@@ -161,7 +161,7 @@ def _same_contents(old: Any, new: Any) -> bool:
     if not isinstance(old, torch.Tensor):
         return _same(old, new)
     alike = old.shape == new.shape and old.dtype == new.dtype
-    return alike and (torch.equal(old, new) or bool(((old == new) | (old != old)).all()))
+    return bool(alike and (torch.equal(old, new) or ((old == new) | (old != old)).all()))
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -171,7 +171,7 @@ def _same(old: Any, new: Any) -> bool:
     if type(old) is not type(new):
         return False
     if isinstance(old, np.ndarray):
-        return old.shape == new.shape and old.tobytes() == new.tobytes()
+        return bool(old.shape == new.shape) and old.tobytes() == new.tobytes()
     if isinstance(old, dict):
         return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
     if isinstance(old, (list, tuple)):

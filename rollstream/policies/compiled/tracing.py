@@ -236,7 +236,8 @@ class _Recorder(Mode):
             next(iter(graph.nodes)).prepend(node)
         graph.eliminate_dead_code(_has_effect)
         used: dict[_Role, list[Any]] = {"input": [], "noise": [], "weight": [], "constant": []}
-        tidy, copies = fx.Graph(), {}
+        tidy = fx.Graph()
+        copies: dict[fx.Node, fx.Node] = {}
         for role, labels in used.items():
             for its_role, label, node in self._arguments:
                 if its_role == role and (node.users or role == "noise"):
