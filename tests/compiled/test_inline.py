@@ -116,7 +116,9 @@ def test_the_policy_is_not_called_once_compiled(monkeypatch):
         assert_counting(collector.next())
 
 
-def test_nan_weights_raise_as_they_do_eagerly():
+def test_nan_weights_raise_as_they_do_eagerly(monkeypatch):
+    # Importing TorchRL, as other tests do, turns validation off.
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
     policy = zoo.Sampler()
     with compiled(policy) as collector:
         collector.next()
@@ -138,6 +140,19 @@ def test_memory_and_env_streams_match_eager(options):
             torch.testing.assert_close(batch, expected, rtol=1e-4, atol=1e-5)
             zoo.perturb(policy)
             ours.update_policy_weights_()
+
+
+@pytest.mark.parametrize("build", [zoo.Recurrent, zoo.categorical_actor])
+def test_a_smaller_share_of_envs_is_padded_to_the_same_export(build, exports):
+    policy, options = build(), {"exploration_type": "deterministic"}
+    with (
+        compiled(policy, num_envs=4, **options) as larger,
+        compiled(policy, num_envs=3, **options) as smaller,
+    ):
+        smaller._source.rollout.compile(larger._source.rollout.compile({}, 4), 4)
+        batch, expected = smaller.next().exclude("collector"), larger.next().exclude("collector")
+    torch.testing.assert_close(batch.to_dict(), expected[:3].to_dict())
+    assert len(exports) == 1
 
 
 def test_a_convolution_on_bytes():
