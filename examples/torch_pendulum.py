@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from rollstream import SyncDataCollector
-from rollstream.envs.torch_env import TorchEnv
+from rollstream.envs import TorchEnv
 
 GRAVITY, SECONDS_A_STEP, MAX_SPEED, MAX_TORQUE, EPISODE_STEPS = 10.0, 0.05, 8.0, 2.0, 200
 

@@ -95,3 +95,15 @@ def test_retry():
         work([KeyError] * 3)
     with pytest.raises(ValueError):
         work([ValueError])
+
+
+@pytest.mark.parametrize("name", ["HeterogeneousCountingEnv", "EnvWithDynamicSpec"])
+def test_check_batch_reads_ragged_batches(name):
+    from torchrl.testing import mocking_classes
+
+    with SyncDataCollector(getattr(mocking_classes, name), frames_per_batch=9, seed=0) as collector:
+        batch = collector.next()
+    testing.check_batch(batch)
+    batch[IDS] = -torch.ones(9, dtype=torch.long)
+    with pytest.raises(AssertionError, match="negative"):
+        testing.check_batch(batch)

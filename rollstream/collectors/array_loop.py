@@ -1,4 +1,4 @@
-"""The step loop for envs that speak numpy. Every line in `_step` is paid for at each step."""
+"""The step loop for envs that speak numpy. `act` and `store` are paid for at each step."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import torch
 
 from rollstream.collectors.block import Block
 from rollstream.collectors.infos import InfoLog
-from rollstream.collectors.loop import Steps
+from rollstream.collectors.loop import Steps, total_rewards
 from rollstream.collectors.options import Settings
 from rollstream.collectors.outputs import OutputWriter
 from rollstream.common.arrays import OBJECT, Array, to_tensor
-from rollstream.common.keys import FLAGS
-from rollstream.envs.base import ArrayEnv
+from rollstream.common.keys import FLAGS, Key
+from rollstream.envs.base import ArrayEnv, Ending
 from rollstream.policies.agent import Agent
 from rollstream.policies.uniform import UniformActions
 
@@ -29,7 +29,7 @@ class ArrayLoop:
     ) -> None:
         self._env, self.agent, self._block, self._settings = env, agent, block, settings
         self._beat = env.settings.pulse.beat
-        self._infos = InfoLog()
+        self.infos = InfoLog()
         self._shown = [
             (key, now, block.column(key, now.shape[1:], now.dtype), _converter(now))
             for key, now in env.observed.items()
@@ -63,18 +63,21 @@ class ArrayLoop:
             self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
 
     def run(self, random: bool) -> Steps:
-        pulse = self._env.settings.pulse
-        self._terminated[:] = self._truncated[:] = False
-        self._env_seconds = self._policy_seconds = 0.0
-        random = random or self.agent is None
-        self._env.expect_steps(self._block.steps)
+        env, pulse = self._env, self._env.settings.pulse
+        self.prepare()
         for step in range(self._block.steps):
-            if self._to_reset:
-                self._reset()
-            self._step(step, random)
+            actions = self.act(step, random)
+            started = monotonic()
+            endings = env.step_envs(actions)
+            self.store(step, endings, monotonic() - started)
             if pulse.hurry:
                 break
-        return self._finish(step)
+        return self.finish(step)
+
+    def prepare(self) -> None:
+        self._terminated[:] = self._truncated[:] = False
+        self._env_seconds = self._policy_seconds = 0.0
+        self._env.expect_steps(self._block.steps)
 
     def _reset(self) -> None:
         started = monotonic()
@@ -90,8 +93,10 @@ class ArrayLoop:
             self._cut_times[positions] = self._clock + limit
             self._next_cut = int(self._cut_times.min())
 
-    def _step(self, step: int, random: bool) -> None:
-        env = self._env
+    def act(self, step: int, random: bool) -> dict[Key, Array]:
+        """The first half of a step: stores all that precedes it, and returns the actions."""
+        if self._to_reset:
+            self._reset()
         inputs = {}
         for key, now, column, convert in self._shown:
             column[step] = now
@@ -102,16 +107,16 @@ class ArrayLoop:
             outputs = self.agent.act(inputs)
             self._policy_seconds += monotonic() - started
             self._outputs.write(step, outputs)
-        if random:
+        if random or self.agent is None:
             drawn = self._uniform()
             for key, column in self._actions:
                 column[step] = drawn[key]
+        return {key: column[step] for key, column in self._actions}
 
-        actions = {key: column[step] for key, column in self._actions}
-        started = monotonic()
-        endings = env.step_envs(actions)
-        self._env_seconds += monotonic() - started
-
+    def store(self, step: int, endings: list[Ending], seconds: float) -> None:
+        """The second half, once the envs have stepped."""
+        env = self._env
+        self._env_seconds += seconds
         for now, column in self._results or self._bind_results():
             column[step] = now
         for position, terminated, truncated in endings:
@@ -119,7 +124,7 @@ class ArrayLoop:
             self._truncated[position, step] = truncated
             self._to_reset.append(position)
         if env.infos:
-            self._infos.add(step, env.infos)
+            self.infos.add(step, env.infos)
         self._clock += 1
         if self._clock == self._next_cut:
             self._cut(np.flatnonzero(self._cut_times == self._clock).tolist(), step)
@@ -144,7 +149,7 @@ class ArrayLoop:
             arrays["next", group, "truncated"][positions, step] |= present
             arrays["next", group, "done"][positions, step] |= present
 
-    def _finish(self, last: int) -> Steps:
+    def finish(self, last: int) -> Steps:
         everyone = list(range(self._env.num_envs))
         if self._settings["reset_at_each_iter"]:
             self._cut(everyone, last)
@@ -152,11 +157,10 @@ class ArrayLoop:
         if self._settings["set_truncated"]:
             self._flag_truncated(everyone, last)
         np.logical_or(self._terminated, self._truncated, out=self._done)
-        rewards = np.zeros(ended.shape)
-        for key in self._env.outcome:
-            stored = self._block.arrays[("next", *key)][:, : last + 1]
-            rewards += stored.sum(axis=tuple(range(2, stored.ndim)), dtype=np.float64)
-        return Steps(ended, rewards, self._infos.drain(), self._env_seconds, self._policy_seconds)
+        rewards = total_rewards(
+            self._block, [("next", *key) for key in self._env.outcome], last + 1
+        )
+        return Steps(ended, rewards, self.infos.drain(), self._env_seconds, self._policy_seconds)
 
 
 def _converter(array: Array) -> Any:

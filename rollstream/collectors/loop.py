@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from tensordict import TensorDictBase
 
 from rollstream.collectors.block import Block
 from rollstream.collectors.infos import Sparse
@@ -21,7 +20,6 @@ class Steps(NamedTuple):
     Attributes:
         ended: `[envs, steps taken]`: where an episode really ended, our cuts included.
         rewards: `[envs, steps taken]`, summed over agents and components.
-        ragged: The entries that have no place in the block, as `[envs, steps]`.
     """
 
     ended: Array
@@ -29,7 +27,6 @@ class Steps(NamedTuple):
     infos: Mapping[Key, Sparse]
     env_seconds: float
     policy_seconds: float
-    ragged: TensorDictBase | None = None
 
 
 def total_rewards(block: Block, keys: Iterable[Key], steps: int) -> Array:

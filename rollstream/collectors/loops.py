@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rollstream.collectors.alternating_loop import AlternatingLoop
 from rollstream.collectors.array_loop import ArrayLoop
 from rollstream.collectors.block import Block
 from rollstream.collectors.loop import StepLoop
@@ -19,6 +20,10 @@ from rollstream.policies.calling import make_caller
 
 
 def make_loop(env: BatchedEnv, policy: Any, block: Block, settings: Settings) -> StepLoop:
+    if settings["alternate_envs"]:
+        return AlternatingLoop(
+            env, lambda size: _make_agent(policy, size, settings), block, settings
+        )
     if isinstance(env, TorchRLEnvs):
         agent = _make_agent(policy, policy_batch_size(env, settings), settings, env.forms)
         return TorchRLLoop(env, agent, block, settings)

@@ -86,6 +86,7 @@ class Options(TypedDict, total=False):
     max_frames_per_traj: Annotated[int | None, Option(None, optional(integer(1), off=-1))]
     init_random_frames: Annotated[int | None, Option(0, optional(integer(0), off=-1))]
     reset_at_each_iter: Annotated[bool, _OFF]
+    alternate_envs: Annotated[bool, _OFF]
     set_truncated: Annotated[bool, _OFF]
     clip_actions: Annotated[bool, Option(True, flag)]
     split_trajs: Annotated[bool | None, Option(False, optional(flag))]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import set_interaction_type
 
 from rollstream.collectors.block import Block, BlockExport
@@ -64,7 +63,6 @@ class Chunk(NamedTuple):
     """One rollout's part of a batch."""
 
     block: BlockExport
-    ragged: TensorDictBase | None
     infos: Mapping[Key, Sparse]
     steps_taken: int
     episodes: list[tuple[float, int, int, int]]
@@ -155,7 +153,7 @@ class Rollout:
             return {}
         self.observe()
         with self._acting_modes():
-            return self._compiler.compile(known, rows)
+            return self._compiler.compile(known, rows // (1 + self._settings["alternate_envs"]))
 
     def collect(self, random: bool, version: int) -> Chunk:
         settings, block = self._settings, self._block
@@ -178,7 +176,6 @@ class Rollout:
         stored_ids[:, :taken], stored_ids[:, taken:] = ids, -1
         return Chunk(
             block.export(),
-            steps.ragged,
             steps.infos,
             taken,
             episodes,

@@ -2,5 +2,6 @@
 
 from rollstream.envs.adapt import spaces
 from rollstream.envs.batched import ParallelEnv, SerialEnv
+from rollstream.envs.torch_env import TorchEnv
 
-__all__ = ["ParallelEnv", "SerialEnv", "spaces"]
+__all__ = ["ParallelEnv", "SerialEnv", "TorchEnv", "spaces"]

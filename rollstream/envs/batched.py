@@ -77,8 +77,7 @@ class _ManyEnvs(OwnEnv):
             positions = np.flatnonzero(to_numpy(marks)).tolist()
         if len(positions) < count:
             return stepper.reset(positions)
-        seeds, self._pending_seeds = self._pending_seeds, None
-        return stepper.reset(positions, seeds)
+        return stepper.reset(positions, self._take_seeds())
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""

@@ -27,6 +27,10 @@ class OwnEnv(ABC):
     #: From `set_seed`, for the next reset of all members, whoever asks for it.
     _pending_seeds: Sequence[int] | None = None
 
+    def _take_seeds(self) -> Sequence[int] | None:
+        seeds, self._pending_seeds = self._pending_seeds, None
+        return seeds
+
     @abstractmethod
     def _adapt(self, settings: EnvSettings) -> ArrayEnv: ...
 
@@ -65,6 +69,7 @@ class JoinedEnvs(ArrayEnv):
             require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
         self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
         self._lone = len(parts) == 1
+        self.lone_part = first if self._lone else None
         self.num_envs = sum(part.num_envs for part in parts)
         self.batch_shape, self.groups = (first.num_envs,), first.groups
         self.action_leaves = in_one_order([each for part in parts for each in part.action_leaves])
@@ -88,7 +93,8 @@ class JoinedEnvs(ArrayEnv):
             env = self.envs[index]
             own_seeds = None if seeds is None else seeds[rows]
             if len(own) == part.num_envs and isinstance(env, OwnEnv):
-                own_seeds, env._pending_seeds = own_seeds or env._pending_seeds, None
+                pending = env._take_seeds()
+                own_seeds = own_seeds or pending
             part.first_index = self.first_index + rows.start
             self.settings.pulse.beat()
             part.reset_envs(own, own_seeds)

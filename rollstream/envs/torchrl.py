@@ -84,7 +84,7 @@ class TorchRLEnvs(BatchedEnv):
             else:
                 setattr(owner, name, copy.deepcopy(value))
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
         for owner, remote in self._owners(name):
             self.settings.pulse.beat()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -36,6 +37,8 @@ class Agent:
         self._keep_private = keep_private
         self._batch_size = batch_size
         self._initial = {k: _as_tensor(v) for k, v in flatten_outputs(initial_state).items()}
+        for key in self._initial.keys() & {IS_INIT, STEP_COUNT}:
+            raise ValueError(f"initial_state has {show(key)}, which is not memory. Leave it out.")
         self._memory_keys: list[Key] = []
         self._private_keys: list[Key] = []
         self._state: Values = {}
@@ -45,6 +48,12 @@ class Agent:
     def stateful(self) -> bool:
         """Whether `begin_episodes` has anything to do."""
         return bool(self._state)
+
+    def twin(self) -> Agent:
+        """One in the same state, whose memory then goes its own way."""
+        twin = copy.copy(self)
+        twin._initial, twin._state = dict(self._initial), dict(self._state)
+        return twin
 
     def begin_episodes(self, mask: torch.Tensor) -> None:
         """Forgets the past in the envs that a boolean mask of `batch_size` marks."""

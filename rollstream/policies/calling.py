@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
@@ -150,10 +151,7 @@ class TensorDictCaller:
 
     def __call__(self, inputs: Values) -> Values:
         given = self._tensordict(inputs)
-        result = self._policy(given)
-        if isinstance(given, _Watched):
-            self._watching = False
-            self.in_keys = tuple(key for key in inputs if key[0] in given.names_read)
+        result = self._watch(given, inputs) if self._watching else self._policy(given)
         if result is None:
             result = given
         elif not is_branch(result):
@@ -174,15 +172,25 @@ class TensorDictCaller:
             return _Watched(dict(given.items()), self._batch_size)
         return given
 
+    def _watch(self, given: TensorDictBase, inputs: Values) -> Any:
+        names: set[str] = set()
+        token = _names_read.set(names)
+        try:
+            result = self._policy(given)
+        finally:
+            _names_read.reset(token)
+        self._watching = False
+        self.in_keys = tuple(key for key in inputs if key[0] in names)
+        return result
+
+
+# Not an attribute, because the policy may read from a copy, which keeps only the class.
+_names_read: ContextVar[set[str]] = ContextVar("names_read")
+
 
 class _Watched(TensorDict):
     """Records which entries are read, for a policy that declares no `in_keys`."""
 
-    @property
-    def names_read(self) -> set[str]:
-        names: set[str] = self.__dict__.setdefault("_names_read", set())
-        return names
-
     def _get_str(self, key: str, default: Any, **kwargs: Any) -> TensorDictBase | torch.Tensor:
-        self.names_read.add(key)
+        _names_read.get(set()).add(key)
         return super()._get_str(key, default, **kwargs)  # type: ignore[no-any-return, no-untyped-call]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from rollstream.common.arrays import Array, to_numpy
-from rollstream.common.keys import FLAGS, MASK, TRAJ_IDS, Key, flatten, show
+from rollstream.common.arrays import OBJECT, Array, to_numpy
+from rollstream.common.forms import Forms
+from rollstream.common.keys import FLAGS, MASK, REWARD, TRAJ_IDS, Key, show
 
 
 def check_batch(batch: TensorDictBase) -> None:
@@ -21,45 +23,67 @@ def check_batch(batch: TensorDictBase) -> None:
     _require(batch.ndim > 0 and batch.names[-1] == "time", "its last dimension is not named 'time'")
     rows = math.prod(batch.shape[:-1]), batch.shape[-1]
     values = {}
-    for key, value in flatten(batch).items():
+    for key, value in Forms().split(batch, batch.ndim).items():
         _require(not (torch.is_tensor(value) and value.requires_grad), f"{show(key)} has gradients")
         array = to_numpy(value)
         values[key] = array.reshape(rows + array.shape[batch.ndim :])
-    for key in (TRAJ_IDS, ("done",), ("next", "done"), ("next", "terminated")):
-        _require(key in values, f"{show(key)} is missing")
+    _require(TRAJ_IDS in values, f"{show(TRAJ_IDS)} is missing")
+    flags = {key: value for key, value in values.items() if key[-1] in FLAGS and _is_flag(key)}
+    _require(any(key[0] == "next" for key in flags), "('next', 'done') is missing")
     ids = values[TRAJ_IDS]
     _require(ids.dtype == np.int64 and ids.shape == rows, "traj_ids is not one int64 for each row")
     real = values.get(MASK, np.ones(rows, bool))
     _require((ids[real] >= 0).all(), "a row that is not masked has a negative id")
-    _check_flags(values, real)
+    _check_flags(flags, real)
     goes_on = real[:, :-1] & real[:, 1:] & (ids[:, :-1] == ids[:, 1:])
-    _check_ids(values, real, goes_on)
+    _check_ids(ids, flags, real, goes_on)
     for key, value in values.items():
-        if key[-1] not in (*FLAGS, "reward") and (after := values.get(("next", *key))) is not None:
+        if (
+            key not in flags
+            and key[-1:] != REWARD
+            and (after := values.get(("next", *key))) is not None
+        ):
             before, after = value[:, 1:][goes_on], after[:, :-1][goes_on]
-            same = np.array_equal(before, after, equal_nan=value.dtype.kind == "f")
-            _require(same, f"{show(key)} is not the previous row's {show(('next', *key))}")
+            _require(
+                _same(before, after),
+                f"{show(key)} is not the previous row's {show(('next', *key))}",
+            )
 
 
-def _check_flags(values: dict[Key, Array], real: Array) -> None:
-    for key in [key for key in values if key[-1] == "done" and not {"info", "has_info"} & {*key}]:
-        done, *causes = (values.get((*key[:-1], name), np.False_) for name in FLAGS)
+def _same(a: Any, b: Any) -> bool:
+    a, b = to_numpy(a), to_numpy(b)
+    if a.dtype == OBJECT and a.ndim:  # text, or ragged tensors
+        return a.shape == b.shape and all(map(_same, a.flat, b.flat))
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")
+
+
+def _is_flag(key: Key) -> bool:
+    """An observation or an info may have an entry of the same name."""
+    return not {"observation", "action", "info", "has_info"} & set(key)
+
+
+def _check_flags(flags: dict[Key, Array], real: Array) -> None:
+    for key in [key for key in flags if key[-1] == "done"]:
+        done, terminated, truncated = (flags.get((*key[:-1], name), np.False_) for name in FLAGS)
         _require(done.dtype == bool, f"{show(key)} is not boolean")
-        agree = (done == (causes[0] | causes[1]))[real].all()
+        agree = (done == (terminated | truncated))[real].all()
         _require(agree, f"{show(key)} is not 'terminated' or 'truncated'")
-    _require(not _by_row(values["done",])[real].any(), "a row starts from a finished episode")
+    if ("done",) in flags:
+        _require(not _by_row(flags["done",])[real].any(), "a row starts from a finished episode")
 
 
-def _check_ids(values: dict[Key, Array], real: Array, goes_on: Array) -> None:
-    terminated = _by_row(values["next", "terminated"])
-    _require(not (terminated[:, :-1] & goes_on).any(), "a trajectory goes on after it terminated")
+def _check_ids(ids: Array, flags: dict[Key, Array], real: Array, goes_on: Array) -> None:
     starts = real.copy()
     starts[:, 1:] &= ~goes_on
-    first_ids = values[TRAJ_IDS][starts]
+    first_ids = ids[starts]
     _require(len(set(first_ids)) == len(first_ids), "two trajectories share one of the traj_ids")
+    if ("next", "terminated") not in flags:  # a TorchRL env may have flags only for its agents
+        return
+    terminated = _by_row(flags["next", "terminated"])
+    _require(not (terminated[:, :-1] & goes_on).any(), "a trajectory goes on after it terminated")
     # Only where cat_results lays workers end to end, which splits time evenly and cuts every row,
     # may an unfinished trajectory be followed by another.
-    unfinished = starts[:, 1:] & ~_by_row(values["next", "done"])[:, :-1]
+    unfinished = starts[:, 1:] & ~_by_row(flags["next", "done"])[:, :-1]
     cuts = np.flatnonzero(unfinished.any(axis=0)) + 1
     stretch = math.gcd(real.shape[1], *cuts)
     at_joins = stretch < real.shape[1] and not goes_on[:, stretch - 1 :: stretch].any()

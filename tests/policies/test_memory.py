@@ -255,6 +255,34 @@ def test_a_policy_that_reads_is_init_and_step_count_gets_them(kind, policy):
     assert_as_by_hand(rows, counters_by_hand, cut=5)
 
 
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda td: clocked_function(td.clone()),
+        lambda td: clocked_function(td.copy()),
+        lambda td: clocked_function(td.to("cpu")),
+        lambda td: clocked_function(td.exclude("observation")),
+        lambda td: clocked_function(td.select("is_init", "step_count")),
+        lambda td: clocked_function(td.unsqueeze(0)[0]),
+        lambda td: TensorDictModule(
+            Clocked(), ["observation", "is_init", "step_count"], ["action"]
+        )(td),
+    ],
+    ids=["clone", "copy", "to", "exclude", "select", "reshape", "wrapped module"],
+)
+def test_counters_may_be_read_indirectly(policy):
+    assert_as_by_hand(collect(Sync, policy), counters_by_hand)
+
+
+def test_a_counter_with_a_fallback_is_not_silently_withheld_from_a_copy():
+    def policy(td):
+        td = td.clone()
+        return td.set("action", td.get("is_init", torch.zeros(ENVS, 1))[:, 0].long())
+
+    rows = collect(Sync, policy)
+    assert_close(rows["action"], (rows["observation"][..., 0] == 0).long())
+
+
 class Remembering(nn.Module):
     """Writes what a function makes of a valid memory and the number of earlier calls."""
 
@@ -280,6 +308,8 @@ class Remembering(nn.Module):
         (lambda h, n: {"observation": h}, None, "which the env or the collector fills"),
         (lambda h, n: {"hidden": h}, {"hiden": [0.0] * 3}, "initial_state has 'hiden'"),
         (lambda h, n: {"hidden": h}, {"hidden": torch.zeros(ENVS, 3)}, "shaped like initial_state"),
+        (lambda h, n: {"hidden": h}, {"is_init": [False]}, "initial_state has 'is_init'"),
+        (lambda h, n: {"hidden": h}, {"step_count": [9]}, "initial_state has 'step_count'"),
     ],
 )
 def test_a_mistake_with_memory_is_named(write, initial_state, message):
