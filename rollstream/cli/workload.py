@@ -62,6 +62,11 @@ def _policy(found: Any, both_spaces: tuple[Any, Any]) -> Any:
             except TypeError:
                 continue
             return found(*arguments)
+    if inspect.isclass(found):
+        raise ValueError(
+            f"--policy cannot build {found.__name__}, which takes neither no arguments nor the two "
+            "spaces. Name an instance, or a function that returns one."
+        )
     return found
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -15,7 +16,7 @@ from tensordict import TensorDictBase
 from typing_extensions import Self
 
 from rollstream.collectors.batches import BatchMaker, Rows
-from rollstream.collectors.episode_queue import EpisodeQueue
+from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
@@ -28,7 +29,7 @@ from rollstream.collectors.state import read_state, write_state
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer
 from rollstream.common.keys import MASK
-from rollstream.workers.pool import GRACE
+from rollstream.workers.pool import GRACE, SHORT_GRACE
 
 
 class BaseCollector(ABC):
@@ -64,7 +65,6 @@ class BaseCollector(ABC):
         self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
         per_batch = settings["trajs_per_batch"]
         self._queue = EpisodeQueue(per_batch, sum(source.sizes)) if per_batch else None
-        self._env_states: list[Mapping[str, Any]] = [{} for _ in shares]
 
     @abstractmethod
     def _make_source(self, shares: list[Share], policy: Any) -> Source: ...
@@ -130,6 +130,8 @@ class BaseCollector(ABC):
             self._source.collect_ahead(self._progress)
             self._queue.add(rows, finished_ids)
         self._progress.record_batch(int(episodes.arrays[MASK].sum()))
+        if self._settings["set_truncated"]:
+            flag_last_steps(episodes)
         return episodes.to_batch(episodes.arrays[MASK].shape)
 
     def _step(self) -> tuple[Rows, int, set[int]]:
@@ -153,6 +155,13 @@ class BaseCollector(ABC):
             )
         self._lifecycle.check()
         self._source.publish(weights)
+        if self._queue is not None and self._queue.is_far_ahead():
+            warnings.warn(
+                "Many batches of episodes from older weights are still queued, because each "
+                "rollout yields more than trajs_per_batch. Lower frames_per_batch or num_envs, or "
+                "call reset() after each update.",
+                stacklevel=2,
+            )
 
     def reset(self) -> None:
         """Starts new episodes in every env. Batches that were collected ahead are dropped."""
@@ -182,6 +191,11 @@ class BaseCollector(ABC):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every env, through wrappers. Returns the results in env order."""
+        if name in ("reset", "step", "close"):
+            raise ValueError(
+                f"call({name!r}) would change the envs behind the collector's back, and later rows "
+                "would be false. Use the collector's own reset(), set_seed() or shutdown()."
+            )
         return [each for part in self._control("call", name, args, kwargs) for each in part]
 
     def get_attr(self, name: str) -> list[Any]:
@@ -217,16 +231,23 @@ class BaseCollector(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
-        source, progress = self._source, self._progress
-        self._lifecycle.raise_background_error()
-        if not self._lifecycle.can_ask:
-            weights = source.known_weights()
-            known = [(weights, copy.deepcopy(env_state)) for env_state in self._env_states]
-            return write_state(source, progress, self._seeds, known, self._inline)
-        with self._lifecycle.working(tolerant=True):
-            rollouts = source.states()
-            self._env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
-            return write_state(source, progress, self._seeds, rollouts, self._inline)
+        source, lifecycle = self._source, self._lifecycle
+        if lifecycle.can_ask:
+            try:
+                with lifecycle.working(tolerant=True):
+                    rollouts = source.states()
+                    source.env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
+                    return write_state(source, self._progress, self._seeds, rollouts, self._inline)
+            except Exception as error:
+                if lifecycle.can_ask:
+                    raise
+                lifecycle.postpone(error)  # now, it would cost the user the checkpoint
+        if source.descriptions[0].loads_state:
+            message = "The envs cannot be asked now, so their state is the last that was saved."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        weights = source.known_weights()
+        known = [(weights, copy.deepcopy(env_state)) for env_state in source.env_states]
+        return write_state(source, self._progress, self._seeds, known, self._inline)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on counting from a state, with new episodes, new ids and new randomness.
@@ -235,11 +256,13 @@ class BaseCollector(ABC):
             ValueError: The state does not fit this collector, which is left as it was.
         """
         source, progress = self._source, self._progress
-        loaded = read_state(state_dict, source, self._inline)
+        loaded = read_state(
+            state_dict, source, self._inline, bool(self._settings["policy_factory"])
+        )
         with self._lifecycle.working():
             self._seeds.continue_from(loaded.seeds)
             source.load_states(loaded.rollouts, loaded.policy_version)
-            self._env_states = [copy.deepcopy(env_state) for _, env_state in loaded.rollouts]
+            source.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.rollouts]
             # Never backwards: ids that this collector has handed out stay used.
             pairs = zip(source.episode_counts, loaded.episode_counts, strict=True)
             source.episode_counts = [np.maximum(*pair).tolist() for pair in pairs]
@@ -265,8 +288,8 @@ class BaseCollector(ABC):
     ) -> None:
         if error is None:
             self.shutdown()
-        else:  # nothing may hide that error, or hold it up for long
-            self._lifecycle.close()
+        else:  # nothing may hide that error, or hold Ctrl-C up for long
+            self._lifecycle.close(GRACE if isinstance(error, Exception) else SHORT_GRACE)
 
     def __reduce__(self) -> Any:
         raise TypeError("A collector cannot be copied or pickled. Save its state_dict() instead")
@@ -291,6 +314,11 @@ def _require_consistent(policy: Any, settings: Settings) -> None:
         )
     if policy is None and not has_factory and settings["initial_state"] is not None:
         raise ValueError("initial_state is a policy's memory, but there is no policy. Give one.")
+    if settings["trajs_per_batch"] and settings["reset_at_each_iter"]:
+        raise ValueError(
+            "reset_at_each_iter would cut the episodes of trajs_per_batch at every rollout. Call "
+            "reset() between batches, or use max_frames_per_traj."
+        )
     if settings["cat_results"] != "stack" and (settings["num_envs"] or settings["trajs_per_batch"]):
         raise ValueError(
             "cat_results has no effect with num_envs or trajs_per_batch, which fix the batch's "

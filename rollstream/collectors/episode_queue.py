@@ -12,6 +12,8 @@ from rollstream.collectors.batches import Rows
 from rollstream.common.arrays import Array, blank
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 
+_FAR_AHEAD = 8  # batches
+
 
 @dataclass
 class _Episode:
@@ -63,6 +65,9 @@ class EpisodeQueue:
             del self._episodes[previous]  # its worker was replaced
         return self._episodes.setdefault(traj_id, _Episode())
 
+    def is_far_ahead(self) -> bool:
+        return len(self._episodes) - len(self._running) > _FAR_AHEAD * self._per_batch
+
     def pop(self) -> Rows | None:
         """The next `per_batch` episodes, padded, if they are all finished."""
         oldest = list(islice(self._episodes, self._per_batch))
@@ -82,3 +87,10 @@ class EpisodeQueue:
                 start = stop
         arrays[MASK] = np.arange(shape[1]) < lengths[:, None]
         return self._latest._replace(arrays=arrays)
+
+
+def flag_last_steps(episodes: Rows) -> None:
+    """`set_truncated`, for a batch whose rows each have their own last step."""
+    mask = episodes.arrays[MASK]
+    if (truncated := episodes.arrays.get(("next", "truncated"))) is not None:
+        truncated[np.arange(len(mask)), mask.sum(axis=1) - 1] = True

@@ -55,6 +55,7 @@ class Fleet(Source):
         self._readers: dict[int, BlockReader] = {}
         self._placements: Sequence[Placement] = ()
         self._restarts = [0] * len(shares)
+        self.env_states = [{} for _ in shares]
         self._assignments: dict[tuple[str, str], Parcel] = {}
         self._exports: Exports = {}
         self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
@@ -64,7 +65,7 @@ class Fleet(Source):
         self.episode_counts = [[0] * size for size in self.sizes]
         self.descriptions[0].weights.require_built()
         if self._settings["policy_factory"] is None:
-            self._snapshots.publish(self.descriptions[0].weights.resolve(self._policy), 0)
+            self._snapshots.publish(self.descriptions[0].weights.resolve(self._policy, own=True), 0)
         if not self._settings["max_restarts"]:
             self._blueprints = []
 
@@ -152,8 +153,10 @@ class Fleet(Source):
         self._start(worker)
         start = self._seeds.fresh(self.sizes)[worker]
         start = start._replace(episode_counts=self.episode_counts[worker])
-        arguments = self._placements[worker], start, list(self._assignments.values())
-        self.pool.submit(worker, "take_over", *arguments, startup=True)
+        arguments = self._placements[worker], start, self.env_states[worker]
+        self.pool.submit(
+            worker, "take_over", *arguments, [*self._assignments.values()], startup=True
+        )
         self._needs_compiling([worker])
         if task := self.tasks.get(worker):  # even if done: its episodes ended with the worker
             self._snapshots.release(task.snapshot)
@@ -199,7 +202,8 @@ class Fleet(Source):
         return [answer.open() for answer in answers]
 
     def publish(self, weights: Any) -> None:
-        values = self.descriptions[0].weights.resolve(self._policy if weights is None else weights)
+        source = self._policy if weights is None else weights
+        values = self.descriptions[0].weights.resolve(source, own=source is self._policy)
         self._snapshots.publish(values, self.policy_version + 1)
         self.policy_version += 1
 

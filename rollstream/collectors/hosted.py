@@ -14,7 +14,7 @@ from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout
 from rollstream.common.seeding import seed_streams
 from rollstream.envs.recipes import export_registry, import_registry
 from rollstream.policies.compiled.compiler import Exports
-from rollstream.policies.parts import find_parts
+from rollstream.policies.parts import find_modules
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
@@ -75,9 +75,8 @@ class HostedRollout:
         policy = blueprint.policy.open()
         if blueprint.is_factory:
             policy = build_policy(policy)
-        for part in find_parts(policy).values():
-            if isinstance(part, torch.nn.Module):
-                part.eval()  # for good: it is our copy, and rollouts then have no modes to switch
+        for module in find_modules(policy):
+            module.eval()  # for good: it is our copy, and rollouts then have no modes to switch
         return self._rollout.build(blueprint.recipe.open(), blueprint.env_count, policy, True)
 
     def _use(self, snapshot: Snapshot | None) -> None:
@@ -102,10 +101,17 @@ class HostedRollout:
         except Exception as error:
             return Refusal(None, describe(error))
 
-    def take_over(self, placement: Placement, start: Start, assignments: list[Parcel]) -> None:
+    def take_over(
+        self,
+        placement: Placement,
+        start: Start,
+        env_state: Mapping[str, Any],
+        assignments: list[Parcel],
+    ) -> None:
         """Brings a replacement to where the failed worker was."""
         self.place(placement)
         self.begin(start)
+        self._rollout.load_state({}, env_state)
         for request in assignments:
             self._rollout.control(*request.open())
 

@@ -42,6 +42,7 @@ class InlineSource(Source):
             if factory := self._settings["policy_factory"]:
                 self._policy = build_policy(factory)
             self.descriptions = [self.rollout.build(*self._share, self._policy)]
+        self.env_states = [{}]
         self.episode_counts = [[0] * self.sizes[0]]
         if choice := self._settings["compile_policy"]:
             self.descriptions[0].weights.require_built()
@@ -74,7 +75,9 @@ class InlineSource(Source):
     def publish(self, weights: Any) -> None:
         source, acting = self._policy if weights is None else weights, self.rollout.acting
         if source is not acting:
-            self.rollout.use_weights(WeightSpec.of(acting).resolve(source))
+            self.rollout.use_weights(
+                WeightSpec.of(acting).resolve(source, own=source is self._policy)
+            )
         self.policy_version += 1
 
     def states(self) -> list[RolloutState]:

@@ -22,16 +22,16 @@ class Lifecycle:
         self._lock = threading.Lock()
         # Held while waiting for the lock, so the background thread cannot keep retaking it.
         self._turnstile = threading.Lock()
-        self._user: int | None = None
+        self._callers: set[int] = set()  # the threads that hold the lock or wait for it
         self._closed_because: str | None = None
         self._released = False
         self._background: threading.Thread | None = None
-        self._background_error: BaseException | None = None
+        self._unraised: BaseException | None = None
 
     @property
     def can_ask(self) -> bool:
         """False after shutdown, and in a signal handler that interrupted a call of ours."""
-        return self._closed_because is None and self._user != threading.get_ident()
+        return self._closed_because is None and threading.get_ident() not in self._callers
 
     @property
     def in_background(self) -> bool:
@@ -46,19 +46,27 @@ class Lifecycle:
         Args:
             tolerant: An error that leaves every worker sound is the caller's, and ends nothing.
         """
-        if self._user == threading.get_ident():
+        if threading.get_ident() in self._callers:
             raise RuntimeError("A collector cannot be used from inside one of its own calls.")
         if os.getpid() != self._owner:
             raise RuntimeError("A collector works only in the process that made it. Make one here.")
-        with self._turnstile:
-            self._lock.acquire()
-        with self._holding(tolerant):
+        with self._calling():
+            with self._turnstile:
+                self._lock.acquire()
+            with self._holding(tolerant):
+                yield
+
+    @contextlib.contextmanager
+    def _calling(self) -> Iterator[None]:
+        self._callers.add(threading.get_ident())
+        try:
             yield
+        finally:
+            self._callers.discard(threading.get_ident())
 
     @contextlib.contextmanager
     def _holding(self, tolerant: bool) -> Iterator[None]:
         try:
-            self._user = threading.get_ident()
             self._require_open()
             try:
                 yield
@@ -69,41 +77,43 @@ class Lifecycle:
                     self._fail(error)
                 raise
         finally:
-            self._user = None
             self._lock.release()
 
     def _require_open(self) -> None:
-        self.raise_background_error()
+        self.raise_pending()
         if self._closed_because is not None:
             raise RuntimeError(
                 f"This collector has been shut down{self._closed_because}. Make a new one; "
                 "state_dict() still works, for resuming."
             )
 
-    def raise_background_error(self) -> None:
-        if (
-            self._background_error is not None
-            and threading.current_thread() is not self._background
-        ):
-            error, self._background_error = self._background_error, None
+    def postpone(self, error: BaseException) -> None:
+        """Leaves an error for the next call to raise."""
+        self._unraised = error
+
+    def raise_pending(self) -> None:
+        if self._unraised is not None and threading.current_thread() is not self._background:
+            error, self._unraised = self._unraised, None
             if self._background is not None:
                 self._background.join(2 * GRACE)  # it is shutting the workers down
             raise error
 
     def check(self, *, closed_is_fine: bool = False) -> None:
         """Raises a fault that has happened meanwhile. Never waits for a worker."""
-        self.raise_background_error()
+        self.raise_pending()
         if self._closed_because is not None:
             if not closed_is_fine:
                 self._require_open()
-        elif os.getpid() == self._owner and self._lock.acquire(blocking=False):
-            with self._holding(tolerant=False):
-                self._source.check()
+        elif self.can_ask and os.getpid() == self._owner:
+            with self._calling():
+                if self._lock.acquire(blocking=False):
+                    with self._holding(tolerant=False):
+                        self._source.check()
 
     def _fail(self, error: BaseException) -> None:
         if self._closed_because is None:
             if threading.current_thread() is self._background:
-                self._background_error = error
+                self._unraised = error
             self._closed_because = f" after a {type(error).__name__}"
         with contextlib.suppress(Warning):  # under -W error, one would take this error's place
             self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
@@ -138,7 +148,10 @@ class Lifecycle:
         self._closed_because = self._closed_because or ""
         if not self._released:
             self._source.interrupt()
-        locked = self._user != threading.get_ident() and self._lock.acquire(timeout=2 * GRACE)
+        is_signal = threading.get_ident() in self._callers
+        if is_signal and self.in_background and self._background is not None:
+            self._background.join(2 * GRACE)  # it may be the one that holds the lock
+        locked = not is_signal and self._lock.acquire(timeout=2 * GRACE)
         try:
             self._release(grace, strict)
         finally:
@@ -147,7 +160,7 @@ class Lifecycle:
         if self.in_background and self._background is not None:
             self._background.join(grace)
         if strict:
-            self.raise_background_error()
-        elif self._background_error is not None:
-            error, self._background_error = self._background_error, None
-            warnings.warn(f"Background collection had failed: {error!r}", RuntimeWarning, 2)
+            self.raise_pending()
+        elif self._unraised is not None:
+            error, self._unraised = self._unraised, None
+            warnings.warn(f"The collector had failed: {error!r}", RuntimeWarning, 2)

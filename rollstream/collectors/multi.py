@@ -22,6 +22,11 @@ class _WorkerCollector(BaseCollector):
         """
         if self._settings["replay_buffer"] is None:
             raise RuntimeError("start() needs somewhere to put batches. Give replay_buffer.")
+        if self._settings["update_at_each_batch"]:
+            raise RuntimeError(
+                "With start(), update_at_each_batch would copy weights while your optimizer "
+                "changes them. Leave it out, and call update_policy_weights_() yourself."
+            )
         self._lifecycle.check()
         if self._lifecycle.in_background:
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -74,7 +75,8 @@ class OutputWriter:
 
     def _checked(self, key: Key, value: Any, column: Array) -> Array:
         what = f"The policy's {show(key)}, with a row for each env,"
-        return conform(value, column.shape[1:], column.dtype, what)
+        array = conform(value, column.shape[1:], column.dtype, what)
+        return copy.deepcopy(array) if array.dtype == OBJECT else array
 
     def _learn(self, outputs: Values) -> None:
         if self._keys is not None:

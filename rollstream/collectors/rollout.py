@@ -85,6 +85,8 @@ class Rollout:
     """Call `build`, `place` and `begin`, then `collect` for each batch, and always `close`."""
 
     def __init__(self, pulse: Pulse, settings: Settings, arena: Arena | None = None) -> None:
+        if settings["trajs_per_batch"]:  # a rollout's edges are then not those of any batch
+            settings = {**settings, "set_truncated": False}
         self._pulse, self._settings, self._arena = pulse, settings, arena
         self._to_close: list[Any] = []
         self._compiler: Compiler | None = None

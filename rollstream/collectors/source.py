@@ -30,10 +30,12 @@ class Source(ABC):
 
     Attributes:
         episode_counts: For each worker, the episodes that each env had begun in its last part.
+        env_states: For each worker, as they were last saved or loaded.
     """
 
     descriptions: list[Description]
     episode_counts: list[list[int]]
+    env_states: list[Mapping[str, Any]]
     policy_version = 0
     restarts = 0
     _has_warned = False

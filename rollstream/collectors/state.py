@@ -72,7 +72,7 @@ def _shared(weights: Weights, first: Weights) -> Weights:
     }
 
 
-def read_state(state: Any, source: Source, inline: bool) -> Loaded:
+def read_state(state: Any, source: Source, inline: bool, from_factory: bool) -> Loaded:
     """Checks a state in full, and changes nothing."""
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if not isinstance(version, int) or version < 1:
@@ -86,15 +86,17 @@ def read_state(state: Any, source: Source, inline: bool) -> Loaded:
             f"{FORMAT_VERSION}. Upgrade rollstream."
         )
     try:
-        return _read(state, source, inline)
+        return _read(state, source, inline, from_factory)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"This state is damaged or incomplete: {error!r}.") from error
 
 
-def _read(state: Mapping[str, Any], source: Source, inline: bool) -> Loaded:
+def _read(state: Mapping[str, Any], source: Source, inline: bool, from_factory: bool) -> Loaded:
     for name, ours in _layout(source, inline).items():
         if (theirs := state["layout"][name]) != ours:
-            note = " (0 is SyncDataCollector)" if name == "num_workers" else ""
+            note = ""
+            if name == "num_workers":
+                note = " (0 is SyncDataCollector, and the default follows the machine's cores)"
             raise ValueError(
                 f"This state is from another layout: its {name} is {theirs}, and this collector's "
                 f"is {ours}{note}. Build the collector as the one that saved it was built."
@@ -111,7 +113,9 @@ def _read(state: Mapping[str, Any], source: Source, inline: bool) -> Loaded:
                 "This state has an env_state_dict, but the env has no load_state_dict method. "
                 "Use the env that saved it, or empty that entry."
             )
-        rollouts.append((weights and description.weights.resolve(weights), entry["env_state_dict"]))
+        if weights or not from_factory:  # a factory's own weights may never have left its worker
+            weights = description.weights.resolve(weights)
+        rollouts.append((weights, entry["env_state_dict"]))
     counters = (state[name] for name in ("frames", "frames_stepped", "batches", "policy_version"))
     frames, stepped, batches, version = map(operator.index, counters)
     seeds = Seeds.from_state(state["generator"])

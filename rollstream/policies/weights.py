@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -73,6 +74,7 @@ class WeightSpec:
         optional: What a state dict leaves out: non-persistent buffers, and those that are `None`.
         ties: For a parameter that has several names, each later name's first.
         lazy: Parameters and buffers that have no shape yet.
+        prefix: Leads to the one module that has all the weights, if the policy is not that module.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -80,6 +82,7 @@ class WeightSpec:
     optional: frozenset[str]
     ties: dict[str, str]
     lazy: list[str]
+    prefix: str
 
     @classmethod
     def of(cls, policy: object) -> WeightSpec:
@@ -97,15 +100,30 @@ class WeightSpec:
                     shapes[name] = tuple(tensor.shape)
                 else:
                     ties[name] = first
-        return cls(shapes, frozenset(buffers), frozenset(optional), ties, lazy)
+        holders = [
+            name
+            for name, part in find_parts(policy).items()
+            if isinstance(part, nn.Module)
+            and any(True for _ in chain(part.parameters(), part.buffers()))
+        ]
+        prefix = f"{holders[0]}." if len(holders) == 1 and holders[0] else ""
+        return cls(shapes, frozenset(buffers), frozenset(optional), ties, lazy, prefix)
 
-    def resolve(self, source: Any) -> Weights:
-        """The weights in a policy, state dict or TensorDict, if they fit. Nothing is copied."""
+    def resolve(self, source: Any, *, own: bool = False) -> Weights:
+        """The weights in a policy, state dict or TensorDict, if they fit. Nothing is copied.
+
+        Args:
+            own: The source is the policy that was copied, so what it has gained since is not used.
+        """
         given = _given_weights(source)
+        if not (own or any(name.startswith(self.prefix) for name in given)):
+            given = {self.prefix + name: tensor for name, tensor in given.items()}
         for name, first in self.ties.items():
             if name in given:
                 given.setdefault(first, given.pop(name))
         known = self.shapes.keys() | self.buffers | set(self.lazy)
+        if own:
+            given = {name: tensor for name, tensor in given.items() if name in known}
         problems = [f"{name!r} is missing" for name in sorted(known - self.optional - given.keys())]
         problems += [f"{name!r} is not in the policy" for name in given if name not in known]
         problems += [

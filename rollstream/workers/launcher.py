@@ -38,7 +38,7 @@ def _stop(process: subprocess.Popen[bytes], control: Channel, owner: int) -> Non
     if os.getpid() == owner:
         process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(4)
+            process.wait(5)
 
 
 # Both by pid, so that a forked child of the user's process gets its own.

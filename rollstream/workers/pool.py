@@ -18,9 +18,10 @@ from rollstream.workers.worker import Limit, Request, Worker
 #: Seconds that a worker gets to stop and close before it is killed.
 GRACE = 5.0
 #: The same when the user's process is on its way out, and everything must be gone in `GRACE`.
-SHORT_GRACE = 2.0
-_DUMP_SECONDS = 0.5
+SHORT_GRACE = 3.0
+_DUMP_SECONDS = 1.0
 _KILL_SECONDS = 2.0
+_LAUNCHES_AT_ONCE = 16  # descriptors on their way to a process count against `ulimit -n`
 _LONGEST_POLL = 3600.0
 
 
@@ -56,6 +57,8 @@ class Pool:
         """
         if index < len(self.workers):
             self._retire([self.workers[index]], GRACE)
+        elif index and index % _LAUNCHES_AT_ONCE == 0:
+            self.wait(lambda: self.workers[-1].pid is not None)
         worker = Worker(index, self._preload)
         for replaced in self.workers[index : index + 1]:
             replaced.release()
@@ -171,7 +174,7 @@ class Pool:
                         f"Worker {worker.index} did not {task} within {grace:g} seconds, "
                         "and was killed."
                     )
-            self._await_exit(workers, _DUMP_SECONDS / 2)
+            self._await_exit(workers, _DUMP_SECONDS)
         finally:  # a second Ctrl-C skips the courtesy, not the kill
             for worker in workers:
                 worker.kill()

@@ -20,6 +20,7 @@ ONE_THREAD = dict.fromkeys(
 )
 
 RESULT, ERROR, CLOSE_ERROR = range(3)
+_MOST_CHILDREN = 128
 
 
 class Surroundings(NamedTuple):
@@ -81,6 +82,7 @@ def _serve(channel: Channel, pulse: Pulse) -> None:
         while True:
             method, args = _next_request(channel, pulse)
             _reply(channel, RESULT, getattr(hosted, method)(*args))
+            _reap_orphans()
     except Stopped:
         pass
     except BaseException as error:
@@ -102,6 +104,28 @@ def _next_request(channel: Channel, pulse: Pulse) -> Any:
         raise Stopped from None
     pulse.beat()
     return request
+
+
+def child_pids() -> set[int]:
+    """Our children, adopted orphans included. Empty where the system does not tell."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children") as file:
+            return {int(pid) for pid in file.read().split()}
+    except OSError:
+        return set()
+
+
+def _reap_orphans() -> None:
+    """A worker adopts its envs' daemons, and nothing else would bury them.
+
+    They cannot be told from an env's own children, whose exit codes it may still want, so this
+    waits until there are more than any env would keep.
+    """
+    with contextlib.suppress(AttributeError, ChildProcessError):
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        if ended and len(child_pids()) > _MOST_CHILDREN:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 def _reply(channel: Channel, kind: int, value: object) -> None:

@@ -22,9 +22,9 @@ from typing import NoReturn
 
 from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.pulse import Pulse
-from rollstream.workers.serve import run_worker
+from rollstream.workers.serve import child_pids, run_worker
 
-_ORPHAN_GRACE = 2.0  # seconds for workers to close their envs once the user's process is gone
+_ORPHAN_GRACE = 3.0  # seconds for workers to close their envs once the user's process is gone
 _STRAY_GRACE = 0.25  # seconds from SIGTERM to SIGKILL for what a worker left running
 _STRAY_LIMIT = 1.0  # seconds after which a stray that SIGKILL does not end is given up on
 _TICK = 0.05
@@ -191,7 +191,7 @@ class _Template:
     def _report(self) -> None:
         """Reports each worker's end, once the processes that it left behind are gone too."""
         ended = {pid: c for pid, c in self._children.items() if c.exit_code is not None}
-        strays = _child_pids() - self._children.keys() if ended else set()
+        strays = child_pids() - self._children.keys() if ended else set()
         for pid, child in ended.items():
             age = monotonic() - child.exit_time
             for stray in strays:
@@ -204,15 +204,6 @@ class _Template:
             child.lifeline.close()
             child.pulse.close()
             del self._children[pid]
-
-
-def _child_pids() -> set[int]:
-    """Our children, orphans of dead workers included. Empty where the system does not tell."""
-    try:
-        with open(f"/proc/self/task/{os.getpid()}/children") as file:
-            return {int(pid) for pid in file.read().split()}
-    except OSError:
-        return set()
 
 
 def _kill(pid: int, signum: int) -> None:

@@ -43,6 +43,7 @@ from tests.support.models import Rule
         (Sync, {"replay_buffer": 3}, "replay_buffer .*extend"),
         (Sync, {"info_keys": 3}, "info_keys"),
         (Sync, {"reset_when_done": False}, "reset_when_done=False is not supported"),
+        (Sync, {"trajs_per_batch": 1, "reset_at_each_iter": True}, "would cut the episodes"),
         (Sync, {"create_env_kwargs": "length"}, "create_env_kwargs"),
         (Sync, {"initial_state": {"h": 0}}, "no policy"),
         (Sync, {"policy": Rule}, "policy_factory"),

@@ -65,6 +65,8 @@ def test_no_batch_is_lost_even_to_a_bad_request(kind):
         for request in (collector.get_attr, collector.call, partial(collector.set_attr, value=1)):
             with pytest.raises(AttributeError, match="lenght"):
                 request("lenght")
+        with pytest.raises(ValueError, match="behind the collector's back"):
+            collector.call("reset")
         assert_same(collector.next(), expected[2])
         with pytest.raises(TypeError if kind is Sync else WorkerError, match="factor"):
             collector.call("scaled")
@@ -163,4 +165,8 @@ def test_start_is_refused_where_it_cannot_work():
             collector.start()
     with Async(CountingEnv, frames_per_batch=1) as collector:
         with pytest.raises(RuntimeError, match="replay_buffer"):
+            collector.start()
+    options = dict(replay_buffer=Buffer(), update_at_each_batch=True)
+    with Async(CountingEnv, frames_per_batch=1, **options) as collector:
+        with pytest.raises(RuntimeError, match="while your optimizer"):
             collector.start()

@@ -82,9 +82,17 @@ def test_trajs_per_batch_discards_abandoned_episodes_and_counts_real_frames(kind
             check_batch(padded)
             assert_counting(padded)
             assert torch.equal(padded[MASK].sum(1).float(), padded["observation"][:, 0, 2])
+            assert torch.equal(padded["next", "truncated"], padded["next", "terminated"])
             frames.append(int(padded[MASK].sum()))
             collector.reset()
     assert sum(frames[:-1]) < 200 <= sum(frames) == collector.stats()["frames"]
+
+
+def test_an_update_warns_of_a_backlog_of_old_episodes():
+    with make(Sync, partial(CountingEnv, 2), Rule(), steps=20, trajs_per_batch=1) as collector:
+        collector.next()
+        with pytest.warns(UserWarning, match="older weights"):
+            collector.update_policy_weights_()
 
 
 def test_a_long_episode_is_not_overtaken():

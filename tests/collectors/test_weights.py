@@ -14,7 +14,7 @@ from tensordict.nn import (
 from torch import nn
 
 from rollstream.testing import CountingEnv
-from tests.support import leftovers
+from tests.support import leftovers, models
 from tests.support.collectors import ALL, Async, MultiAsync, MultiSync, Sync, make, over
 from tests.support.models import Stamped, stamps
 
@@ -122,22 +122,99 @@ def test_update_at_each_batch(kind):
             assert stamps(batch) == versions(batch) == {expected}
 
 
-def test_weights_behind_a_closure_or_a_method_travel_too():
-    network = Stamped()
+class Holder:
+    __slots__ = ("kept", "network")
 
-    class Agent:
+    def __init__(self, network):
+        self.network, self.kept = network, []
+
+    def act(self, batch):
+        return batch.update(self.network(batch["observation"]))
+
+    def outputs(self, observation):
+        return self.network(observation)
+
+    __call__ = act
+
+
+def hiding_places(network):
+    class ClosesOver(nn.Module):
+        def forward(self, observation):
+            return self.helper(observation)
+
+        def helper(self, observation):
+            return network(observation)
+
+    class Holds(nn.Module):
         def __init__(self):
-            self.network = network
+            super().__init__()
+            self.holder = Holder(network)
 
-        def act(self, batch):
-            return batch.update(self.network(batch["observation"]))
+        def forward(self, observation):
+            return self.holder.network(observation)
 
-    for policy in (lambda batch: batch.update(network(batch["observation"])), Agent().act):
-        network.stamp(0)
-        with make(MultiSync, CountingEnv, policy, steps=1) as collector:
-            network.stamp(4)
-            collector.update_policy_weights_()
-            assert stamps(collector.next()) == {4}
+    keys = ["observation"], ["action", "seen"]
+    return {
+        "closure": lambda batch: batch.update(network(batch["observation"])),
+        "method": Holder(network).act,
+        "callable": Holder(network),
+        "wrapped closure": TensorDictModule(lambda seen: network(seen), *keys),
+        "wrapped method": TensorDictModule(Holder(network).outputs, *keys),
+        "module that closes over it": ClosesOver(),
+        "module that holds it": Holds(),
+    }
+
+
+@pytest.mark.parametrize("place", hiding_places(None))
+def test_weights_travel_from_wherever_the_policy_keeps_them(place):
+    network = Stamped()
+    with make(MultiSync, CountingEnv, hiding_places(network)[place], steps=1) as collector:
+        network.stamp(4)
+        collector.update_policy_weights_()
+        assert stamps(collector.next()) == {4}
+        collector.update_policy_weights_(Stamped().stamp(5))
+        assert stamps(collector.next()) == {5}
+
+
+def through_an_import(batch):
+    return batch.update(models.SHARED(batch["observation"]))
+
+
+def test_weights_in_an_imported_module_travel(monkeypatch):
+    monkeypatch.setattr(models, "SHARED", Stamped().stamp(3))
+    with make(MultiSync, CountingEnv, through_an_import, steps=1) as collector:
+        assert stamps(collector.next()) == {3}
+
+
+def test_a_hidden_network_is_in_eval_mode_too():
+    network = nn.BatchNorm1d(3)
+    policy = TensorDictModule(lambda seen: network(seen)[:, 0] * 0, ["observation"], ["action"])
+    with make(Sync, CountingEnv, policy, steps=3) as collector:
+        collector.next()
+    assert (network.training, int(network.num_batches_tracked)) == (True, 0)
+
+
+@over(Sync, MultiSync)
+def test_what_an_agent_keeps_later_is_not_a_weight(kind):
+    agent = Holder(Stamped())
+    with make(kind, CountingEnv, agent.act, steps=1) as collector:
+        agent.kept += [collector.next(), torch.ones(1), agent.network.weight.sum()]
+        agent.network.stamp(2)
+        collector.update_policy_weights_()
+        state = collector.state_dict()
+    with make(kind, CountingEnv, Holder(Stamped()).act, steps=1) as collector:
+        collector.load_state_dict(state)
+        assert stamps(collector.next()) == {2}
+
+
+def test_a_compiled_wrapped_closure_acts_on_a_snapshot():
+    network = Stamped()
+    policy = hiding_places(network)["wrapped closure"]
+    with make(Sync, CountingEnv, policy, steps=1, compile_policy="onnx") as collector:
+        network.stamp(1)
+        assert stamps(collector.next()) == {0}
+        collector.update_policy_weights_()
+        assert stamps(collector.next()) == {1}
 
 
 class Awkward(nn.Module):

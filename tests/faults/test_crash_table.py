@@ -187,13 +187,25 @@ def test_a_failure_to_close_does_not_hide_the_users_error(kind):
             raise ZeroDivisionError
 
 
-@pytest.mark.parametrize("call", ["next", "update_policy_weights_", "stats", "state_dict", "reset"])
+@pytest.mark.parametrize(
+    "call", ["next", "update_policy_weights_", "stats", "pop_episodes", "reset"]
+)
 def test_a_fault_is_raised_by_the_next_call_ahead_of_waiting_batches(call):
     collector = make(MultiAsync, CountingEnv, steps=2)
     collector.next()
     collector.get_attr("length")
     os.kill(collector.worker_pids[1], signal.SIGKILL)
     leftovers.wait_until(lambda: leftovers.is_reported(collector, 1))
+    with pytest.raises(WorkerDied, match="Worker 1"):
+        getattr(collector, call)()
+
+
+@pytest.mark.parametrize("call", ["next", "shutdown"])
+def test_state_dict_survives_a_fault_and_leaves_it_to_the_next_call(call):
+    collector = make(MultiSync, CountingEnv, steps=2)
+    collector.next()
+    os.kill(collector.worker_pids[1], signal.SIGKILL)
+    assert collector.state_dict()["frames"] == 4
     with pytest.raises(WorkerDied, match="Worker 1"):
         getattr(collector, call)()
 
@@ -220,8 +232,10 @@ def test_shutdown_from_another_thread_ends_a_wait():
     timer.join()
 
 
-def test_a_signal_handler_can_save_and_shut_down():
-    collector = make(MultiSync, partial(CountingEnv, step_seconds=0.05), steps=10_000)
+@pytest.mark.parametrize("background", [False, True])
+def test_a_signal_handler_can_save_and_shut_down(background):
+    env = partial(CountingEnv, step_seconds=0.05)
+    collector = make(MultiSync, env, steps=10_000, replay_buffer=[])
     states = []
 
     def handler(*_):
@@ -234,6 +248,10 @@ def test_a_signal_handler_can_save_and_shut_down():
     try:
         with pytest.raises(SystemExit):
             timer.start()
+            if background:
+                collector.start()
+            while background:
+                collector.get_attr("length")
             collector.next()
     finally:
         timer.join()

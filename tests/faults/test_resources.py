@@ -116,3 +116,19 @@ def test_so_is_a_policy_output_that_cannot_fit(kind):
 
     with pytest.raises((MemoryError, WorkerError), match=r"'wide' takes [\d,]+ bytes"):
         make(kind, partial(CountingEnv, 3), policy, steps=10_000).next()
+
+
+def test_the_orphans_of_an_env_do_not_pile_up():
+    class Launches(CountingEnv):
+        def step(self, action):
+            os.system("true &")
+            return super().step(action)
+
+    with MultiSync([Launches], frames_per_batch=10, total_frames=300) as collector:
+        list(collector)
+        assert len(psutil.Process(collector.worker_pids[0]).children()) < 200
+
+
+def test_many_workers():
+    with make(MultiSync, CountingEnv, steps=1, num_envs=18, num_workers=18) as collector:
+        assert collector.next()["collector", "traj_ids"][:, 0].tolist() == list(range(18))

@@ -142,8 +142,19 @@ def test_an_envs_own_state_comes_back_as_it_was(kind, num_envs):
         collector.set_attr("state", own)
         collector.state_dict()
     with make(kind, Curriculum, steps=1, num_envs=num_envs) as resumed:
-        resumed.load_state_dict(stored(collector.state_dict()))
+        with pytest.warns(RuntimeWarning, match="last that was saved"):
+            resumed.load_state_dict(stored(collector.state_dict()))
         assert list(map(repr, resumed.get_attr("state"))) == [repr(own)] * num_envs
+
+
+@pytest.mark.filterwarnings("ignore:Restarting")
+def test_a_replacement_gets_the_loaded_env_state():
+    with make(MultiSync, Curriculum, steps=1, max_restarts=1) as collector:
+        state = collector.state_dict()
+        state["worker0"]["env_state_dict"]["level"] = 9
+        collector.load_state_dict(state)
+        os.kill(collector.worker_pids[0], signal.SIGKILL)
+        assert collector.get_attr("state") == [{"level": 9}, {"level": 0}]
 
 
 def edited(state, **changes):
@@ -168,6 +179,7 @@ def test_a_state_that_does_not_fit_is_refused_by_name_and_changes_nothing(kind):
         (saved(Async), "num_workers is 1"),
         (saved(env="CartPole-v1"), "spaces"),
         (saved(policy=Stamped(3)), "'weight' has shape"),
+        (saved(), "'kept' is missing"),
         (saved(env=Curriculum), "load_state_dict"),
     ]
     with make(kind, wide, Stamped(), steps=2, seed=0) as collector:

@@ -45,8 +45,11 @@ class Stamped(nn.Module):
 
     def forward(self, observation):
         every = torch.cat([self.weight, self.kept, self.transient])
-        seen = torch.stack([every.min(), every.max()]).expand(len(observation), 2)
-        return {"action": torch.zeros(len(observation), dtype=torch.long), "seen": seen}
+        seen = torch.stack([every.min(), every.max()]).expand(observation.shape[0], 2)
+        return {"action": torch.zeros(observation.shape[0], dtype=torch.long), "seen": seen}
+
+
+SHARED = Stamped()
 
 
 def stamps(batch):

@@ -23,11 +23,8 @@ def copy_policy(policy: Any) -> Any:
 
     cloudpickle would do that, but loading its pickle rewrites the classes of `__main__`.
     """
-    file = io.BytesIO()
-    packer = _Packer(file)
     try:
-        packer.dump(policy)
-        duplicate = _Unpacker(file.getvalue(), packer.beside).load()
+        duplicate = _copy(policy, {})
     except Exception as error:
         raise NotCompilable(f"it cannot be copied ({summarise(error)})") from error
     originals = {id(weight) for weight in read_weights(policy).values()}
@@ -36,16 +33,26 @@ def copy_policy(policy: Any) -> Any:
     return duplicate
 
 
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    file = io.BytesIO()
+    packer = _Packer(file, memo)
+    packer.dump(value)
+    return _Unpacker(file.getvalue(), packer.beside).load()
+
+
 class _Packer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, memo: dict[int, Any]) -> None:
         super().__init__(file)
         self.beside: list[Any] = []
-        self._memo: dict[int, Any] = {}
+        self._memo = memo
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, (nn.Module, torch.Tensor)):
             self._detach_results(value)
+            is_new = id(value) not in self._memo
             value = copy.deepcopy(value, self._memo)
+            if is_new and isinstance(value, nn.Module):
+                self._copy_functions(value)
         elif isinstance(value, _Shared):
             value = value.value
         elif not (
@@ -56,6 +63,13 @@ class _Packer(pickle.Pickler):
             return None
         self.beside.append(value)
         return len(self.beside) - 1
+
+    def _copy_functions(self, duplicate: nn.Module) -> None:
+        """`deepcopy` shares them, as in `TensorDictModule(lambda x: net(x), ...)`."""
+        for module in duplicate.modules():
+            for name, member in vars(module).items():
+                if isinstance(member, FunctionType) and find_parts(member):
+                    vars(module)[name] = _copy(member, self._memo)
 
     def _detach_results(self, part: nn.Module | torch.Tensor) -> None:
         """`deepcopy` refuses a tensor that a forward pass with gradients has left behind."""
