@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import Array, conform, to_tensor, to_tensordict
-from rollstream.common.keys import ACTION, FLAGS, Key, flatten, is_branch, show
+from rollstream.common.keys import FLAGS, Key, flatten, is_branch, is_under, show
 from rollstream.common.spaces import sample
 from rollstream.envs.base import ArrayEnv
 
@@ -77,11 +77,17 @@ class Stepper:
                 drawn = np.concatenate([sample(leaf, 1, self.rng) for leaf in same])
                 root.set(same[0].key, to_tensor(drawn))
             return root
+        given = root.clone()  # the policy may edit it
         if _takes_observation(policy):
-            result = policy(root.get("observation").clone())
-            return root.update(result if is_branch(result) else {ACTION: result})
-        result = policy(root)
-        return root if result is None else root.update(result)
+            result = policy(given.get("observation"), **_further_inputs(policy, given))
+            result = result if is_branch(result) else {"action": result}
+        elif (result := policy(given)) is None:
+            result = given
+        inputs = flatten(root)
+        for key, value in _outputs(result).items():
+            if not any(is_under(key, seen) or is_under(seen, key) for seen in inputs):
+                root.set(key, value)
+        return root
 
     def rollout(
         self, root: TensorDictBase, max_steps: int, policy: Any, break_when_any_done: bool
@@ -102,4 +108,33 @@ class Stepper:
 def _takes_observation(policy: Any) -> bool:
     if not isinstance(policy, torch.nn.Module) or hasattr(policy, "in_keys"):
         return False
-    return not {"td", "tensordict"} & inspect.signature(policy.forward).parameters.keys()
+    first = next(iter(inspect.signature(policy.forward).parameters.values()))
+    annotated = "TensorDict" in str(first.annotation) and "obs" not in first.name
+    return not (annotated or first.name in ("td", "tensordict"))
+
+
+def _further_inputs(module: torch.nn.Module, given: TensorDictBase) -> dict[str, Any]:
+    """The module's memory, which is absent at the first step."""
+    inputs: dict[str, Any] = {}
+    for name, parameter in list(inspect.signature(module.forward).parameters.items())[1:]:
+        if name in ("is_init", "step_count"):
+            raise ValueError(f"rollout does not provide {name!r}. Use a SyncDataCollector.")
+        if (value := given.get(name, None)) is not None:
+            is_tuple = is_branch(value) and all(part.isdigit() for part in set(value.keys()))
+            inputs[name] = (
+                tuple(value[k] for k in sorted(value.keys(), key=int)) if is_tuple else value
+            )
+        elif parameter.default is parameter.empty and "VAR_" not in parameter.kind.name:
+            inputs[name] = None
+    return inputs
+
+
+def _outputs(tree: Any) -> dict[Key, Any]:
+    """A tuple nests by "0", "1", as in a collector."""
+    flat: dict[Key, Any] = {}
+    for key, value in flatten(tree).items():
+        if isinstance(value, tuple):
+            flat.update(_outputs({(*key, str(i)): item for i, item in enumerate(value)}))
+        elif value is not None:
+            flat[key] = value
+    return flat

@@ -2,21 +2,23 @@
 
 A member whose episode has ended is reset by mask before the next step, so the filler step of
 next-step autoreset never comes. Under same-step autoreset the env has already reset it: the first
-observation is put aside, and the true last one is taken from `info`.
+observation is put aside, and the true last one is taken from `info`. Gymnasium does not copy that
+one before the reset, which may overwrite it, so a `SyncVectorEnv` is kept from resetting at all.
 """
 
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from rollstream.common.arrays import Array
-from rollstream.common.keys import Key
+from rollstream.common.keys import Key, show
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
 from rollstream.envs.members import MemberEnvs, member_info
 from rollstream.envs.values import checked, first_observation, pick_info
@@ -35,6 +37,10 @@ class VectorEnvs(MemberEnvs):
         super().__init__(env, settings)
         self._core = self._layers[-1]
         self._has_members = isinstance(self._core, (SyncVectorEnv, AsyncVectorEnv))
+        self._holds_reset = self._same_step and type(self._core).step is SyncVectorEnv.step
+        self._same_step &= not self._holds_reset
+        #: The keys whose last observation has not yet been seen to survive a reset.
+        self._unproven = set(self.observed) if self._same_step and self._has_members else set()
         self._totals = [
             (layer, name)
             for layer in self._layers
@@ -88,17 +94,43 @@ class VectorEnvs(MemberEnvs):
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         self.settings.pulse.beat()
-        result = self.envs[0].step(self._encode(self._codec(actions)))
-        seen, rewards, terminated, truncated, info = result
+        seen, rewards, terminated, truncated, info = self._step(self._encode(self._codec(actions)))
+        before = {key: self.observed[key].copy() for key in self._unproven}
         self._store(seen)
         self._store_rewards(rewards)
         endings = self._endings(terminated, truncated)
         if self._same_step:
             for position, _, _ in endings:
                 self._recover_last(position, info)
+                self._look_for_overwriting(position, before)
         if self._info_names:
             self.infos = [entry for row in range(self.num_envs) for entry in self._info(row, info)]
         return endings
+
+    def _step(self, action: Any) -> Any:
+        if not self._holds_reset:
+            return self.envs[0].step(action)
+        self._core.autoreset_mode = AutoresetMode.DISABLED
+        try:
+            return self.envs[0].step(action)
+        finally:
+            self._core.autoreset_mode = AutoresetMode.SAME_STEP
+
+    def _look_for_overwriting(self, position: int, before: Mapping[Key, Array]) -> None:
+        """Only a warning, since an episode may really end where the next one starts."""
+        for key in sorted(self._unproven):
+            last = self.observed[key][position]
+            if not np.array_equal(last, self._put_aside[position][key]):
+                self._unproven.remove(key)
+            elif not np.array_equal(last, before[key][position]):
+                self._unproven.remove(key)
+                warnings.warn(
+                    f"{self.name(position)} ended an episode with the {show(key)} that starts its "
+                    "next one. If it reuses its arrays, same-step autoreset has overwritten the "
+                    "true last one. Pass autoreset_mode=AutoresetMode.DISABLED.",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def _store(self, observation: Any) -> None:
         for key, array in self._decode(observation, self.num_envs).items():

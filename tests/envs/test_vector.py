@@ -200,3 +200,42 @@ def test_unseeded_atari_members_play_different_games():
     with Sync(lambda: breakout(2, NEXT), policy, num_envs=2, frames_per_batch=400) as collector:
         seen = collector.next()["observation"]
     assert len({member.numpy().tobytes() for member in seen}) == 4
+
+
+class Recycler(gymnasium.Env):
+    """Counts to three in one array and one info dict, which its reset overwrites."""
+
+    observation_space = gymnasium.spaces.Box(0, 3, (1,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.seen, self.info = np.zeros(1, np.float32), {}
+
+    def reset(self, *, seed=None, options=None):
+        self.seen[:] = self.info["count"] = 0
+        return self.seen, self.info
+
+    def step(self, action):
+        self.seen += 1
+        self.info["count"] += 1
+        return self.seen, 0.0, self.seen[0] == 3, False, self.info
+
+
+@over_modes
+def test_a_reset_does_not_overwrite_the_last_observation_of_a_member_that_reuses_arrays(mode):
+    env = vector(mode, 2, member=Recycler)
+    with Sync(env, frames_per_batch=12, info_keys=["count"]) as collector:
+        batch = collector.next()
+    assert batch["observation"][..., 0].tolist() == [[0, 1, 2] * 2] * 2
+    assert batch["next", "observation"][..., 0].tolist() == [[1, 2, 3] * 2] * 2
+    assert batch["next", "info", "count"].tolist() == [[1, 2, 3] * 2] * 2
+    assert env.autoreset_mode is mode
+
+
+def test_overwriting_in_another_process_is_reported_once():
+    with (
+        Sync(lambda: vector(SAME, 2, AsyncVectorEnv, Recycler), frames_per_batch=12) as collector,
+        pytest.warns(RuntimeWarning, match="reuses its arrays.*DISABLED") as caught,
+    ):
+        collector.next()
+    assert len(caught) == 1
