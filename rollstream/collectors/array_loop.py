@@ -108,7 +108,8 @@ class ArrayLoop:
             self._policy_seconds += monotonic() - started
             self._outputs.write(step, outputs)
         if random or self.agent is None:
-            drawn = self._uniform()
+            env = self._env
+            drawn = self._uniform.allowed(env.observed) if env.groups else self._uniform()
             for key, column in self._actions:
                 column[step] = drawn[key]
         return {key: column[step] for key, column in self._actions}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import MultiDiscrete
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import Array, to_tensor
@@ -71,6 +72,25 @@ class UniformActions:
             self._draw()
         step, self._used = self._used, self._used + 1
         return {key: values[step] for key, values in self._drawn.items()}
+
+    def allowed(self, observed: Mapping[Key, Array]) -> dict[Key, Array]:
+        """The same for groups of agents: a `Discrete` action obeys its group's `action_mask`."""
+        drawn = self()
+        for position, own in enumerate(self._leaves):
+            for leaf in own:
+                masks = observed.get((*leaf.key[:-1], "action_mask"))
+                if masks is not None and isinstance(leaf.space, MultiDiscrete):
+                    self._redraw(drawn[leaf.key][position], masks[position], leaf.space, position)
+        return drawn
+
+    def _redraw(self, actions: Array, masks: Array, space: MultiDiscrete, position: int) -> None:
+        """Replacing only the forbidden ones leaves the result uniform over the others."""
+        if masks.shape[:-1] != space.shape or (space.nvec != masks.shape[-1]).any():
+            return
+        for agent in np.ndindex(space.shape):
+            mask, start = masks[agent], space.start[agent]
+            if not mask[actions[agent] - start] and mask.any():
+                actions[agent] = start + self._generators[position].choice(np.flatnonzero(mask))
 
     def _draw(self) -> None:
         self._generators = self._generators or [

@@ -206,3 +206,33 @@ def test_errors_name_the_agent_or_the_remedy():
         collect(Short)
     with pytest.raises(TypeError, match="aec_to_parallel"):
         collect(lambda: parallel_to_aec(Skirmish()))
+
+
+class Forbidding(pettingzoo.ParallelEnv):
+    """Of the actions 1, 2 and 3, the one that the observation names is forbidden."""
+
+    possible_agents = ("red_0", "red_1")
+
+    def observation_space(self, agent):
+        return spaces.Dict(forbidden=self.action_space(agent), action_mask=spaces.MultiBinary(3))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3, start=1)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.steps = list(self.possible_agents), 0
+        return self.step({})[0], {}
+
+    def step(self, actions):
+        self.steps += 1
+        named = {agent: (self.steps + i) % 3 + 1 for i, agent in enumerate(self.agents)}
+        seen = {a: {"forbidden": n, "action_mask": np.arange(1, 4) != n} for a, n in named.items()}
+        return seen, {}, {}, {}, {}
+
+
+def test_random_actions_are_uniform_over_those_that_the_mask_allows():
+    with Sync(Forbidding, num_envs=2, frames_per_batch=1000, seed=0) as collector:
+        red = collector.next()["red"]
+    offsets = (red["action"] - red["observation", "forbidden"]) % 3
+    assert offsets.unique().tolist() == [1, 2]
+    assert offsets.double().mean() == pytest.approx(1.5, abs=0.05)
