@@ -6,6 +6,7 @@ docs/performance.json, and redraws docs/performance.png.
 
 import argparse
 import json
+import os
 import sys
 from contextlib import ExitStack, closing
 from functools import partial
@@ -86,7 +87,8 @@ def main():
         rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
         path.write_text(json.dumps(rounded, indent=1) + "\n")
     chart.draw(results, DOCS / "performance.png")
-    print(table(results))
+    print(table(results), flush=True)
+    os._exit(0)  # TorchRL's finalizers start a thread at exit, and wait for it for ever
 
 
 if __name__ == "__main__":

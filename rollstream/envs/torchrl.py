@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from tensordict import TensorDictBase
 
 from rollstream.common.forms import Forms
@@ -43,6 +44,7 @@ class TorchRLEnvs(BatchedEnv):
             require_same_layout(self._layout(envs[0]), self._layout(env), who)
             require_same_layout({"batch_size": str(self.batch_shape)}, _batch_size(env), who)
             require_shared(env)
+            _require_no_filler(env)
 
     def _read(self, env: Any) -> list[Any]:
         kinds = "observation", "state", "action", "reward", "done"
@@ -108,6 +110,19 @@ class TorchRLEnvs(BatchedEnv):
         for position, env in enumerate(self._each()):
             with keeping_shared(env):
                 env.load_state_dict(state if len(self.envs) == 1 else state[f"env{position}"])
+
+
+def _require_no_filler(env: Any) -> None:
+    """`GymWrapper` refuses such a vector env, but `GymEnv(..., num_envs=n)` builds one."""
+    for layer in layers(env):
+        core: Any = getattr(vars(layer).get("_env"), "unwrapped", None)
+        is_vector = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
+        if is_vector and core.autoreset_mode is AutoresetMode.NEXT_STEP:
+            raise ValueError(
+                f"This {type(layer).__name__} holds a vector env with next-step autoreset, whose "
+                "rows around an episode's end TorchRL reports wrongly. Leave num_envs out of the "
+                "env, and give it to the collector."
+            )
 
 
 def _batch_size(env: Any) -> dict[str, str]:

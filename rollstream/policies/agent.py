@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstream.common.keys import IS_INIT, STEP_COUNT, Key, is_private, is_under, show, unstacked
+from rollstream.common.keys import (
+    ACTION,
+    IS_INIT,
+    STEP_COUNT,
+    Key,
+    is_private,
+    is_under,
+    show,
+    unstacked,
+)
 from rollstream.policies.calling import Caller, Values, flatten_outputs
 
 
@@ -122,7 +131,9 @@ class Agent:
         self._learn_memory(outputs, provided | counters.keys())
         self._check_inputs(provided)
         if not self._keep_private:
-            self._private_keys = [key for key in (*outputs, *self._state) if is_private(key)]
+            _refuse_state_at_root(outputs)
+            named = (key for key in (*outputs, *self._state) if not is_under(key, ACTION))
+            self._private_keys = list(filter(is_private, named))  # a space may name a part "_x"
         self._learned = True
         return outputs
 
@@ -167,6 +178,15 @@ class Agent:
             for key in self.caller.in_keys
             if key not in excused and not any(_serves(have, key) for have in available)
         ]
+
+
+def _refuse_state_at_root(outputs: Values) -> None:
+    """Only a TorchRL env carries it. Without it, the noise would start afresh at every step."""
+    if any(key[-1] == "_ou_prev_noise" for key in outputs):
+        raise ValueError(
+            "TorchRL's OrnsteinUhlenbeckProcessModule keeps its noise in the env's TensorDict, so "
+            "it needs a TorchRL env. Use rollstream.policies.OrnsteinUhlenbeckProcessModule."
+        )
 
 
 def _serves(have: Key, read: Key) -> bool:

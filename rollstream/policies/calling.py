@@ -177,6 +177,13 @@ class TensorDictCaller:
         token = _names_read.set(names)
         try:
             result = self._policy(given)
+        except Exception as error:
+            if not names and hasattr(error, "add_note"):
+                error.add_note(
+                    "A function is given a TensorDict. To map the observation to an action, make "
+                    "it an nn.Module."
+                )
+            raise
         finally:
             _names_read.reset(token)
         self._watching = False

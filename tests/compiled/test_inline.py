@@ -302,3 +302,31 @@ def test_the_torch_engine():
             assert torch.equal(collector.next().reshape(-1)["action"], rows["action"])
             zoo.perturb(policy)
             collector.update_policy_weights_()
+
+
+class Saturating(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = nn.Parameter(torch.linspace(-1, 1, 4001))
+
+    def forward(self, observation):
+        logits = self.logits + 0 * observation[:, :1]
+        return {
+            "action": observation[:, 0].long() * 0,
+            "log_prob": torch.distributions.Bernoulli(logits=logits).log_prob((logits > 0).float()),
+            "log_sigmoid": nn.functional.logsigmoid(logits),
+            "logaddexp": torch.logaddexp(logits, -logits),
+            "squashed": logits.tanh(),
+        }
+
+
+def test_values_stay_right_when_updates_make_logits_large():
+    policy = Saturating()
+    with compiled(policy, steps=1) as collector:
+        for reach in (1, 12, 120):
+            policy.logits.data = torch.linspace(-reach, reach, 4001)
+            collector.update_policy_weights_()
+            batch = collector.next()[:, 0]
+            for key, expected in policy(batch["observation"]).items():
+                torch.testing.assert_close(batch[key], expected, rtol=1e-5, atol=1e-5)
+            assert batch["squashed"].abs().max() <= 1

@@ -13,11 +13,12 @@ from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
     TensorDictModule,
+    TensorDictSequential,
 )
 from torch import nn
 from torch.testing import assert_close
 
-from rollstream import RandomPolicy, WorkerError
+from rollstream import RandomPolicy, SyncDataCollector, WorkerError
 from rollstream.testing import CountingEnv
 from tests.policies.reference import (
     assert_as_by_hand,
@@ -421,3 +422,34 @@ def test_set_policy_attr_refuses_a_typo_or_a_tensor_and_collection_goes_on(kind)
         with pytest.raises(AttributeError, match="update_policy_weights_"):
             running.set_policy_attr("unused.bias", 1.0)
         assert not running.next()["action"].any()
+
+
+def test_a_part_of_the_action_is_not_private_whatever_its_name():
+    class Paid(CountingEnv):
+        def __init__(self):
+            super().__init__()
+            self.action_space = Dict({"_bid": Discrete(3)})
+
+        def step(self, action):
+            seen, _, *rest = super().step(0)
+            return seen, float(action["_bid"]), *rest
+
+    def policy(td):
+        return td.set(("action", "_bid"), torch.full(td.batch_size, 2))
+
+    with SyncDataCollector(Paid, policy, frames_per_batch=3) as running:
+        batch = running.next()
+    assert batch["action", "_bid"].tolist() == batch["next", "reward"][:, 0].tolist() == [2] * 3
+
+
+def test_torchrls_drifting_noise_is_refused_where_its_state_would_be_lost():
+    from torchrl.data import Bounded
+    from torchrl.modules import Actor, OrnsteinUhlenbeckProcessModule
+
+    noise = OrnsteinUhlenbeckProcessModule(Bounded(-2, 2, (1,)))
+    policy = TensorDictSequential(Actor(nn.Linear(3, 1)), noise)
+    with (
+        SyncDataCollector("Pendulum-v1", policy, frames_per_batch=3) as running,
+        pytest.raises(ValueError, match=r"rollstream\.policies\.Ornstein"),
+    ):
+        running.next()

@@ -7,31 +7,66 @@ become initializers only as a session is built, which lets the runtime pack them
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import onnx
 import onnxruntime
 import torch
-from torch import Tensor
+from onnxscript import opset18 as op
+from torch import Tensor, fx
 
 from rollstream.policies.compiled.tracing import Trace
 
 _LARGEST_INLINE = 1024  # values; bigger tensors go to the runtime with no copy in between
+
+aten = torch.ops.aten
+_LAYERS = (aten.linear.default, aten.conv1d.default, aten.conv2d.default)
 
 
 def _names(prefix: str, count: int) -> list[str]:
     return [f"rollstream_{prefix}_{position}" for position in range(count)]
 
 
+# The exporter's own forms, log(sigmoid(x)) and log(exp(a) + exp(b)), agree on a fresh network and
+# turn infinite once training has made its logits large.
+def _log_sigmoid(self: Any) -> Any:
+    return op.Neg(op.Softplus(op.Neg(self)))
+
+
+def _logaddexp(self: Any, other: Any) -> Any:
+    larger = op.Max(self, other)
+    gap = op.Where(op.Equal(self, other), op.CastLike(0.0, larger), op.Abs(op.Sub(self, other)))
+    return op.Add(larger, op.Softplus(op.Neg(gap)))
+
+
+def _with_bounded_tanh(module: fx.GraphModule) -> fx.GraphModule:
+    """The runtime's tanh reaches 1.0000001, of which atanh is NaN. A next layer does not mind."""
+    graph = copy.deepcopy(module.graph)
+    for node in list(graph.nodes):
+        if node.target is aten.tanh.default and any(u.target not in _LAYERS for u in node.users):
+            users = list(node.users)
+            with graph.inserting_after(node):
+                bounded = graph.call_function(aten.clamp.default, (node, -1.0, 1.0))
+            for user in users:
+                user.replace_input_with(node, bounded)
+    return fx.GraphModule(module, graph)
+
+
 def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
     # The exporter prints its failed attempts.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         program = torch.onnx.export(
-            torch.export.export(trace.module, tuple(arguments), strict=False),
+            torch.export.export(_with_bounded_tanh(trace.module), tuple(arguments), strict=False),
             input_names=_names("argument", len(arguments)),
             output_names=_names("result", len(trace.outputs) + 1),
             dynamo=True,
+            custom_translation_table={
+                aten.log_sigmoid.default: _log_sigmoid,
+                aten.logaddexp.default: _logaddexp,
+            },
             verbose=False,
         )
     assert program is not None
