@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-all lint bench
+.PHONY: run test test-all test-gpu lint bench
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -13,6 +13,11 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "" $(ARGS)
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
+	$(BIN)/python -m pytest -m gpu tests/devices $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -26,6 +26,7 @@ class Kind(str, Enum):
 class Engine(str, Enum):
     ONNX = "onnx"
     TORCH = "torch"
+    CUDAGRAPH = "cudagraph"
 
 
 @app.callback(invoke_without_command=True)
@@ -66,6 +67,10 @@ def bench(
     compile_policy: Annotated[
         Engine | None, typer.Option(help="Compile the collectors' policy, not the bare loop's.")
     ] = None,
+    policy_device: Annotated[
+        str | None, typer.Option(help="Where the policy acts, in the bare loop too.")
+    ] = None,
+    storing_device: Annotated[str | None, typer.Option(help="Where batches are put.")] = None,
     tune: Annotated[
         bool, typer.Option("--tune", help="Search workers, envs and engine for the fastest.")
     ] = False,
@@ -84,11 +89,15 @@ def bench(
 
     warm_up(["rollstream.cli.contenders"])  # it imports torch while we do
     from rollstream.cli import bench, tuning, view
-    from rollstream.cli.workload import Request, Workload
+    from rollstream.cli.workload import Request, Workload, named_device
 
     kinds = list(dict.fromkeys(kind.value for kind in collector or ()))
     engine = compile_policy.value if compile_policy else None
-    request = Request(kinds, workers, num_envs, frames_per_batch, engine, seconds)
+    acts_on = named_device("--policy-device", policy_device)
+    stores_on = named_device("--storing-device", storing_device)
+    request = Request(
+        kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on
+    )
     with _stdout_to_stderr(), view.progress() as show:
         report = (tuning.tune if tune else bench.run)(Workload.load(env, policy), request, show)
     if as_json:

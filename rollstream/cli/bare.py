@@ -14,20 +14,23 @@ from rollstream.collectors.hosted import Ambient
 from rollstream.common.arrays import to_numpy, to_tensor
 from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.seeding import seed_streams
+from rollstream.common.transfers import CPU, make_current
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import ArrayEnv, EnvSettings
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.recipes import close_envs, make_envs
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import ModuleCaller, make_caller
+from rollstream.policies.moving import DistantAgent, move_policy, weight_devices
 from rollstream.policies.parts import evaluating
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
 
 
 class BareLoop:
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, pulse: Pulse, policy_device: str | None) -> None:
         self._pulse = pulse
+        self._wanted = None if policy_device is None else torch.device(policy_device)
         self._envs: list[Any] = []
 
     def build(self, ambient: Ambient, recipe: Parcel, count: int, policy: Parcel, seed: int) -> int:
@@ -38,8 +41,16 @@ class BareLoop:
         env = adapt(self._envs, EnvSettings(np.dtype(np.float32), pulse=self._pulse))
         if not isinstance(env, ArrayEnv):
             raise ValueError("the bare loop steps only envs that speak numpy, not torch envs.")
-        self._env, self._policy = env, policy.open()
-        self._agent = Agent(make_caller(self._policy, (env.num_envs,)), (env.num_envs,), {})
+        make_current([self._wanted])
+        self._env, self._policy = env, policy.open_on(self._wanted)
+        if self._wanted is not None:
+            move_policy(self._policy, self._wanted)
+        device = self._wanted or next(iter(weight_devices(self._policy)), CPU)
+        self._device = None if device == CPU else device
+        arguments: Any = make_caller(self._policy, (env.num_envs,)), (env.num_envs,), {}
+        self._agent = Agent(*arguments)
+        if self._device is not None:
+            self._agent = DistantAgent(*arguments, device=device, env_device=CPU)
         env.reset_envs(range(env.num_envs), range(seed, seed + env.num_envs))
         self._step = self._general_step
         self.run(0)
@@ -66,12 +77,14 @@ class BareLoop:
         """What one would write by hand."""
         observation = self._observation
         given = torch.from_numpy(observation)
+        if self._device is not None:
+            given = given.to(self._device)
         if self._is_module:
             result = self._policy(given)
             result = result if isinstance(result, torch.Tensor) else result["action"]
         else:
             result = self._policy(TensorDict({"observation": given}, given.shape[:1]))["action"]
-        actions = result.numpy()
+        actions = (result if self._device is None else result.cpu()).numpy()
         if self._bounds is not None:
             actions = np.minimum(np.maximum(actions, self._bounds[0]), self._bounds[1])
         for position, env in enumerate(self._envs):

@@ -29,8 +29,8 @@ def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
             baseline = f"bare loop, {count} process{'es' * (count > 1)}"
             if baseline not in contenders:
                 show(f"starting the {baseline}", 0)
-                bare = stack.enter_context(closing(Bare(workload, setup.num_envs, count)))
-                contenders[baseline] = bare
+                bare = Bare(workload, setup.num_envs, count, setup.policy_device)
+                contenders[baseline] = stack.enter_context(closing(bare))
             show(f"starting {name}", 0)
             setup = request.setup(bare.members)
             contenders[name] = stack.enter_context(
@@ -52,5 +52,7 @@ def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
         "num_envs": setup.num_envs,
         "frames_per_batch": setup.num_envs * bare.members * setup.steps,
         "compile_policy": setup.engine,
+        "policy_device": setup.policy_device,
+        "storing_device": setup.storing_device,
         "results": results,
     }

@@ -40,6 +40,8 @@ def arguments(kind: str, setup: Setup, members: int = 1) -> dict[str, Any]:
         "num_envs": setup.num_envs,
         "frames_per_batch": envs_in_batch * members * setup.steps,
         "compile_policy": setup.engine,
+        "policy_device": setup.policy_device,
+        "storing_device": setup.storing_device,
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -51,7 +53,9 @@ class Bare:
         members: The envs that one factory call gives.
     """
 
-    def __init__(self, workload: Workload, num_envs: int, workers: int) -> None:
+    def __init__(
+        self, workload: Workload, num_envs: int, workers: int, device: str | None = None
+    ) -> None:
         self._pool = pool = Pool(None, None, [__name__])
         shared = Ambient.current(), EnvRecipe(workload.env).pack()
         policy = Parcel(workload.policy, "--policy", "Name a policy that can be pickled.")
@@ -59,7 +63,7 @@ class Bare:
             requests = []
             for worker in range(workers):
                 count = num_envs // workers + (worker < num_envs % workers)
-                pool.start(worker, BareLoop)
+                pool.start(worker, BareLoop, device)
                 requests.append(pool.submit(worker, "build", *shared, count, policy, worker << 20))
             self.members = sum(pool.gather(requests)) // num_envs
         except BaseException:

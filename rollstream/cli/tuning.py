@@ -17,6 +17,7 @@ from rollstream.workers.resources import usable_cores
 
 _ENVS_PER_WORKER = (1, 4, 16, 64)
 _ENGINES = (None, "onnx", "torch")
+_CUDA_ENGINES = (None, "cudagraph")
 # Fewer envs, no compiler and fewer workers each have their own worth, so they win a near tie.
 _GOOD_ENOUGH = 0.95
 
@@ -29,13 +30,15 @@ def tune(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
     kind = request.kinds[0] if request.kinds else "multisync"
     first = request.setup()
     show("starting the bare loop", 0)
-    with closing(Bare(workload, first.num_envs, processes(kind, first))) as bare:
+    device = request.policy_device
+    with closing(Bare(workload, first.num_envs, processes(kind, first), device)) as bare:
         search = _Search(kind, workload, request, show, bare)
         best = request.setup(bare.members)
         if request.num_envs is None:
             best = search.best([search.sized(best, best.workers * n) for n in _ENVS_PER_WORKER])
         if request.engine is None:
-            best = search.best([replace(best, engine=engine) for engine in _ENGINES])
+            engines = _CUDA_ENGINES if device and device.startswith("cuda") else _ENGINES
+            best = search.best([replace(best, engine=engine) for engine in engines])
         if request.workers is None and kind.startswith("multi"):
             counts = sorted({max(1, usable_cores() // 2), usable_cores(), best.workers})
             best = search.best([replace(best, workers=n) for n in counts if best.num_envs % n == 0])

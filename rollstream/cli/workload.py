@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rollstream.cli.networks import default_policy
+from rollstream.collectors.options import check_device
 from rollstream.envs import spaces
 from rollstream.workers.resources import default_workers
 
@@ -70,6 +71,10 @@ def _policy(found: Any, both_spaces: tuple[Any, Any]) -> Any:
     return found
 
 
+def named_device(flag: str, name: str | None) -> str | None:
+    return None if name is None else str(check_device(flag, name))
+
+
 @dataclass(frozen=True)
 class Setup:
     """One way to run a workload. `steps` is the length of a batch."""
@@ -78,6 +83,8 @@ class Setup:
     num_envs: int
     steps: int
     engine: str | None = None
+    policy_device: str | None = None
+    storing_device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,8 @@ class Request:
     frames_per_batch: int | None
     engine: str | None
     seconds: float
+    policy_device: str | None = None
+    storing_device: str | None = None
 
     def setup(self, members: int = 1) -> Setup:
         """Fills in the defaults, for a factory that gives `members` envs a call."""
@@ -100,7 +109,8 @@ class Request:
         num_envs = self.num_envs or workers * _ENVS_PER_WORKER
         if num_envs < workers:
             raise ValueError(f"--num-envs {num_envs} is too few for --workers {workers}.")
-        return Setup(workers, num_envs, self.steps(num_envs * members), self.engine)
+        steps = self.steps(num_envs * members)
+        return Setup(workers, num_envs, steps, self.engine, self.policy_device, self.storing_device)
 
     def steps(self, num_envs: int) -> int:
         return -(-self.frames_per_batch // num_envs) if self.frames_per_batch else STEPS

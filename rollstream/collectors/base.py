@@ -56,10 +56,11 @@ class BaseCollector(ABC):
         self._lifecycle = Lifecycle(source)
         with self._lifecycle.working():
             source.build()
+            source.check_devices(settings)
             geometry = arrange(source.descriptions, settings, frames_per_batch, self._joins_workers)
             source.place(geometry.placements)
             source.begin(self._seeds.initial(source.sizes, _copies(shares)))
-            self._batches = BatchMaker(geometry, settings)
+            self._batches = BatchMaker(geometry, settings, source.descriptions)
         # Made after the template process's finalizer, so that at exit it runs before that one.
         weakref.finalize(self, self._lifecycle.close)
         self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
+import torch
 from numpy.typing import DTypeLike
 
 from rollstream.common.arrays import OBJECT, Array, blank
@@ -57,6 +58,8 @@ class Block:
         branch_shapes: The further batch dimensions of nested TensorDicts, such as agents.
         forms: In place of `branch_shapes`, where the keys come from an env's own TensorDicts.
             Ragged entries are then among the arrays, as objects, which travel in the export.
+        resident: Tensors on a device that hold some keys' values in place of their arrays. `None`
+            unless the batch is made in this process, straight from the block.
     """
 
     def __init__(self, rows: int, steps: int, arena: Arena | None) -> None:
@@ -64,6 +67,7 @@ class Block:
         self.arrays: dict[Key, Array] = {}
         self.branch_shapes: dict[Key, tuple[int, ...]] = {}
         self.forms: Forms | None = None
+        self.resident: dict[Key, torch.Tensor] | None = None
         self._arena = arena
         self._regions: dict[Key, Region] = {}
         self._packed_regions = b""

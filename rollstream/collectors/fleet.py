@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from rollstream.collectors.block import BlockReader
+from rollstream.collectors.devices import assign
 from rollstream.collectors.hosted import Ambient, Blueprint, HostedRollout, Refusal
 from rollstream.collectors.options import Settings, for_workers
 from rollstream.collectors.plan import Share
@@ -259,8 +260,16 @@ def _blueprints(
     else:
         WeightSpec.of(policy).require_built()
         packed = Parcel(policy, "policy", "Pass policy_factory, which builds it in each worker.")
-    ambient = Ambient.current()
+    ambient, devices = Ambient.current(), assign(settings, len(shares))
     return [
-        Blueprint(ambient, recipe.pack(), count, packed, bool(factory), seeds.for_building(worker))
+        Blueprint(
+            ambient,
+            recipe.pack(),
+            count,
+            packed,
+            bool(factory),
+            seeds.for_building(worker),
+            devices[worker],
+        )
         for worker, (recipe, count) in enumerate(shares)
     ]

@@ -27,14 +27,6 @@ _GROUPS = {
     ("pre_collect_hook", "post_collect_hook"): "Use postproc, or the body of your loop.",
     ("compact_obs",): "Use postproc to drop ('next', 'observation').",
     ("backend", "backend_options"): "Workers are local processes: leave it out.",
-    (
-        "device",
-        "env_device",
-        "policy_device",
-        "storing_device",
-        "no_cuda_sync",
-        "cudagraph_policy",
-    ): "Collection runs on the CPU: leave it out, and move batches with batch.to(device).",
 }
 
 REMEDIES = {name: remedy for names, remedy in _GROUPS.items() for name in names}

@@ -8,12 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
 
+from rollstream.collectors.devices import Wanted
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plain import UnsavableState
 from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start
 from rollstream.common.seeding import seed_streams
+from rollstream.common.transfers import make_current
 from rollstream.envs.recipes import export_registry, import_registry
 from rollstream.policies.compiled.compiler import Exports
+from rollstream.policies.moving import move_policy
 from rollstream.policies.parts import find_modules
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.workers.pickling import Parcel
@@ -48,6 +51,7 @@ class Blueprint(NamedTuple):
     policy: Parcel
     is_factory: bool
     build_seed: int
+    devices: Wanted
 
 
 class Refusal(NamedTuple):
@@ -72,12 +76,18 @@ class HostedRollout:
         blueprint.ambient.adopt()
         torch.set_num_threads(1)
         seed_streams(blueprint.build_seed)
-        policy = blueprint.policy.open()
+        wanted = blueprint.devices
+        make_current([wanted.policy, wanted.env])
+        policy = blueprint.policy.open_on(wanted.policy)
         if blueprint.is_factory:
             policy = build_policy(policy)
+        if wanted.policy is not None:
+            move_policy(policy, wanted.policy)
         for module in find_modules(policy):
             module.eval()  # for good: it is our copy, and rollouts then have no modes to switch
-        return self._rollout.build(blueprint.recipe.open(), blueprint.env_count, policy, True)
+        return self._rollout.build(
+            blueprint.recipe.open(), blueprint.env_count, policy, wanted, True
+        )
 
     def _use(self, snapshot: Snapshot | None) -> None:
         if snapshot is not None and snapshot.stamp != self._stamp:

@@ -7,7 +7,10 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from rollstream.collectors.block import BlockReader
+from rollstream.collectors.devices import assign, must_move
 from rollstream.collectors.hosted import build_policy
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import Share
@@ -19,6 +22,7 @@ from rollstream.common.seeding import PrivateStreams, seed_streams
 from rollstream.policies.compiled.compiler import explain, require_compilable
 from rollstream.policies.compiled.copying import copy_policy
 from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.moving import weight_devices
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights
 from rollstream.workers.pulse import Pulse
 
@@ -27,6 +31,7 @@ class InlineSource(Source):
     def __init__(self, share: Share, policy: Any, settings: Settings, seeds: Seeds) -> None:
         self._share, self._policy, self._settings, self._seeds = share, policy, settings, seeds
         require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
+        (self._wanted,) = assign(settings, 1)
         self._pulse = Pulse()
         self.rollout = Rollout(self._pulse, settings)
         self._private_streams = PrivateStreams()
@@ -36,21 +41,31 @@ class InlineSource(Source):
         return self._private_streams.active() if self._seeds.seeded else contextlib.nullcontext()
 
     def build(self) -> None:
+        if any(device is not None and device.type == "cuda" for device in self._wanted):
+            torch.cuda.init()  # only then has it generators to set aside and to seed
         with self._streams():
             if self._seeds.seeded:
                 seed_streams(self._seeds.for_building(0))
             if factory := self._settings["policy_factory"]:
                 self._policy = build_policy(factory)
-            self.descriptions = [self.rollout.build(*self._share, self._policy)]
+            self.rollout.acting = self._acting_policy()
+            self.descriptions = [self.rollout.build(*self._share, self._policy, self._wanted)]
         self.env_states = [{}]
         self.episode_counts = [[0] * self.sizes[0]]
-        if choice := self._settings["compile_policy"]:
-            self.descriptions[0].weights.require_built()
+
+    def _acting_policy(self) -> Any:
+        """A copy if the policy is to be compiled or moved, and can be copied; else the policy."""
+        choice, device = self._settings["compile_policy"], self._wanted.policy
+        moves = must_move(device, weight_devices(self._policy))
+        if choice or moves:
+            WeightSpec.of(self._policy).require_built()
             try:
-                self.rollout.acting = copy_policy(self._policy)
+                return copy_policy(self._policy, device if moves else None)
             except NotCompilable as refusal:
-                self._warn_once(explain(choice, refusal))
-                self._settings["compile_policy"] = False
+                if choice:
+                    self._warn_once(explain(choice, refusal))
+                    self._settings["compile_policy"] = False
+        return self._policy
 
     def place(self, placements: Sequence[Placement]) -> None:
         self.rollout.place(*placements)

@@ -14,6 +14,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from typing_extensions import TypedDict
 
+from rollstream.collectors.devices import require_present
 from rollstream.collectors.foreign_options import REMEDIES
 from rollstream.collectors.infos import check_info_keys
 from rollstream.common.checks import (
@@ -28,6 +29,7 @@ from rollstream.common.checks import (
     such_that,
 )
 from rollstream.common.keys import is_branch
+from rollstream.common.transfers import indexed, present_devices
 from rollstream.policies.compiled.engines import ENGINES
 
 
@@ -57,6 +59,21 @@ def _reset_when_done(name: str, value: Any) -> bool:
     return True
 
 
+def check_device(name: str, value: Any) -> torch.device:
+    try:
+        device = torch.device(f"cuda:{value}" if type(value) is int else value)
+    except (RuntimeError, TypeError):
+        present = ", ".join(map(str, present_devices()))
+        raise refuse(name, value, f"a device, of which there are: {present}") from None
+    return require_present(name, indexed(device), present_devices())
+
+
+def _devices(name: str, value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [None if entry is None else check_device(name, entry) for entry in value]
+    return None if value is None else check_device(name, value)
+
+
 def _is_kwargs(value: Any) -> bool:
     entries = value if isinstance(value, (list, tuple)) else [value]
     return all(isinstance(entry, Mapping) for entry in entries)
@@ -70,6 +87,9 @@ _STATE = optional(such_that(is_branch, "a dict of key to one env's value"))
 _BUFFER = optional(such_that(lambda value: hasattr(value, "extend"), "an object with extend()"))
 _FLOAT = one_of(torch.float32, torch.float16, torch.float64, None)
 _ENGINE = one_of(False, True, *ENGINES)
+_DEVICES = Option(None, _devices, local=True)
+
+_Device = torch.device | str | int | None
 
 
 class Options(TypedDict, total=False):
@@ -98,7 +118,13 @@ class Options(TypedDict, total=False):
     track_policy_version: Annotated[bool, _OFF]
     track_env_index: Annotated[bool, _OFF]
     update_at_each_batch: Annotated[bool, _OFF]
-    compile_policy: Annotated[bool | Literal["onnx", "torch"], Option(False, _ENGINE)]
+    device: Annotated[_Device | Sequence[_Device], _DEVICES]
+    env_device: Annotated[_Device | Sequence[_Device], _DEVICES]
+    policy_device: Annotated[_Device | Sequence[_Device], _DEVICES]
+    storing_device: Annotated[_Device | Sequence[_Device], _DEVICES]
+    no_cuda_sync: Annotated[bool, _OFF]
+    compile_policy: Annotated[bool | Literal["onnx", "torch", "cudagraph"], Option(False, _ENGINE)]
+    cudagraph_policy: Annotated[bool | None, Option(False, optional(flag))]
     replay_buffer: Annotated[Any, Option(None, _BUFFER, local=True)]
     trust_policy: Annotated[bool | None, Option(False, optional(flag))]
     reset_when_done: Annotated[bool, Option(True, _reset_when_done)]
@@ -146,6 +172,13 @@ def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Setting
     }
     if "max_idle_count" in declared and "max_idle_count" not in given:
         values["max_idle_count"] = _max_idle_count_variable()
+    if values["cudagraph_policy"]:
+        if values["compile_policy"] in ("onnx", "torch"):
+            raise ValueError(
+                "cudagraph_policy=True means compile_policy='cudagraph', so it cannot go with "
+                f"compile_policy={values['compile_policy']!r}. Leave one out."
+            )
+        values["compile_policy"] = "cudagraph"
     return cast(Settings, values)
 
 

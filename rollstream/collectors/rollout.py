@@ -12,6 +12,7 @@ from tensordict.nn import set_interaction_type
 
 from rollstream.collectors.block import Block, BlockExport
 from rollstream.collectors.compiling import peek
+from rollstream.collectors.devices import Route, Wanted, engine_for, plan_route
 from rollstream.collectors.infos import Sparse
 from rollstream.collectors.ledger import Ledger
 from rollstream.collectors.loops import make_loop
@@ -21,12 +22,21 @@ from rollstream.common.arrays import numpy_dtype
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 from rollstream.common.seeding import seed_streams
 from rollstream.common.spaces import FloatDtype
+from rollstream.common.transfers import CPU, move, synchronize
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
+from rollstream.envs.moving import env_device, move_env
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
 from rollstream.policies.compiled.compiler import Compiler, Exports
-from rollstream.policies.parts import evaluating, set_policy_attr
-from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
+from rollstream.policies.moving import weight_devices
+from rollstream.policies.parts import evaluating, find_parts, set_policy_attr
+from rollstream.policies.weights import (
+    Weights,
+    WeightSpec,
+    copy_weights,
+    read_weights,
+    write_weights,
+)
 from rollstream.workers.pulse import Pulse
 from rollstream.workers.shared import Arena
 
@@ -40,6 +50,9 @@ class Description(NamedTuple):
     frame_bytes: int
     loads_state: bool
     weights: WeightSpec
+    route: Route
+    #: The `policy_device` that the policy could not be moved to.
+    unreached: torch.device | None
 
 
 class Placement(NamedTuple):
@@ -70,6 +83,7 @@ class Chunk(NamedTuple):
     env_seconds: float
     policy_seconds: float
     warning: str | None = None
+    resident: Mapping[Key, torch.Tensor] | None = None
 
 
 def float_dtype(settings: Settings) -> FloatDtype:
@@ -91,23 +105,36 @@ class Rollout:
         self._to_close: list[Any] = []
         self._compiler: Compiler | None = None
         self.policy: Any = None
-        #: The policy itself, unless the host has put a snapshot of it here before `place`.
+        #: The policy itself, unless the host has put a snapshot of it here.
         self.acting: Any = None
 
     def build(
-        self, recipe: EnvRecipe, count: int, policy: Any, owns_instance: bool = False
+        self,
+        recipe: EnvRecipe,
+        count: int,
+        policy: Any,
+        wanted: Wanted,
+        owns_instance: bool = False,
     ) -> Description:
         """Makes the envs. An env that the user built is closed only if it is our copy."""
         settings, envs = self._settings, self._to_close
         if recipe.is_instance and not owns_instance:
             envs = []
-        self.policy = self.acting = policy
+        self.policy = policy
+        if self.acting is None:
+            self.acting = policy
         make_envs([recipe] * count, self._pulse, envs)
+        if wanted.env is not None:
+            envs[:] = [move_env(each, wanted.env) for each in envs]
         info_keys = tuple(cast(Iterable[Key], settings["info_keys"]))
         self.env = env = adapt(
             envs,
             EnvSettings(float_dtype(settings), settings["clip_actions"], info_keys, self._pulse),
         )
+        if policy is None:  # random actions are drawn where the env is
+            wanted = wanted._replace(policy=None)
+        home = next(iter(weight_devices(self.acting)), None)
+        self._route = plan_route(wanted, env_device(env), home)
         return Description(
             env.num_envs,
             env.batch_shape,
@@ -115,16 +142,29 @@ class Rollout:
             env.frame_bytes(),
             env.loads_state(),
             WeightSpec.of(policy),
+            self._route,
+            None if self._has_reached(wanted.policy) else wanted.policy,
         )
+
+    def _has_reached(self, device: torch.device | None) -> bool:
+        """A callable with no module or tensor in sight may hide some, most likely on the CPU."""
+        if device is None:
+            return True
+        return self._route.policy == device and (device == CPU or bool(find_parts(self.acting)))
 
     def place(self, placement: Placement) -> None:
         env, self._placement = self.env, placement
         env.first_index = placement.first_index
         self._block = Block(env.num_envs, placement.steps, self._arena)
+        if self._arena is None and not self._settings["trajs_per_batch"]:
+            self._block.resident = {}
         self._ledger = Ledger(env.first_index, placement.total_envs, [0] * env.num_envs)
-        self._loop = make_loop(env, self.acting, self._block, self._settings)
+        self._loop = make_loop(env, self.acting, self._block, self._settings, self._route)
+        self._to_synchronize = self._route.to_synchronize(self._settings["no_cuda_sync"])
         if (choice := self._settings["compile_policy"]) and self._loop.agent is not None:
-            self._compiler = Compiler(choice, self.acting, self._loop.agent)
+            device = self._route.policy
+            engine = engine_for(choice, device)
+            self._compiler = Compiler(choice, engine, self.acting, self._loop.agent, device)
 
     def begin(self, start: Start) -> None:
         """Abandons the running episodes."""
@@ -147,7 +187,7 @@ class Rollout:
         """Gets the real observations that compiling needs."""
         if self._compiler is not None and self._compiler.observed is None:
             with self._acting_modes():
-                self._compiler.observed = peek(self._loop)
+                self._compiler.observed = move(peek(self._loop), self._route.policy)
 
     def compile(self, known: Exports, rows: int) -> Exports:
         """As `Compiler.compile`. Call it before collecting, and again after `set_policy_attr`."""
@@ -163,6 +203,8 @@ class Rollout:
             self._compiler.before_rollout()
         with self._acting_modes():
             steps = self._loop.run(random)
+        for device in self._to_synchronize:
+            synchronize(device)
         taken = steps.ended.shape[1]
         ids, episodes = self._ledger.record(steps.ended, steps.rewards)
         if settings["track_policy_version"]:
@@ -185,6 +227,7 @@ class Rollout:
             steps.env_seconds,
             steps.policy_seconds,
             self._compiler.warning if self._compiler else None,
+            block.resident,
         )
 
     def control(self, operation: str, name: str, args: Any, kwargs: Any) -> Any:
@@ -206,6 +249,11 @@ class Rollout:
         self.use_weights(weights)
 
     def use_weights(self, weights: Weights) -> None:
+        device = self._route.policy
+        if any(value.device != device for value in weights.values()):
+            # A buffer that was None has no device of its own to copy to.
+            held = read_weights(self.acting)
+            weights = {n: v if n in held else v.to(device) for n, v in weights.items()}
         write_weights(self.acting, weights)
         if self._compiler is not None:
             self._compiler.weights_changed()

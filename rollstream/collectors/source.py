@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rollstream.collectors.devices import engine_for
+from rollstream.collectors.options import Settings
 from rollstream.collectors.progress import Progress
 from rollstream.collectors.rollout import Chunk, Description, Placement, Start
 from rollstream.common.arrays import Array
@@ -49,6 +51,22 @@ class Source(ABC):
         if fallback is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(fallback, RuntimeWarning, 2)
+
+    def check_devices(self, settings: Settings) -> None:
+        """Refuses, or warns of, what shows only once the policies are built."""
+        if choice := settings["compile_policy"]:
+            for description in self.descriptions:
+                engine_for(choice, description.route.policy)
+        unmoved = [each for each in self.descriptions if each.unreached is not None]
+        if unmoved and not settings["trust_policy"]:
+            warnings.warn(
+                f"The policy cannot be moved to {unmoved[0].unreached}, because it holds no module "
+                "or tensor that can be found and copied. It is called as it is, with inputs on "
+                f"{unmoved[0].route.policy}. Make it an nn.Module that can be deep-copied, or pass "
+                "trust_policy=True if this is right.",
+                RuntimeWarning,
+                4,
+            )
 
     @abstractmethod
     def build(self) -> None:

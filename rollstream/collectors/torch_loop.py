@@ -1,4 +1,4 @@
-"""The step loop for `TorchEnv`s. No step reads a value from the device, or waits for it."""
+"""The step loop for `TorchEnv`s. No step reads a value from the device."""
 
 from __future__ import annotations
 
@@ -14,37 +14,16 @@ from rollstream.collectors.infos import Sparse
 from rollstream.collectors.loop import Steps, total_rewards
 from rollstream.collectors.options import Settings
 from rollstream.collectors.outputs import OutputWriter
-from rollstream.common.arrays import Array, to_numpy, to_tensor
+from rollstream.collectors.staging import Slots, Staging
+from rollstream.common.arrays import to_numpy
 from rollstream.common.keys import FLAGS, REWARD, Key, show
+from rollstream.common.transfers import move
 from rollstream.envs.torch_env import Tensors, TorchEnvs, fit
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
 from rollstream.policies.uniform import UniformActions
 
-#: One tensor for each step.
-Slots = Sequence[torch.Tensor]
 _TERMINATED, _TRUNCATED = ("terminated",), ("truncated",)
-
-
-class Staging:
-    """Where steps are written: on the CPU the block itself, else a twin that is copied to it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._twins: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def slots(self, column: Array) -> Slots:
-        """A tensor for each step of a block's column."""
-        tensor: torch.Tensor = to_tensor(column)
-        if self._device.type != "cpu":
-            self._twins.append((tensor, torch.zeros_like(tensor, device=self._device)))
-            tensor = self._twins[-1][1]
-        return tensor.unbind(0)
-
-    def flush(self) -> None:
-        """The one transfer to the host in a batch."""
-        for host, twin in self._twins:
-            host.copy_(twin)
 
 
 class _Outputs(OutputWriter):
@@ -66,7 +45,7 @@ class _Outputs(OutputWriter):
                     )
             self._learn(outputs)
             for key, *_, column in self._plan:
-                self._slots[key] = self._slots.get(key) or self._staging.slots(column)
+                self._slots[key] = self._slots.get(key) or self._staging.slots(column, key)
         for key, slots in self._slots.items():
             slots[step].copy_(fit(outputs[key], slots[step], "The policy", key))
 
@@ -75,10 +54,15 @@ class TorchLoop:
     """A `StepLoop` over `TorchEnvs`. With no agent, it acts at random."""
 
     def __init__(
-        self, env: TorchEnvs, agent: Agent | None, block: Block, settings: Settings
+        self,
+        env: TorchEnvs,
+        agent: Agent | None,
+        block: Block,
+        settings: Settings,
+        staging: Staging,
     ) -> None:
         self._env, self.agent, self._block, self._settings = env, agent, block, settings
-        self._staging = Staging(env.device)
+        self._staging = staging
         self._shown = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.observed}
         self._actions = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.action_leaves[0]}
         self._results = {leaf.key: self._slots(("next", *leaf.key), leaf) for leaf in env.observed}
@@ -99,7 +83,7 @@ class TorchLoop:
         self._env_seconds = self._policy_seconds = 0.0
 
     def _slots(self, key: Key, leaf: Any) -> Slots:
-        return self._staging.slots(self._block.column(key, leaf.shape, leaf.dtype))
+        return self._staging.slots(self._block.column(key, leaf.shape, leaf.dtype), key)
 
     def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
         self._to_reset.fill_(True)
@@ -115,9 +99,11 @@ class TorchLoop:
             self._env.seed(self._seeds)
             self._seeds = None
         drawn = self._draw() if random or self.agent is None else {}
+        stepped = self._staging.stepped
         for step in range(self._block.steps):
             self._act(step, self._observe(step), drawn)
             self._step(step)
+            stepped(step)
             if self._env.settings.pulse.hurry:
                 break
         self._staging.flush()
@@ -127,7 +113,7 @@ class TorchLoop:
         """A whole batch's random actions, in one transfer."""
         steps = [self._uniform() for _ in range(self._block.steps)]
         stacked = {key: np.stack([each[key] for each in steps]) for key in self._actions}
-        return {key: torch.from_numpy(a).to(self._env.device) for key, a in stacked.items()}
+        return move({key: torch.from_numpy(a) for key, a in stacked.items()}, self._env.device)
 
     def _observe(self, step: int) -> Tensors:
         observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}

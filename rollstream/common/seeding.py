@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+
+_in_private_streams = contextvars.ContextVar("in_private_streams", default=False)
 
 
 def seed_generator(seed: int) -> int:
@@ -39,10 +42,14 @@ def derive(entropy: int, *path: int) -> int:
 
 
 def seed_streams(seed: int) -> None:
-    """Seeds this process's `random`, `numpy` and `torch`, each differently."""
+    """Seeds this process's `random`, `numpy` and `torch` (CUDA too), each differently."""
     random.seed(derive(seed, 0))
     np.random.seed(np.random.SeedSequence(derive(seed, 1)).generate_state(4))
     torch.default_generator.manual_seed(derive(seed, 2))
+    # Until CUDA is initialised, torch queues the seed, in place of the user's and past our exit.
+    may_queue = torch.backends.cuda.is_built() and not _in_private_streams.get()
+    if may_queue or torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(derive(seed, 3))
 
 
 class PrivateStreams:
@@ -53,21 +60,27 @@ class PrivateStreams:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        users = _get_states()
+        users, token = _get_states(), _in_private_streams.set(True)
         try:
             if self._states is not None:
                 _set_states(self._states)
             yield
         finally:
             self._states = _get_states()
+            _in_private_streams.reset(token)
             _set_states(users)
+            if self._states[3] and not users[3]:  # CUDA began in here: the user has drawn nothing
+                for generator in torch.cuda.default_generators:
+                    generator.manual_seed(generator.initial_seed())
 
 
 def _get_states() -> tuple[Any, ...]:
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), gpus
 
 
 def _set_states(states: tuple[Any, ...]) -> None:
     random.setstate(states[0])
     np.random.set_state(states[1])
     torch.set_rng_state(states[2])
+    torch.cuda.set_rng_state_all(states[3])

@@ -15,6 +15,7 @@ from gymnasium.spaces import Box
 from rollstream.common.arrays import OBJECT, torch_dtype
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, flatten, is_under, show
 from rollstream.common.spaces import Leaf, assemble, leaves
+from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 
 Tensors = dict[Key, torch.Tensor]
@@ -30,7 +31,8 @@ class TorchEnv(ABC):
         num_envs: The number of rows.
         observation_space: One env's.
         action_space: One env's.
-        device: Where its tensors are, and where it wants its actions and masks.
+        device: Where its tensors are, and where it wants its actions and masks. If the env has a
+            method `to(device)`, which must set this, a collector's `env_device` calls it.
     """
 
     num_envs: int
@@ -76,7 +78,7 @@ class TorchEnvs(BatchedEnv):
         for name in ("num_envs", "observation_space", "action_space"):
             if not all(hasattr(env, name) for env in envs):
                 raise TypeError(f"{type(envs[0]).__name__} is a TorchEnv, so it must set {name}.")
-        self.device = torch.device(envs[0].device)
+        self.device = indexed(envs[0].device)
         self.batch_shape, self.num_envs = (envs[0].num_envs,), sum(env.num_envs for env in envs)
         self._members = [_Member(env, settings) for env in envs]
         self.observed = self._members[0].observed
@@ -86,6 +88,11 @@ class TorchEnvs(BatchedEnv):
         for position, member in enumerate(self._members):
             who = f"Env {position} of its worker"
             require_same_layout(self.layout(), member.layout(), who)
+            if indexed(member.env.device) != self.device:
+                raise ValueError(
+                    f"{who} is on {member.env.device}, but the first is on {self.device}. Give "
+                    "each device a worker of its own."
+                )
             member.actions.sort(key=lambda leaf: order[leaf.key])
             member.rows = slice(first, first := first + member.env.num_envs)
 

@@ -16,6 +16,7 @@ from tensordict import TensorDictBase
 
 from rollstream.common.forms import Forms
 from rollstream.common.keys import show
+from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.torchrl_specs import is_a, read_spec, to_space
 from rollstream.envs.vecnorm import keeping_shared, layers, require_shared
@@ -26,6 +27,7 @@ class TorchRLEnvs(BatchedEnv):
 
     Attributes:
         observations, states, actions, rewards, flags: The leaves of the first env's specs.
+        device: The first env's or, if it has none, that of its actions.
     """
 
     def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
@@ -39,6 +41,8 @@ class TorchRLEnvs(BatchedEnv):
         self.num_envs = len(envs) * math.prod(self.batch_shape)
         self.forms = Forms()
         self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
+        homes = (envs[0].device, *(entry.spec.device for entry in self.actions.values()), "cpu")
+        self.device = indexed(next(home for home in homes if home is not None))
         for position, env in enumerate(envs):
             who = f"Env {position} of its worker"
             require_same_layout(self._layout(envs[0]), self._layout(env), who)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import io
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,6 +36,30 @@ class Parcel:
     def open(self) -> Any:
         """A new copy of the object."""
         return pickle.loads(self._bytes)
+
+    def open_on(self, device: object | None) -> Any:
+        """The same, but tensors that were on a GPU arrive on this device, never touching theirs."""
+        return self.open() if device is None else _Relocating(self._bytes, str(device)).load()
+
+
+class _Relocating(pickle.Unpickler):
+    def __init__(self, data: bytes, device: str) -> None:
+        super().__init__(io.BytesIO(data))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return self._load_storage
+        return super().find_class(module, name)
+
+    def _load_storage(self, data: bytes) -> Any:
+        import torch
+
+        def place(storage: Any, location: str) -> Any:
+            target = location if location == "cpu" else self._device
+            return torch.serialization.default_restore_location(storage, target)
+
+        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def _find_culprit(value: object, path: str, depth: int, seen: set[int]) -> tuple[str, object]:

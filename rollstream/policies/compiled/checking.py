@@ -66,7 +66,7 @@ def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Te
         ):
             raise NotCompilable("it does not write the same keys at each call")
     for key in program.trace.outputs:
-        _require_close(key, [(compiled[key], eager[key]) for compiled, eager in pairs])
+        require_close(key, [(compiled[key], eager[key]) for compiled, eager in pairs])
 
 
 def _both(
@@ -93,7 +93,7 @@ def _both(
         raise
 
 
-def _require_close(key: Key, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def require_close(key: Key, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     if any((a.shape, a.dtype) != (b.shape, b.dtype) for a, b in pairs):
         raise NotCompilable(f"its {show(key)} has another shape or dtype when compiled")
     compiled, eager = (torch.stack(side) for side in zip(*pairs, strict=True))

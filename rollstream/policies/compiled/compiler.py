@@ -7,11 +7,13 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
+
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
+from rollstream.policies.compiled.cudagraph import Replay, keeping_stream
 from rollstream.policies.compiled.engines import (
     Engine,
-    engine_name,
     leaving_no_mark,
     load_engine,
     require_installed,
@@ -57,10 +59,13 @@ class Compiler:
         warning: Why the policy last fell back to eager.
     """
 
-    def __init__(self, choice: bool | str, policy: Any, agent: Agent) -> None:
+    def __init__(
+        self, choice: bool | str, engine: str, policy: Any, agent: Agent, device: torch.device
+    ) -> None:
+        self._engine, self._device = engine, device
         self._choice, self._policy, self._agent = choice, policy, agent
         self._eager = agent.caller
-        self._program: Program | None = None
+        self._program: Program | Replay | None = None
         self._exports: Exports = {}
         self._weights_changed = self._has_acted = False
         self.observed: Values | None = None
@@ -77,16 +82,19 @@ class Compiler:
             self.stale, self._program, self._agent.caller = False, None, self._eager
             known, self._exports = {**self._exports, **known}, {}
             with self._falling_back():
-                engine = load_engine(engine_name(self._choice))
-                with leaving_no_mark():
-                    self._install(engine, known, rows)
+                if self._engine == "cudagraph":
+                    self._capture()
+                else:
+                    engine = load_engine(self._engine)
+                    with leaving_no_mark():
+                        self._install(engine, known, rows)
         return self._exports
 
     def weights_changed(self) -> None:
         self._weights_changed = True
 
     def discard_noise(self) -> None:
-        if self._program is not None:
+        if isinstance(self._program, Program):
             self._program.supply.discard()
 
     def before_rollout(self) -> None:
@@ -116,6 +124,16 @@ class Compiler:
         with off_the_record(self._policy):
             program = rehearsal.checked(traced, functools.partial(engine.bind, traced, export))
         program.load(read_weights(self._policy))
+        self._adopt(program, rehearsal)
+
+    def _capture(self) -> None:
+        assert self.observed is not None
+        with off_the_record(self._policy), keeping_stream(self._device):
+            rehearsal = Rehearsal(self._policy, self._agent, self.observed)
+            replay = rehearsal.captured(self._device)
+        self._adopt(replay, rehearsal)
+
+    def _adopt(self, program: Program | Replay, rehearsal: Rehearsal) -> None:
         if not self._has_acted:
             # Memory is then there from the first step, as it is after set_seed.
             vars(self._agent).update(vars(rehearsal.understudy))

@@ -14,22 +14,28 @@ from torch import nn
 
 from rollstream.policies.compiled.refusal import NotCompilable, summarise
 from rollstream.policies.compiled.side_effects import global_names
+from rollstream.policies.moving import move_policy
 from rollstream.policies.parts import find_parts
 from rollstream.policies.weights import read_weights
 
 
-def copy_policy(policy: Any) -> Any:
+def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
     """Like `deepcopy`, but a function that closes over modules gets copies of those too.
 
     cloudpickle would do that, but loading its pickle rewrites the classes of `__main__`.
+
+    Args:
+        device: Where the copy is to be. Its weights are never doubled on the original's device.
     """
     try:
-        duplicate = _copy(policy, {})
+        duplicate = _copy(policy, {} if device is None else _weights_on(policy, device))
     except Exception as error:
         raise NotCompilable(f"it cannot be copied ({summarise(error)})") from error
     originals = {id(weight) for weight in read_weights(policy).values()}
     if any(id(weight) in originals for weight in read_weights(duplicate).values()):
         raise NotCompilable("it cannot be copied, since its class reads a global module or tensor")
+    if device is not None:
+        move_policy(duplicate, device)  # for modules whose `to` does more than move weights
     return duplicate
 
 
@@ -38,6 +44,19 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     packer = _Packer(file, memo)
     packer.dump(value)
     return _Unpacker(file.getvalue(), packer.beside).load()
+
+
+def _weights_on(policy: Any, device: torch.device) -> dict[int, Any]:
+    """Copies by the original's id, as `deepcopy` keeps them."""
+    copies: dict[int, Any] = {}
+    for weight in read_weights(policy).values():
+        if type(weight) in (torch.Tensor, nn.Parameter) and id(weight) not in copies:
+            moved = weight.detach().to(device, copy=True)
+            is_parameter = isinstance(weight, nn.Parameter)
+            copies[id(weight)] = (
+                nn.Parameter(moved, weight.requires_grad) if is_parameter else moved
+            )
+    return copies
 
 
 class _Packer(pickle.Pickler):

@@ -18,11 +18,11 @@ from rollstream.policies.compiled.refusal import NotCompilable
 from rollstream.policies.compiled.tracing import Trace
 
 #: The names that `compile_policy` takes, and the packages that each engine needs.
-ENGINES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "torch": ()}
+ENGINES = {"onnx": ("onnx", "onnxruntime", "onnxscript"), "torch": (), "cudagraph": ()}
 
 
 class Engine(Protocol):
-    """A module of this package, named `<name>_engine`."""
+    """A module of this package, named `<name>_engine`. A CUDA graph needs no trace, so has none."""
 
     def export(self, trace: Trace, arguments: Sequence[Tensor]) -> bytes:
         """The slow part, done once. It must not depend on the arguments' values."""
@@ -36,10 +36,6 @@ class Engine(Protocol):
         results: Sequence[Tensor],
     ) -> Callable[[], object]:
         """A function that fills `results` from whatever `feeds` then hold."""
-
-
-def engine_name(choice: bool | str) -> str:
-    return choice if isinstance(choice, str) else "onnx"
 
 
 def require_installed(name: str) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollstream.common.arrays import Array
+from rollstream.common.transfers import CPU
 from rollstream.policies.compiled.refusal import NotCompilable
 
 _STEPS_AHEAD = 256
@@ -28,8 +29,10 @@ class Draw(NamedTuple):
     dtype: torch.dtype
     bounds: tuple[int, int] = (0, 0)
 
-    def sample(self, *leading: int, generator: torch.Generator | None = None) -> Tensor:
-        noise = torch.empty((*leading, *self.shape), dtype=self.dtype, device="cpu")
+    def sample(
+        self, *leading: int, generator: torch.Generator | None = None, device: torch.device = CPU
+    ) -> Tensor:
+        noise = torch.empty((*leading, *self.shape), dtype=self.dtype, device=device)
         if self.kind == "uniform":
             return noise.uniform_(generator=generator)
         if self.kind == "normal":

@@ -12,6 +12,7 @@ import torch
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import check, cloned, varied
+from rollstream.policies.compiled.cudagraph import Replay, capturable, keeping_stream
 from rollstream.policies.compiled.noise import FedNoise
 from rollstream.policies.compiled.program import Bind, Program, interpret
 from rollstream.policies.compiled.refusal import NotCompilable, blaming
@@ -64,6 +65,29 @@ class Rehearsal:
         program = Program(traced, bind, self._eager, self._examples[0], self._real_rows)
         check(program, self._examples, read_weights(self._policy))
         return program
+
+    def captured(self, device: torch.device) -> Replay:
+        """A checked CUDA graph, in place of a trace."""
+
+        def call(given: Values) -> Values:
+            with write_only(notes):
+                outputs = self._eager(given)
+            return {k: v for k, v in outputs.items() if k in self._needed or k[0] == "next"}
+
+        # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
+        before, examples = Memento(self._policy), self._examples
+        pure = capturable(call, device)
+        with blaming("capturing it failed"), _really_eager():
+            self._eager(cloned(examples[0]))
+            notes = before.notes()
+            before.restore()
+            for inputs in examples:
+                with no_clock_or_entropy(), keeping_stream(device):
+                    pure(cloned(inputs))
+                before.require_unchanged()
+            replay = Replay(pure, self._eager, examples[0], read_weights(self._policy), device)
+            replay.check(pure, examples)
+        return replay
 
     def _trace(self, caller: Caller, inputs: Values) -> Trace:
         def call(given: Values) -> Values:

@@ -22,7 +22,7 @@ from rollstream.policies.compiled.refusal import NotCompilable
 
 aten = torch.ops.aten
 
-_READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
+READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
 _EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
 
@@ -190,7 +190,7 @@ class _Recorder(Mode):
         result = func(*args, **kwargs)
         if not torch.equal(stream, torch.get_rng_state()):
             raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
-        if name in _READS:
+        if name in READS:
             self._read(func, args, result, level)
         elif isinstance(result, Tensor):
             # Distributions validate their arguments with this. The canary takes its place.
@@ -210,7 +210,7 @@ class _Recorder(Mode):
                 for tensor in tree_leaves(given.get(argument.name)):
                     if tensor is not None and (what := self._lasting.get(_storage(tensor))):
                         raise NotCompilable(f"it changes {what} at each call")
-        if level != _FIXED and _shape_depends_on_values(func, given):
+        if level != _FIXED and shape_depends_on_values(func, given):
             raise NotCompilable(
                 f"the shape that {func.overloadpacket.__name__} gives depends on values. "
                 "In place of a boolean mask, use torch.where"
@@ -254,7 +254,7 @@ def _has_effect(node: fx.Node) -> bool:
     return node.op != "call_function" or (schema is not None and schema.is_mutable)
 
 
-def _shape_depends_on_values(func: Any, given: dict[str, Any]) -> bool:
+def shape_depends_on_values(func: Any, given: dict[str, Any]) -> bool:
     if func is aten.index.Tensor:
         return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in given["indices"])
     if func is aten.one_hot.default:

@@ -1,0 +1,84 @@
+"""Where a `TorchEnv`'s steps are written, and how they get from there into a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from rollstream.collectors.block import Block
+from rollstream.collectors.devices import Route
+from rollstream.common.arrays import Array, to_tensor
+from rollstream.common.keys import Key
+from rollstream.common.transfers import CPU, Outbox
+
+#: One tensor for each step.
+Slots = Sequence[Tensor]
+
+
+class Staging:
+    """On the CPU, steps are written straight into the block."""
+
+    def slots(self, column: Array, key: Key | None = None) -> Slots:
+        """A tensor for each step of a block's column. Give its key unless the host reads it."""
+        tensor: Tensor = to_tensor(column)
+        return tensor.unbind(0)
+
+    def stepped(self, step: int) -> None:
+        """Called once all of a step's slots are written."""
+
+    def flush(self) -> None:
+        """Completes the block."""
+
+
+class Gathering(Staging):
+    """The whole batch gathers on the device, and no step transfers anything.
+
+    Args:
+        resident: Gets the columns that the host does not read, which then stay on the device.
+    """
+
+    def __init__(self, device: torch.device, resident: dict[Key, Tensor] | None) -> None:
+        self._device, self._resident = device, resident
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def slots(self, column: Array, key: Key | None = None) -> Slots:
+        host = to_tensor(column)
+        twin = torch.zeros(host.shape, dtype=host.dtype, device=self._device)
+        if key is not None and self._resident is not None:
+            self._resident[key] = twin.transpose(0, 1)
+        else:
+            self._pairs.append((host, twin))
+        return twin.unbind(0)
+
+    def flush(self) -> None:
+        outbox = Outbox()
+        outbox.send(self._pairs)
+        outbox.deliver()
+
+
+class Streaming(Staging):
+    """The device holds one step, which leaves for the host before the next overwrites it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._outbox = device, Outbox()
+        self._pairs: list[tuple[Slots, Tensor]] = []
+
+    def slots(self, column: Array, key: Key | None = None) -> Slots:
+        host = super().slots(column)
+        slot = torch.zeros(host[0].shape, dtype=host[0].dtype, device=self._device)
+        self._pairs.append((host, slot))
+        return [slot] * len(host)
+
+    def stepped(self, step: int) -> None:
+        self._outbox.send([(host[step], slot) for host, slot in self._pairs])
+
+    def flush(self) -> None:
+        self._outbox.deliver()
+
+
+def make_staging(route: Route, block: Block) -> Staging:
+    if route.env == CPU:
+        return Staging()
+    return Gathering(route.env, block.resident) if route.gathers else Streaming(route.env)

@@ -1,0 +1,112 @@
+"""Every copy between devices, and every wait for one.
+
+Copies are queued on the current stream, like the work that reads or overwrites their tensors, so
+only the host ever has to wait, and it waits for an event. Pinned buffers come from torch's caching
+host allocator, which reuses one only after the copies that were queued on it are done.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+#: Other kinds of device get plain blocking copies.
+_STREAMED = ("cuda",)
+_STEPS_IN_FLIGHT = 4
+
+_Name = TypeVar("_Name")
+
+
+def present_devices() -> list[torch.device]:
+    """The CPU and each accelerator. Counting them does not initialise CUDA."""
+    if (kind := torch.accelerator.current_accelerator()) is None:
+        return [CPU]
+    count = torch.get_device_module(kind).device_count()
+    return [CPU, *(torch.device(kind.type, index) for index in range(count))]
+
+
+def indexed(device: torch.device | str) -> torch.device:
+    """A device as its tensors will report it, so that "cuda" and "cuda:0" compare equal."""
+    device = torch.device(device)
+    if device.type in ("cpu", "meta"):
+        return torch.device(device.type)
+    if device.index is not None:
+        return device
+    is_chosen = device.type == "cuda" and torch.cuda.is_initialized()
+    return torch.device(device.type, torch.cuda.current_device() if is_chosen else 0)
+
+
+def make_current(devices: Iterable[torch.device | None]) -> None:
+    """Keeps a worker on the first GPU among these from also opening a context on GPU 0."""
+    if gpus := [device for device in devices if device is not None and device.type == "cuda"]:
+        torch.cuda.set_device(gpus[0])
+
+
+def synchronize(device: torch.device) -> None:
+    """Waits for every stream of a device. Never call it in a step."""
+    if device.type in _STREAMED:
+        torch.get_device_module(device).synchronize(device)
+
+
+class Fence:
+    """Marks all that has been queued so far on the current streams of some devices."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._events = []
+        for device in set(devices):
+            if device.type in _STREAMED:
+                module = torch.get_device_module(device)
+                self._events.append(event := module.Event())
+                event.record(module.current_stream(device))
+
+    def wait(self) -> None:
+        for event in self._events:
+            event.synchronize()
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """Always a copy: `pin_memory` would return a pinned tensor that its owner may yet change."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+
+
+def _start(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.is_cpu and device.type in _STREAMED:
+        return _pinned(tensor).to(device, non_blocking=True)
+    # Without blocking, torch allocates the host's side in pinned memory.
+    return tensor.to(device, non_blocking=device == CPU and tensor.device.type in _STREAMED)
+
+
+def move(values: Mapping[_Name, Any], device: torch.device) -> dict[_Name, Any]:
+    """The same values with their tensors on a device. It waits at most once, for the host's."""
+    away = {k: v for k, v in values.items() if isinstance(v, Tensor) and v.device != device}
+    moved = {key: _start(tensor, device) for key, tensor in away.items()}
+    if device == CPU:
+        Fence(tensor.device for tensor in away.values()).wait()
+    return {**values, **moved}
+
+
+class Outbox:
+    """Sends tensors to the host while the device goes on, with a few steps under way at most."""
+
+    def __init__(self) -> None:
+        self._under_way: deque[tuple[Fence, list[tuple[Tensor, Tensor]]]] = deque()
+
+    def send(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Takes pairs of a host target and its source, which may be overwritten from now on."""
+        copies = [(target, _start(source, CPU)) for target, source in pairs]
+        self._under_way.append((Fence(source.device for _, source in pairs), copies))
+        self.deliver(keep=_STEPS_IN_FLIGHT)
+
+    def deliver(self, keep: int = 0) -> None:
+        """Fills the targets of all but the latest `keep` sendings."""
+        while len(self._under_way) > keep:
+            fence, copies = self._under_way.popleft()
+            fence.wait()
+            for target, arrived in copies:
+                target.copy_(arrived)

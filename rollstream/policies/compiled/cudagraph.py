@@ -1,0 +1,143 @@
+"""Replays a policy's kernels as one CUDA graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.utils._pytree import tree_leaves
+
+from rollstream.common.keys import show
+from rollstream.policies.calling import Caller, Values
+from rollstream.policies.compiled.checking import cloned, require_close
+from rollstream.policies.compiled.noise import FedNoise, Mode, named_arguments
+from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.compiled.tracing import READS, shape_depends_on_values
+
+_WARM_UP_CALLS = 3
+
+Call = Callable[[Values], Values]
+
+
+class _DeviceOnly(Mode):
+    """Refuses what a graph cannot hold, since a capture that fails can leave CUDA unusable."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        if name in READS or shape_depends_on_values(func, named_arguments(func, args, kwargs)):
+            raise NotCompilable(
+                f"it waits for the device, in {name}. In place of `if tensor:`, .item() and "
+                "boolean masks, use torch.where"
+            )
+        result = func(*args, **kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
+        is_copy = name in ("_to_copy", "copy_")  # other operators take a CPU scalar by value
+        devices = {x.device for x in tensors if is_copy or x.ndim or not x.is_cpu}
+        if len(devices) > 1 or (name == "lift_fresh" and not result.is_cpu):
+            raise NotCompilable("it copies a tensor between devices. Register it as a buffer")
+        return result
+
+
+def capturable(call: Call, device: torch.device) -> Call:
+    """The same call without the checks in torch's samplers, each of which waits for the device."""
+
+    def require_valid(probabilities: Tensor) -> None:
+        torch._assert_async((probabilities >= 0).all())
+
+    def run(inputs: Values) -> Values:
+        validates = Distribution._validate_args
+        Distribution.set_default_validate_args(False)
+        try:
+            with _DeviceOnly(), FedNoise(lambda draw: draw.sample(device=device), require_valid):
+                outputs = call(dict(inputs))
+        finally:
+            Distribution.set_default_validate_args(validates)
+        for key, value in {**inputs, **outputs}.items():
+            if not isinstance(value, Tensor) or value.device != device:
+                raise NotCompilable(f"its {show(key)} is not a tensor on {device}")
+        return outputs
+
+    return run
+
+
+@contextlib.contextmanager
+def keeping_stream(device: torch.device) -> Iterator[None]:
+    """Puts a device's own generator back afterwards, and no other."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def _capture(run: Callable[[], Values], device: torch.device) -> tuple[Callable[[], None], Values]:
+    """Returns what replays a call, and the tensors that each replay fills."""
+    with torch.cuda.device(device):
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(_WARM_UP_CALLS):
+                run()
+        torch.cuda.current_stream().wait_stream(side)
+        # The user's other threads may go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            outputs = run()
+    return graph.replay, outputs
+
+
+def _addresses(weights: Mapping[str, Tensor]) -> set[tuple[str, int, torch.Size]]:
+    return {(name, weight.data_ptr(), weight.shape) for name, weight in weights.items()}
+
+
+class Replay:
+    """A `Caller` that replays a graph. Each call overwrites the tensors that the last returned.
+
+    Args:
+        call: The policy, made `capturable`.
+        eager: The policy itself, for inputs of another layout than the example's.
+        weights: The graph reads them where they lie, so updates in place reach it.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        eager: Caller,
+        example: Values,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+    ) -> None:
+        self._eager, self._device = eager, device
+        self.in_keys, self.optional_keys = eager.in_keys, eager.optional_keys
+        self.declared = eager.declared
+        self._inputs, self._addresses = cloned(example), _addresses(weights)
+        self._replay, self._outputs = _capture(lambda: call(cloned(self._inputs)), device)
+
+    def check(self, call: Call, examples: Sequence[Values]) -> None:
+        """Raises `NotCompilable` unless replays give what real calls give, on the same noise."""
+        pairs = []
+        for inputs in examples:
+            with keeping_stream(self._device):
+                replayed = cloned(self(inputs))
+            pairs.append((replayed, call(cloned(inputs))))
+        for key in self._outputs:
+            require_close(key, [(replayed[key], real[key]) for replayed, real in pairs])
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        for name, _, _ in self._addresses ^ _addresses(weights):
+            raise NotCompilable(f"its buffer {name!r} changed shape or dtype, or was None")
+
+    def __call__(self, inputs: Values) -> Values:
+        if inputs.keys() != self._inputs.keys() or any(
+            inputs[key].shape != buffer.shape for key, buffer in self._inputs.items()
+        ):
+            return self._eager(inputs)
+        for key, buffer in self._inputs.items():
+            buffer.copy_(inputs[key])
+        self._replay()
+        return self._outputs.copy()

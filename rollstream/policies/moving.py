@@ -1,0 +1,48 @@
+"""A policy on another device than its learner's, or than its env's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollstream.common.transfers import move
+from rollstream.policies.agent import Agent
+from rollstream.policies.calling import Values
+from rollstream.policies.parts import find_parts
+from rollstream.policies.weights import read_weights
+
+
+def weight_devices(policy: object) -> list[torch.device]:
+    """Where a policy's weights are, those of its parameters first.
+
+    A scalar on the CPU that is no parameter does not count, since it mixes with any device.
+    """
+    weights = read_weights(policy).values()
+    parameters = [weight for weight in weights if isinstance(weight, nn.Parameter)]
+    others = [w for w in weights if nn.parameter.is_lazy(w) or w.ndim or not w.is_cpu]
+    return list(dict.fromkeys(weight.device for weight in (*parameters, *others)))
+
+
+def move_policy(policy: object, device: torch.device) -> None:
+    """Moves a policy in place, so it must never be the learner's."""
+    for part in find_parts(policy).values():
+        if isinstance(part, nn.Module):
+            part.to(device)
+        elif part.device != device:
+            part.data = part.data.to(device)
+
+
+class DistantAgent(Agent):
+    """An agent on another device than its env's. Its memory stays on its own."""
+
+    def __init__(self, *args: Any, device: torch.device, env_device: torch.device) -> None:
+        super().__init__(*args)
+        self._device, self._env_device = device, env_device
+
+    def begin_episodes(self, mask: torch.Tensor) -> None:
+        super().begin_episodes(move({"mask": mask}, self._device)["mask"])
+
+    def act(self, observed: Values) -> Values:
+        return move(super().act(move(observed, self._device)), self._env_device)
