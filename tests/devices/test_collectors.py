@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from rollstream import evaluate
+from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
 from tests.devices import simulator
 from tests.devices.support import CPU, Echo, Summing, assert_on, on_each_device, on_host
@@ -194,6 +195,16 @@ def test_text_stays_beside_a_batch_on_a_device(device):
     batch = collect(Sync, CountingEnv, Labelling(), device=device)[0]
     assert batch.device == batch["action"].device == device
     assert batch["label"] == [["a"] * 7, ["b"] * 7]
+
+
+@pytest.mark.parametrize("alternate_envs", [False, True])
+def test_one_policy_serves_a_parallel_env(alternate_envs, device):
+    options = {"frames_per_batch": 28, "policy_device": device, "alternate_envs": alternate_envs}
+    with Sync(lambda: ParallelEnv(4, CountingEnv), Summing(device), **options) as collector:
+        batches = take(collector, 3)
+    expected = collect(Sync, CountingEnv, Summing(), num_envs=4)
+    for batch, plain in zip(batches, expected, strict=True):
+        assert_same(batch, plain)
 
 
 def test_evaluate(device):
