@@ -4,21 +4,25 @@ Run as `python -m benchmarks.costs [NAME ...]`.
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from functools import partial
 
 import psutil
 import torch
 from torch import nn
 
 import rollstream
+from benchmarks.peers import hand_loops, torchrl_collector
 from benchmarks.workloads import CASES, ENVS, WORKERS, cartpole, half_cheetah, network
-from rollstream.cli.contenders import Bare, Ours
+from rollstream.cli.contenders import Bare, Ours, plain_rate
 from rollstream.cli.race import race, summarise
 from rollstream.cli.workload import Setup, Workload
+from rollstream.envs import ParallelEnv
 
 ROUNDS = 15
 
@@ -44,8 +48,6 @@ def _first_batches(library):
     case = CASES["cartpole"]
     if library == "torchrl":
         import torchrl.collectors  # noqa: F401
-
-        from benchmarks.peers import torchrl_collector
     options = dict(num_workers=WORKERS, num_envs=ENVS, frames_per_batch=ENVS * case.steps)
     for _ in range(1 if library == "torchrl" else 2):
         started = time.perf_counter()
@@ -54,8 +56,10 @@ def _first_batches(library):
         else:
             collector = rollstream.MultiSyncCollector(cartpole, case.make_policy(), **options)
         next(iter(collector))
-        print("seconds", time.perf_counter() - started)
+        print("seconds", time.perf_counter() - started, flush=True)
         collector.shutdown()
+    if library == "torchrl":
+        os._exit(0)  # its finalizers start a thread at exit, and wait for it for ever
 
 
 def first_batch():
@@ -214,10 +218,44 @@ def one_env():
     return summarise("sync", rates["sync"], rates["bare"])
 
 
+class OnParallelEnv:
+    def __init__(self, case, processes, **options):
+        env = partial(ParallelEnv, ENVS, case.make_env, num_processes=processes)
+        frames = ENVS * case.steps
+        self.collector = rollstream.Collector(
+            env, case.make_policy(), frames_per_batch=frames, **options
+        )
+        self.collector.next()
+
+    def turn(self, seconds):
+        return plain_rate(lambda: self.collector.next().numel(), seconds)
+
+    def close(self):
+        self.collector.shutdown()
+
+
+def parallel_env():
+    """One policy in this process for all envs, over a loop around Gymnasium's AsyncVectorEnv."""
+    report = {}
+    for case in (CASES["cartpole"], CASES["pong"]):
+        builders = {
+            "Gymnasium": hand_loops(case)["Gymnasium AsyncVectorEnv"],
+            "eager": partial(OnParallelEnv, case, WORKERS),
+            "alternating": partial(OnParallelEnv, case, WORKERS, alternate_envs=True),
+            "compiled": partial(OnParallelEnv, case, WORKERS, compile_policy="onnx"),
+        }
+        with ExitStack() as stack:
+            contenders = {n: stack.enter_context(closing(build())) for n, build in builders.items()}
+            rates = race(contenders, ROUNDS * 0.3, lambda *_: None, 0.3)
+        report[case.title] = [summarise(name, rates[name], rates["Gymnasium"]) for name in rates]
+    return report
+
+
 def main():
     torch.set_num_threads(1)
     measures = {
-        f.__name__: f for f in (first_batch, weight_update, overlap, scaling, growth, one_env)
+        f.__name__: f
+        for f in (first_batch, weight_update, overlap, scaling, growth, one_env, parallel_env)
     }
     for name in sys.argv[1:] or measures:
         rounded = json.loads(json.dumps(measures[name]()), parse_float=lambda x: round(float(x), 3))

@@ -63,10 +63,18 @@ class AlternatingLoop:
         for half, loop in zip(self._halves, self._loops, strict=True):
             loop.begin(None if seeds is None else seeds[half.rows], entropy)
 
-    def run(self, random: bool) -> Steps:
+    def _take_own_seeds(self) -> None:
         if self._unseeded:
             self.begin(self._env.envs[0]._take_seeds(), None)
             self._unseeded = False
+
+    def reset_now(self) -> None:
+        self._take_own_seeds()
+        for loop in self._loops:
+            loop.reset_now()
+
+    def run(self, random: bool) -> Steps:
+        self._take_own_seeds()
         first, second = self._loops
         first.prepare()
         second.prepare()

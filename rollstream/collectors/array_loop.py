@@ -79,7 +79,9 @@ class ArrayLoop:
         self._env_seconds = self._policy_seconds = 0.0
         self._env.expect_steps(self._block.steps)
 
-    def _reset(self) -> None:
+    def reset_now(self) -> None:
+        if not self._to_reset:
+            return
         started = monotonic()
         positions, self._to_reset = self._to_reset, []
         seeds, self._seeds = self._seeds, None
@@ -96,7 +98,7 @@ class ArrayLoop:
     def act(self, step: int, random: bool) -> dict[Key, Array]:
         """The first half of a step: stores all that precedes it, and returns the actions."""
         if self._to_reset:
-            self._reset()
+            self.reset_now()
         inputs = {}
         for key, now, column, convert in self._shown:
             column[step] = now

@@ -63,6 +63,7 @@ class BaseCollector(ABC):
             self._batches = BatchMaker(geometry, settings, source.descriptions)
         # Made after the template process's finalizer, so that at exit it runs before that one.
         weakref.finalize(self, self._lifecycle.close)
+        self._resets_due = True
         self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
         per_batch = settings["trajs_per_batch"]
         self._queue = EpisodeQueue(per_batch, sum(source.sizes)) if per_batch else None
@@ -137,7 +138,7 @@ class BaseCollector(ABC):
 
     def _step(self) -> tuple[Rows, int, set[int]]:
         """One round of rollouts: the rows, how many are real, and the ids that ended."""
-        asked_at = monotonic()
+        asked_at, self._resets_due = monotonic(), False
         parts = self._source.collect(self._progress)
         rows, chunks = self._batches.join(parts), [part.chunk for part in parts]
         finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
@@ -187,6 +188,7 @@ class BaseCollector(ABC):
 
     def _begin(self, starts: list[Start]) -> None:
         self._source.begin(starts)
+        self._resets_due = True
         if self._queue is not None:
             self._queue.clear()
 
@@ -212,6 +214,11 @@ class BaseCollector(ABC):
         self._control("set_policy_attr", name, (value,), {})
 
     def _control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+        # The user should see the new episodes, but what they set should reach those too.
+        with self._lifecycle.working():
+            if self._resets_due and operation in ("call", "get_attr"):
+                self._source.reset_now()
+                self._resets_due = False
         with self._lifecycle.working(tolerant=True):
             return self._source.control(operation, name, args, kwargs)
 

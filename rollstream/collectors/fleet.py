@@ -89,6 +89,9 @@ class Fleet(Source):
         for task in dropped.values():  # only now are their workers done with the snapshots
             self._snapshots.release(task.snapshot)
 
+    def reset_now(self) -> None:
+        self._broadcast("reset_now", [()] * len(self.sizes))
+
     def compile(self) -> None:
         """Has one worker export the policy if need be, and then the others adopt that export."""
         if not self._uncompiled:

@@ -70,6 +70,7 @@ class HostedRollout:
         self._snapshots = SnapshotReader(snapshots)
         self._stamp = 0
         self.place, self.begin = self._rollout.place, self._rollout.begin
+        self.reset_now = self._rollout.reset_now
         self.observe, self.close = self._rollout.observe, self._rollout.close
 
     def build(self, blueprint: Blueprint) -> Description:

@@ -75,6 +75,10 @@ class InlineSource(Source):
         with self._streams():
             self.rollout.begin(start if self._seeds.seeded else start._replace(stream_seed=None))
 
+    def reset_now(self) -> None:
+        with self._streams():
+            self.rollout.reset_now()
+
     def collect(self, progress: Progress) -> list[Part]:
         with self._streams():
             self.rollout.compile({}, self.sizes[0])

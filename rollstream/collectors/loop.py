@@ -55,6 +55,9 @@ class StepLoop(Protocol):
             entropy: For random actions, the same in every worker, or `None` to let those go on.
         """
 
+    def reset_now(self) -> None:
+        """Does the resets that `begin` left for the next step."""
+
     def run(self, random: bool) -> Steps:
         """Takes a block's worth of steps, or at least one if the pulse says to hurry.
 

@@ -183,6 +183,10 @@ class Rollout:
         with torch.no_grad(), exploration, evaluating(self.acting):
             yield
 
+    def reset_now(self) -> None:
+        with self._acting_modes():
+            self._loop.reset_now()
+
     def observe(self) -> None:
         """Gets the real observations that compiling needs."""
         if self._compiler is not None and self._compiler.observed is None:

@@ -80,6 +80,10 @@ class Source(ABC):
         """Abandons all episodes, and whatever has been collected ahead."""
 
     @abstractmethod
+    def reset_now(self) -> None:
+        """Does the resets that `begin` left for the next batch."""
+
+    @abstractmethod
     def collect(self, progress: Progress) -> list[Part]:
         """The parts of the next batch, in env order."""
 

@@ -93,11 +93,18 @@ class TorchLoop:
         if entropy is not None:
             self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
 
-    def run(self, random: bool) -> Steps:
-        self._env_seconds = self._policy_seconds = 0.0
+    def _seed(self) -> None:
         if self._seeds is not None:
             self._env.seed(self._seeds)
             self._seeds = None
+
+    def reset_now(self) -> None:
+        self._seed()
+        self._observe(0)
+
+    def run(self, random: bool) -> Steps:
+        self._env_seconds = self._policy_seconds = 0.0
+        self._seed()
         drawn = self._draw() if random or self.agent is None else {}
         stepped = self._staging.stepped
         for step in range(self._block.steps):

@@ -79,8 +79,7 @@ class TorchRLLoop:
 
     def run(self, random: bool) -> Steps:
         self._env_seconds = self._policy_seconds = 0.0
-        if self._abandoned:
-            self._reset()
+        self.reset_now()
         ended = np.zeros((self._block.rows, self._block.steps), bool)
         for step in range(self._block.steps):
             self._step(step, random or self.agent is None)
@@ -95,7 +94,9 @@ class TorchRLLoop:
     def _rows(self, position: int) -> slice:
         return slice(position * self._size, (position + 1) * self._size)
 
-    def _reset(self) -> None:
+    def reset_now(self) -> None:
+        if not self._abandoned:
+            return
         seeds, self._seeds, self._abandoned = self._seeds, None, False
         for position, driver in enumerate(self._drivers):
             started = self._beat()

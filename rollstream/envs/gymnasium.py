@@ -68,7 +68,7 @@ class GymnasiumEnvs(ArrayEnv):
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         beat, info_keys = self.settings.pulse.beat, self.settings.info_keys
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
-        rewards = self._scalar_rewards
+        rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
         arrays = self._encode(actions)
@@ -76,7 +76,8 @@ class GymnasiumEnvs(ArrayEnv):
         for position, env in enumerate(self.envs):
             beat()
             seen, reward, terminated, truncated, info = env.step(each_action[position])
-            if type(seen) is np.ndarray and seen.shape == shape and seen.dtype in dtypes:
+            is_array = type(seen) is ndarray and seen.shape == shape
+            if is_array and (seen.dtype is usual or seen.dtype in dtypes):
                 flat[position] = seen
             else:
                 self._store_observation(position, seen)

@@ -16,7 +16,9 @@ _HEADER = struct.Struct("=Q?")  # payload size; whether the payload is in a file
 # A larger payload travels in a file. So a send never blocks on a peer that is frozen, and a
 # peer that is killed leaves no half message.
 _INLINE_LIMIT = 16384 if sys.platform == "linux" else 1024
-_MAX_DESCRIPTORS = 16
+_RIGHTS_SIZE = 256  # room for some dozens of descriptors
+# Some programs restore SIGPIPE's default action, which would end them in a send.
+_SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
 
 _in_transit = threading.local()
 
@@ -99,31 +101,32 @@ class Channel:
             self._transmit(_HEADER.pack(len(payload), True), [*fds, file.fileno()])
 
     def _transmit(self, data: bytes, fds: list[int]) -> None:
-        # Some programs restore SIGPIPE's default action, which would end them here.
-        flags = getattr(socket, "MSG_NOSIGNAL", 0)
         if fds:
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-            data = data[self._socket.sendmsg([data], [rights], flags) :]
+            data = data[self._socket.sendmsg([data], [rights], _SEND_FLAGS) :]
         if data:
-            self._socket.sendall(data, flags)
+            self._socket.sendall(data, _SEND_FLAGS)
 
     def receive(self) -> Any:
         """Blocks for the next message, or raises `EOFError` if none will come."""
         try:
-            header, fds, flags, _ = socket.recv_fds(self._socket, _HEADER.size, _MAX_DESCRIPTORS)
+            header, rights, flags, _ = self._socket.recvmsg(_HEADER.size, _RIGHTS_SIZE)
+            if len(header) < _HEADER.size:
+                header += self._read(_HEADER.size - len(header))
+            size, in_file = _HEADER.unpack(header)
+            payload = b"" if in_file else self._read(size)
         except ConnectionError as error:
             raise EOFError from error
-        descriptors = [Descriptor(fd) for fd in fds]
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        if flags and flags & socket.MSG_CTRUNC:
+        if not (rights or flags):
+            return pickle.loads(payload)
+        descriptors = [Descriptor(fd) for *_, data in rights for fd in memoryview(data).cast("i")]
+        if flags & socket.MSG_CTRUNC:
             raise OSError("Out of file descriptors. Raise the limit with `ulimit -n`.")
-        size, in_file = _HEADER.unpack(header + self._read(_HEADER.size - len(header)))
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor.fileno(), False)
         if in_file:
             with open(descriptors.pop().detach(), "rb") as file:
                 payload = file.read()
-        else:
-            payload = self._read(size)
         _in_transit.incoming = descriptors
         try:
             return pickle.loads(payload)
@@ -133,11 +136,7 @@ class Channel:
     def _read(self, size: int) -> bytes:
         data = b""
         while len(data) < size:
-            try:
-                part = self._socket.recv(size - len(data))
-            except ConnectionError as error:
-                raise EOFError from error
-            if not part:
+            if not (part := self._socket.recv(size - len(data))):
                 raise EOFError
             data += part
         return data

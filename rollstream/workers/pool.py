@@ -86,19 +86,20 @@ class Pool:
             WorkerError: Any worker has failed, even if the condition holds. It is raised by every
                 wait until that worker is replaced.
         """
+        self._raise_fault()
+        holds = until()
         while True:
-            self._raise_fault()
-            nearest = min(deadline, *(self._next_look(worker) for worker in self.workers))
-            if not until():
-                self._poll(self.workers, nearest - monotonic(), interruptible=True)
-            if self._interrupted or self.closed:
+            nearest = min(deadline, *map(self._next_look, self.workers))
+            timeout = 0 if holds else nearest - monotonic()
+            unread = self._poll(self.workers, timeout, interruptible=True)
+            if self._interrupted:
                 raise Interrupted("The workers were shut down during this call.")
             now = monotonic()
-            if now >= nearest or until():
+            if unread or now >= nearest:
                 self._take_stock()
-                self._raise_fault()
-                if (holds := until()) or now >= deadline:
-                    return holds
+            self._raise_fault()
+            if (holds := until()) or now >= deadline:
+                return holds
 
     @staticmethod
     def _next_look(worker: Worker) -> float:
@@ -136,7 +137,7 @@ class Pool:
                 raise worker.report()
 
     def _poll(self, workers: Iterable[Worker], timeout: float, interruptible: bool = False) -> bool:
-        """Reads one message from each worker that has one. Returns whether any had."""
+        """Reads one message from each worker that has one. Returns whether more may be there."""
         poll = select.poll()
         if interruptible:
             poll.register(self._bell.fileno(), select.POLLIN)
@@ -146,16 +147,17 @@ class Pool:
             if worker.listening:
                 poll.register(worker.channel.fileno(), select.POLLIN)
         ready = dict(poll.poll(min(max(timeout, 0), _LONGEST_POLL) * 1000))
-        heard = False
+        unread = False
         for worker in live:
             # The channel first: a worker's last message explains its exit.
-            if worker.channel.fileno() in ready:
+            has_news = worker.lifeline.fileno() in ready
+            if events := ready.get(worker.channel.fileno()):
                 worker.read_channel()
-                heard = True
-            elif worker.lifeline.fileno() in ready:
+                has_news = has_news or events != select.POLLIN or bool(worker.pending)
+            elif has_news:
                 worker.read_lifeline()
-                heard = True
-        return heard
+            unread = unread or has_news
+        return unread
 
     def _await_exit(self, workers: Sequence[Worker], seconds: float) -> None:
         deadline = monotonic() + seconds

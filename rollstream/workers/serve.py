@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import traceback
+from time import monotonic
 from typing import Any, NamedTuple, NoReturn
 
 from rollstream.workers.channel import Channel, Descriptor
@@ -21,6 +22,7 @@ ONE_THREAD = dict.fromkeys(
 
 RESULT, ERROR, CLOSE_ERROR = range(3)
 _MOST_CHILDREN = 128
+_REAPING_SECONDS = 0.01
 
 
 class Surroundings(NamedTuple):
@@ -79,10 +81,13 @@ def _serve(channel: Channel, pulse: Pulse) -> None:
         hosted = build(pulse, *args)
         del build, args
         _reply(channel, RESULT, None)
+        next_reaping = 0.0
         while True:
             method, args = _next_request(channel, pulse)
             _reply(channel, RESULT, getattr(hosted, method)(*args))
-            _reap_orphans()
+            if monotonic() > next_reaping:
+                next_reaping = monotonic() + _REAPING_SECONDS
+                _reap_orphans()
     except Stopped:
         pass
     except BaseException as error:

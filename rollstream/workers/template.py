@@ -161,6 +161,11 @@ class _Template:
         os.setsid()  # out of reach of the terminal's Ctrl-C, and one group with its children
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # its daemons become strays only once it has gone
+        with contextlib.suppress(AttributeError, OSError):
+            # The same share of the CPU, but a worker that is woken does not push the parent off
+            # its core before it has woken the others.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -53,6 +53,7 @@ class Worker:
         #: Whether the fault, if there is one, came from closing the hosted object.
         self.failed_closing = False
         self.reported = False
+        self.failed = False
         self._fault: tuple[type[WorkerError], str] | None = None
         self._send(Surroundings.current())
 
@@ -63,8 +64,10 @@ class Worker:
         return request
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(ConnectionError):  # the lifeline will say how it died
+        try:  # noqa: SIM105 (a ParallelEnv comes here at every step)
             self.channel.send(message)
+        except ConnectionError:
+            pass  # the lifeline will say how it died
 
     def read_channel(self) -> None:
         try:
@@ -144,11 +147,7 @@ class Worker:
     def _fail(self, kind: type[WorkerError], text: str, closing: bool = False) -> None:
         if self._fault is None:  # what follows the first fault is only its consequence
             self._fault = kind, text
-            self.failed_closing = closing
-
-    @property
-    def failed(self) -> bool:
-        return self._fault is not None
+            self.failed, self.failed_closing = True, closing
 
     @property
     def symptom(self) -> str:

@@ -5,10 +5,13 @@ import threading
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 
+from examples.torch_pendulum import Pendulum
 from rollstream import WorkerError
+from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv, FailingEnv
 from tests.support import leftovers
 from tests.support.collectors import (
@@ -170,3 +173,31 @@ def test_start_is_refused_where_it_cannot_work():
     with Async(CountingEnv, frames_per_batch=1, **options) as collector:
         with pytest.raises(RuntimeError, match="while your optimizer"):
             collector.start()
+
+
+def torchrl_cartpole():
+    from torchrl.envs import GymEnv
+
+    return GymEnv("CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "options"),
+    [
+        (Sync, "CartPole-v1", {}),
+        (Async, "CartPole-v1", {}),
+        (Sync, partial(ParallelEnv, 2, "CartPole-v1", num_processes=2), {"alternate_envs": True}),
+        (Sync, torchrl_cartpole, {}),
+        (Sync, partial(Pendulum, 2), {}),
+    ],
+)
+def test_a_look_at_the_envs_shows_the_new_episodes_and_changes_no_data(kind, env, options):
+    with kind(env, frames_per_batch=4, seed=0, **options) as collector:
+        expected = collector.next()
+    with kind(env, frames_per_batch=4, seed=1, **options) as collector:
+        collector.set_seed(0)
+        if expected["observation"].shape[-1] == 4:
+            states = torch.tensor(np.array(collector.get_attr("state"))).float()
+            assert torch.equal(states, expected["observation"][..., 0, :].reshape(-1, 4))
+        collector.get_attr("action_space")
+        assert_same(collector.next(), expected)
