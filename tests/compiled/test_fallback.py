@@ -1,10 +1,12 @@
 """A policy that a graph cannot stand for runs as if nobody had tried."""
 
+import gc
 import importlib.util
 import itertools
 import random
 import sys
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -184,6 +186,19 @@ def test_a_policy_that_cannot_be_copied():
     assert "cannot be copied" in warning
 
 
+def test_a_clock_that_garbage_collection_reads_is_not_the_policys():
+    class Litters(zoo.Dice):
+        def forward(self, observation):
+            [[] for _ in range(5000)]
+            return super().forward(observation)
+
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    try:
+        assert collect(Litters(), compile_policy=True)[1] == []
+    finally:
+        gc.callbacks.pop()
+
+
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert importlib.util.find_spec("onnxruntime") is None
@@ -197,5 +212,7 @@ def test_a_missing_package_names_the_extra(monkeypatch):
 def test_bad_options(kind):
     with pytest.raises(ValueError, match="needs a policy"):
         make(kind, CountingEnv, steps=1, compile_policy=True)
-    with pytest.raises(ValueError, match="'onnx' or 'torch', not 'cudagraph'"):
+    with pytest.raises(ValueError, match="'onnx' or 'torch' or 'cudagraph', not 'tensorrt'"):
+        make(kind, CountingEnv, zoo.Dice(), steps=1, compile_policy="tensorrt")
+    with pytest.raises(ValueError, match="need a policy on a CUDA device"):
         make(kind, CountingEnv, zoo.Dice(), steps=1, compile_policy="cudagraph")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import inspect
 import io
 import logging
@@ -148,11 +149,15 @@ def no_clock_or_entropy() -> Iterator[None]:
     if sys.getprofile() is not None:  # a profiler cannot be put back
         yield
         return
+    collecting = gc.isenabled()
+    gc.disable()  # finalizers and the collector's callbacks are not the policy's doing
     sys.setprofile(note)
     try:
         yield
     finally:
         sys.setprofile(None)
+        if collecting:
+            gc.enable()
     if called:
         raise NotCompilable(f"it reads the clock or the system's randomness, with {called[0]}()")
 
