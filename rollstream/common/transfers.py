@@ -72,7 +72,7 @@ class Fence:
 
 def _pinned(tensor: Tensor) -> Tensor:
     """Always a copy: `pin_memory` would return a pinned tensor that its owner may yet change."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True).copy_(tensor)
 
 
 def _start(tensor: Tensor, device: torch.device) -> Tensor:

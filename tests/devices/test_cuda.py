@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from rollstream.common.transfers import move
 from rollstream.testing import CountingEnv
 from tests.devices.support import Echo, Summing, needs_gpu
 from tests.support.collectors import MultiSync, Sync, make, over
@@ -75,3 +76,11 @@ def test_a_batch_for_the_cpu_never_sits_on_the_gpu():
     with make(Sync, lambda: Echo(width=1 << 16), Summing(), **options) as collector:
         size = collector.next()["observation"].nbytes
     assert torch.cuda.max_memory_allocated() - before < size / 10
+
+
+def test_uploads_work_with_cuda_as_the_default_device():
+    values = {"x": torch.arange(3)}
+    with torch.device("cuda"):
+        moved = move(values, torch.device("cuda", 0))["x"]
+    assert moved.is_cuda
+    assert moved.tolist() == [0, 1, 2]

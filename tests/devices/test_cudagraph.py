@@ -1,6 +1,8 @@
 """compile_policy="cudagraph". On the CPU, a list of recorded operators stands in for the graph."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ from torch.distributions import Categorical, Normal
 from torch.utils._pytree import tree_leaves
 
 from rollstream.collectors import rollout, source
+from rollstream.policies.calling import make_caller
 from rollstream.policies.compiled import cudagraph
 from rollstream.policies.compiled.noise import Mode
+from rollstream.policies.compiled.refusal import NotCompilable
 from rollstream.testing import CountingEnv
 from tests.devices.support import CPU, Echo, Summing, on_each_device, on_host
 from tests.support.collectors import Sync, assert_same, make, take
@@ -138,3 +142,78 @@ def test_a_buffer_that_appears_ends_the_replays(device):
         collector.update_policy_weights_()
         with pytest.warns(RuntimeWarning, match="its buffer 'late' changed"):
             collector.next()
+
+
+class Scoring(nn.Module):
+    def __init__(self, relocates=False):
+        super().__init__()
+        self.relocates, self.linear = relocates, nn.Linear(3, 1, bias=False)
+        nn.init.ones_(self.linear.weight)
+
+    def forward(self, observation):
+        if self.relocates:  # as an RNN's flatten_parameters does on CUDA
+            self.linear.weight.data = self.linear.weight.data.clone()
+        score = self.linear(torch.ones_like(observation))
+        return {"action": observation[:, 0].long() % 2, "score": score.float()}
+
+
+def test_a_capture_under_autocast_follows_updates(device):
+    policy, options = Scoring(), {"steps": 2, "policy_device": device, "cudagraph_policy": True}
+    with make(Sync, CountingEnv, policy, **options) as collector:
+        with torch.autocast(device.type):
+            assert collector.next()["score"].unique().tolist() == [3]
+            assert torch.is_autocast_cache_enabled()
+        policy.linear.weight.detach().fill_(2)
+        collector.update_policy_weights_()
+        with torch.autocast(device.type):
+            assert collector.next()["score"].unique().tolist() == [6]
+
+
+def test_weights_that_move_at_each_call_stay_eager(device):
+    options = {"steps": 2, "policy_device": device, "compile_policy": True}
+    with make(Sync, CountingEnv, Scoring(relocates=True), **options) as collector:
+        with pytest.warns(RuntimeWarning, match="gives 'linear.weight' new memory"):
+            assert collector.next()["score"].unique().tolist() == [3]
+
+
+def test_a_scalar_left_on_the_cpu_is_refused():
+    """A kernel takes it by value, so replays would keep exploring at the first epsilon."""
+    weights, gpu = {"eps": torch.tensor(1.0)}, torch.device("cuda", 0)
+    with pytest.raises(NotCompilable, match=r"'eps' is on cpu.*Move the whole policy to cuda:0"):
+        cudagraph.Replay(dict, dict, {}, weights, gpu)
+
+
+def test_a_graph_keeps_what_it_reads_and_nothing_that_it_makes(device, monkeypatch):
+    monkeypatch.setattr(cudagraph, "_capture", lambda run, device: (None, run()))
+    cache, made = {"table": torch.ones(3, device=device)}, []
+
+    def call(inputs):
+        made.append(weakref.ref(scaled := inputs["x",] * cache["table"]))
+        return {("action",): scaled + 1}
+
+    example = {("x",): torch.ones(3, device=device)}
+    replay = cudagraph.Replay(call, make_caller(Summing(), (3,)), example, {}, device)
+    table = weakref.ref(cache.pop("table"))
+    assert table() is not None
+    assert made[0]() is None
+    del replay
+    gc.collect()
+    assert table() is None
+
+
+class Caching(nn.Module):
+    table = None
+
+    def forward(self, observation):
+        if self.table is None:
+            self.table = torch.ones_like(observation[:, 0])
+        return {"action": observation[:, 0].long() % 2, "one": self.table * 1}
+
+
+def test_a_tensor_built_at_the_first_call_outlives_the_rehearsal(device):
+    options = {"steps": 2, "policy_device": device, "cudagraph_policy": True}
+    with make(Sync, CountingEnv, Caching(), **options) as collector:
+        collector.next()
+        litter = [torch.zeros(2, device=device) for _ in range(1000)]  # takes any freed block
+        assert collector.next()["one"].unique().tolist() == [1]
+    assert not torch.stack(litter).any()

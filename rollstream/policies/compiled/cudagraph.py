@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,26 @@ class _DeviceOnly(Mode):
         return result
 
 
+class _Holding(Mode):
+    """Keeps the tensors that calls read but do not make, since a graph has only their addresses.
+
+    One that a policy builds at its first call would otherwise be freed when the rehearsal ends.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.held: dict[int, Tensor] = {}
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for value in tree_leaves((args, kwargs)):
+            if isinstance(value, Tensor) and id(value) not in self._made:
+                self.held[id(value)] = value
+        result = func(*args, **(kwargs or {}))
+        self._made.update(map(id, tree_leaves(result)))
+        return result
+
+
 def capturable(call: Call, device: torch.device) -> Call:
     """The same call without the checks in torch's samplers, each of which waits for the device."""
 
@@ -49,13 +70,15 @@ def capturable(call: Call, device: torch.device) -> Call:
         torch._assert_async((probabilities >= 0).all())
 
     def run(inputs: Values) -> Values:
-        validates = Distribution._validate_args
+        validates, caches = Distribution._validate_args, torch.is_autocast_cache_enabled()
         Distribution.set_default_validate_args(False)
+        torch.set_autocast_cache_enabled(False)  # or the graph reads old casts of the weights
         try:
             with _DeviceOnly(), FedNoise(lambda draw: draw.sample(device=device), require_valid):
                 outputs = call(dict(inputs))
         finally:
             Distribution.set_default_validate_args(validates)
+            torch.set_autocast_cache_enabled(caches)
         for key, value in {**inputs, **outputs}.items():
             if not isinstance(value, Tensor) or value.device != device:
                 raise NotCompilable(f"its {show(key)} is not a tensor on {device}")
@@ -76,18 +99,31 @@ def keeping_stream(device: torch.device) -> Iterator[None]:
         generator.set_state(state)
 
 
+@contextlib.contextmanager
+def _keeping_garbage() -> Iterator[None]:
+    """Destroying an older graph, or closing a forgotten env, would spoil a capture."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
 def _capture(run: Callable[[], Values], device: torch.device) -> tuple[Callable[[], None], Values]:
     """Returns what replays a call, and the tensors that each replay fills."""
     with torch.cuda.device(device):
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+        # Around the capture too, since one that fails does not put the user's stream back.
+        with torch.cuda.stream(side), _keeping_garbage():
             for _ in range(_WARM_UP_CALLS):
                 run()
+            # It first waits for the device. The user's other threads may go on using CUDA.
+            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+                outputs = run()
         torch.cuda.current_stream().wait_stream(side)
-        # The user's other threads may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            outputs = run()
     return graph.replay, outputs
 
 
@@ -112,11 +148,27 @@ class Replay:
         weights: Mapping[str, Tensor],
         device: torch.device,
     ) -> None:
+        for name, weight in weights.items():
+            if weight.device != device:  # a scalar on the CPU works eagerly, passed by value
+                raise NotCompilable(
+                    f"its {name!r} is on {weight.device}, where a graph would not see it change. "
+                    f"Move the whole policy to {device}"
+                )
         self._eager, self._device = eager, device
         self.in_keys, self.optional_keys = eager.in_keys, eager.optional_keys
         self.declared = eager.declared
         self._inputs, self._addresses = cloned(example), _addresses(weights)
-        self._replay, self._outputs = _capture(lambda: call(cloned(self._inputs)), device)
+
+        def run() -> Values:
+            self._holding = _Holding()
+            with self._holding:
+                return call(cloned(self._inputs))
+
+        self._replay, self._outputs = _capture(run, device)
+        for name, _, _ in self._addresses ^ _addresses(weights):
+            raise NotCompilable(
+                f"it gives {name!r} new memory at each call, as flatten_parameters() does"
+            )
 
     def check(self, call: Call, examples: Sequence[Values]) -> None:
         """Raises `NotCompilable` unless replays give what real calls give, on the same noise."""
