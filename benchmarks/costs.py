@@ -17,8 +17,9 @@ import torch
 from torch import nn
 
 import rollstream
+from benchmarks.factories import ENVS, WORKERS, cartpole, half_cheetah
 from benchmarks.peers import hand_loops, torchrl_collector
-from benchmarks.workloads import CASES, ENVS, WORKERS, cartpole, half_cheetah, network
+from benchmarks.workloads import CASES, network
 from rollstream.cli.contenders import Bare, Ours, plain_rate
 from rollstream.cli.race import race, summarise
 from rollstream.cli.workload import Setup, Workload
@@ -240,6 +241,7 @@ def parallel_env():
     for case in (CASES["cartpole"], CASES["pong"]):
         builders = {
             "Gymnasium": hand_loops(case)["Gymnasium AsyncVectorEnv"],
+            "SyncVectorEnv": hand_loops(case)["Gymnasium SyncVectorEnv"],
             "eager": partial(OnParallelEnv, case, WORKERS),
             "alternating": partial(OnParallelEnv, case, WORKERS, alternate_envs=True),
             "compiled": partial(OnParallelEnv, case, WORKERS, compile_policy="onnx"),

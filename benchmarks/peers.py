@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, set_interaction_type
 
-from benchmarks.workloads import ENVS, WORKERS
+from benchmarks.factories import ENVS, WORKERS, torchrl_env
 from rollstream.cli.contenders import plain_rate, steady_rate
 
 
@@ -33,11 +33,10 @@ class HandLoop:
 
     def __init__(self, envs, case):
         self.envs, self.policy, self.steps = envs, case.make_policy().eval(), case.steps
-        first = envs.reset()
-        self.observation = first[0] if isinstance(first, tuple) else first
+        self.observation = self.reset()
         dtype = np.float32 if self.observation.dtype == np.float64 else self.observation.dtype
         self.observations = np.zeros((self.steps, *self.observation.shape), dtype)
-        self.rewards, self.dones = np.zeros((2, self.steps, ENVS), np.float32)
+        self.rewards, self.dones = np.zeros((2, self.steps, len(self.observation)), np.float32)
         self.actions = None
         space = getattr(envs, "single_action_space", envs.action_space)
         self.bounds = (space.low, space.high) if hasattr(space, "low") else None
@@ -46,9 +45,18 @@ class HandLoop:
             rates.setdefault(self.threads, []).append(self.turn(0.2))
         self.threads = max(rates, key=lambda threads: np.median(rates[threads]))
 
+    def reset(self):
+        first = self.envs.reset()
+        return first[0] if isinstance(first, tuple) else first
+
+    def step(self, action):
+        return self.envs.step(action)
+
     def act(self, observation):
         if hasattr(self.policy, "in_keys"):
-            return self.policy(TensorDict({"observation": observation}, [ENVS]))["action"]
+            return self.policy(TensorDict({"observation": observation}, [len(observation)]))[
+                "action"
+            ]
         return self.policy(observation)
 
     def batch(self):
@@ -60,8 +68,8 @@ class HandLoop:
             self.actions[step] = action
             if self.bounds is not None:
                 action = np.minimum(np.maximum(action, self.bounds[0]), self.bounds[1])
-            self.observation, self.rewards[step], self.dones[step], *_ = self.envs.step(action)
-        return self.steps * ENVS
+            self.observation, self.rewards[step], self.dones[step], *_ = self.step(action)
+        return self.rewards.size
 
     def turn(self, seconds):
         torch.set_num_threads(self.threads)
@@ -75,10 +83,27 @@ class HandLoop:
         self.envs.close()
 
 
-def make_envpool(env_id, num_envs, num_threads):
+class AsyncPoolLoop(HandLoop):
+    """EnvPool's asynchronous mode: the policy serves half of the envs while the others step."""
+
+    def reset(self):
+        self.envs.async_reset()
+        return self.receive()[0]
+
+    def receive(self):
+        *result, info = self.envs.recv()
+        self.ids = info["env_id"]
+        return result
+
+    def step(self, action):
+        self.envs.send(action, self.ids)
+        return self.receive()
+
+
+def make_envpool(env_id, num_envs, num_threads, **options):
     import envpool
 
-    return envpool.make_gymnasium(env_id, num_envs=num_envs, num_threads=num_threads)
+    return envpool.make_gymnasium(env_id, num_envs=num_envs, num_threads=num_threads, **options)
 
 
 def hand_loops(case):
@@ -93,21 +118,9 @@ def hand_loops(case):
         "SB3 SubprocVecEnv": partial(SubprocVecEnv, factories, "fork"),
         "EnvPool": partial(make_envpool, case.envpool_id, ENVS, WORKERS),
     }
-    return {name: lambda make=make: HandLoop(make(), case) for name, make in vector_envs.items()}
-
-
-def torchrl_env(make_env, vectorised):
-    from torchrl.envs import DoubleToFloat, GymWrapper, SerialEnv
-
-    torch.set_num_threads(1)
-    wrap, count = partial(GymWrapper, categorical_action_encoding=True), ENVS // WORKERS
-    if vectorised:
-        mode = gymnasium.vector.AutoresetMode.SAME_STEP
-        env = wrap(gymnasium.vector.SyncVectorEnv([make_env] * count, autoreset_mode=mode))
-    else:
-        env = SerialEnv(count, lambda: wrap(make_env()))
-    is_double = env.observation_spec["observation"].dtype is torch.float64
-    return env.append_transform(DoubleToFloat()) if is_double else env
+    loops = {name: lambda make=make: HandLoop(make(), case) for name, make in vector_envs.items()}
+    halved = partial(vector_envs["EnvPool"], batch_size=ENVS // 2)
+    return {**loops, "EnvPool, async": lambda: AsyncPoolLoop(halved(), case)}
 
 
 def torchrl_collector(case, works_ahead, vectorised):

@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers
-from benchmarks.workloads import CASES, ENVS, WORKERS
+from benchmarks.factories import ENVS, WORKERS
+from benchmarks.workloads import CASES
 from rollstream.cli import chart
 from rollstream.cli.contenders import Bare, Ours
 from rollstream.cli.race import race, summarise

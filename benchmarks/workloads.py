@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import gymnasium
 import torch
-from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from tensordict.nn import (
     ProbabilisticTensorDictModule,
     ProbabilisticTensorDictSequential,
@@ -12,22 +10,8 @@ from tensordict.nn import (
 )
 from torch import nn
 
+from benchmarks.factories import cartpole, half_cheetah, pong
 from rollstream.cli.networks import default_policy
-
-WORKERS, ENVS = 2, 16
-
-
-def cartpole():
-    return gymnasium.make("CartPole-v1")
-
-
-def half_cheetah():
-    return gymnasium.make("HalfCheetah-v5")
-
-
-def pong():
-    env = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1)
-    return FrameStackObservation(AtariPreprocessing(env), 4)
 
 
 def network(make_env, width=64):
