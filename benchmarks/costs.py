@@ -219,6 +219,34 @@ def one_env():
     return summarise("sync", rates["sync"], rates["bare"])
 
 
+def profile():
+    """Where a worker's time goes: the env adapter, the policy, and storing and waiting."""
+    report = {}
+    for case in (CASES["cartpole"], CASES["actor"], CASES["pong"]):
+        workload = Workload(case.title, case.make_env, case.make_policy())
+        with ExitStack() as stack:
+            contenders = {"bare": stack.enter_context(closing(Bare(workload, ENVS, WORKERS)))}
+            for kind, engine in (("multisync", None), ("multiasync", None), ("multiasync", "onnx")):
+                ours = Ours(kind, workload, Setup(WORKERS, ENVS, case.steps, engine))
+                contenders[f"{kind}, {engine or 'eager'}"] = stack.enter_context(closing(ours))
+            rates = race(contenders, ROUNDS * 0.3, lambda *_: None, 0.3)
+            report[case.title] = [
+                summarise(name, rates[name], rates["bare"])
+                | contenders[name].time_shares(statistics.harmonic_mean(rates[name]))
+                for name in list(contenders)[1:]
+            ]
+    return report
+
+
+def lock_step():
+    """The share of two bare loops that is left if each batch waits for the slower one."""
+    with closing(Bare(Workload("", cartpole, network(cartpole)), ENVS, WORKERS)) as bare:
+        seconds = ENVS * 128 / bare.turn(1)
+        rounds = [bare.rates(seconds) for _ in range(200)]
+    waiting = statistics.harmonic_mean([WORKERS * min(rates) for rates in rounds])
+    return {"share": waiting / statistics.mean(map(sum, rounds))}
+
+
 class OnParallelEnv:
     def __init__(self, case, processes, **options):
         env = partial(ParallelEnv, ENVS, case.make_env, num_processes=processes)
@@ -257,7 +285,17 @@ def main():
     torch.set_num_threads(1)
     measures = {
         f.__name__: f
-        for f in (first_batch, weight_update, overlap, scaling, growth, one_env, parallel_env)
+        for f in (
+            first_batch,
+            weight_update,
+            overlap,
+            scaling,
+            growth,
+            one_env,
+            profile,
+            lock_step,
+            parallel_env,
+        )
     }
     for name in sys.argv[1:] or measures:
         rounded = json.loads(json.dumps(measures[name]()), parse_float=lambda x: round(float(x), 3))

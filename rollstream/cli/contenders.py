@@ -6,6 +6,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from rollstream.cli.bare import BareLoop
 from rollstream.cli.workload import Setup, Workload
 from rollstream.collectors import (
@@ -15,6 +17,7 @@ from rollstream.collectors import (
     aSyncDataCollector,
 )
 from rollstream.collectors.hosted import Ambient
+from rollstream.common.arrays import Array
 from rollstream.common.keys import TRAJ_IDS
 from rollstream.envs.recipes import EnvRecipe
 from rollstream.workers.pickling import Parcel
@@ -70,11 +73,13 @@ class Bare:
             pool.close()
             raise
 
-    def turn(self, seconds: float) -> float:
+    def rates(self, seconds: float) -> list[float]:
+        """Each process's frames a second."""
         workers = range(len(self._pool.workers))
-        return float(
-            sum(self._pool.gather([self._pool.submit(w, "run", seconds) for w in workers]))
-        )
+        return self._pool.gather([self._pool.submit(w, "run", seconds) for w in workers])
+
+    def turn(self, seconds: float) -> float:
+        return sum(self.rates(seconds))
 
     def close(self) -> None:
         self._pool.close()
@@ -127,19 +132,30 @@ class Ours:
         self._collector.next()
         self.first_batch_seconds = monotonic() - started
         self._rest()
-        self._before = self._collector.stats()
+        self._uncounted = self._totals()
+        self._started: set[int] = set()
 
     def turn(self, seconds: float) -> float:
         if not self._works_ahead:
             return plain_rate(lambda: self._collector.next().numel(), seconds)
+        self._started.clear()
         rate = steady_rate(self._next_by_worker, self._workers, seconds)
         self._rest()
         return rate
 
     def _next_by_worker(self) -> tuple[int, int]:
+        before = self._totals() if len(self._started) < self._workers else None
         batch = self._collector.next()
         env_index = int(batch[TRAJ_IDS].view(-1)[0]) % self._total_envs
-        return env_index * self._workers // self._total_envs, batch.numel()
+        worker = env_index * self._workers // self._total_envs
+        if before is not None and worker not in self._started:  # off the clock, resets and all
+            self._started.add(worker)
+            self._uncounted += self._totals() - before
+        return worker, batch.numel()
+
+    def _totals(self) -> Array:
+        stats = self._collector.stats()
+        return np.array([stats["frames"], stats["env_seconds"], stats["policy_seconds"]])
 
     def _rest(self) -> None:
         if self._works_ahead:
@@ -147,10 +163,8 @@ class Ours:
 
     def time_shares(self, rate: float) -> dict[str, float]:
         """Where a worker's time went at this many frames a second."""
-        before, now = self._before, self._collector.stats()
-        seconds = (now["frames"] - before["frames"]) / rate
-        env = (now["env_seconds"] - before["env_seconds"]) / seconds
-        policy = (now["policy_seconds"] - before["policy_seconds"]) / seconds
+        frames, *seconds = (self._totals() - self._uncounted).tolist()
+        env, policy = (each * rate / frames for each in seconds)
         return {"env": env, "policy": policy, "waiting": max(0.0, 1 - env - policy)}
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tensordict import TensorDictBase, is_tensor_collection
 from tensordict.utils import is_non_tensor
+from torch import Tensor
 
 #: A path in a TensorDict. Always a tuple, even with one part.
 Key = tuple[str, ...]
@@ -56,7 +57,7 @@ def flatten(tree: Any, prefix: Key = (), into: dict[Key, Any] | None = None) -> 
     flat = {} if into is None else into
     for name, value in tree.items():
         key = (*prefix, name) if type(name) is str else prefix + as_key(name)
-        if is_branch(value):
+        if type(value) is not Tensor and is_branch(value):  # the first test is only for speed
             flatten(value, key, flat)
         else:
             flat[key] = value

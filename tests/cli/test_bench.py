@@ -1,5 +1,8 @@
 import json
 import sys
+import time
+from contextlib import closing
+from functools import partial
 
 import gymnasium
 import numpy as np
@@ -11,6 +14,7 @@ import rollstream
 from rollstream.cli import contenders, main
 from rollstream.cli.networks import default_policy
 from rollstream.cli.race import race, summarise
+from rollstream.cli.workload import Setup, Workload
 from rollstream.testing import CountingEnv
 from tests.support.scripts import run
 
@@ -44,7 +48,8 @@ def test_the_table(cli):
 def test_json_from_a_real_process_with_the_users_own_env_and_policy(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import pathlib, torch\n"
-        "from rollstream.testing import CountingEnv\n"
+        "from rollstream.cli.workload import Setup, Workload
+from rollstream.testing import CountingEnv\n"
         "def env():\n"
         "    print('noise')\n"
         "    return CountingEnv(step_seconds=0.005)\n"
@@ -178,6 +183,20 @@ def test_batches_collected_while_the_clock_was_stopped_do_not_count(monkeypatch)
 
     monkeypatch.setattr(contenders, "monotonic", lambda: now[0])
     assert contenders.steady_rate(next_batch, 2, seconds=3) == 10
+
+
+def test_resets_between_turns_are_not_counted_as_time_in_the_env():
+    class SlowReset(CountingEnv):
+        def reset(self, **options):
+            time.sleep(0.5)
+            return super().reset(**options)
+
+    workload = Workload("", partial(SlowReset, 10**7), None)
+    with closing(contenders.Ours("async", workload, Setup(1, 1, 10))) as ours:
+        ours.turn(0.01)
+        frames, env_seconds, _ = ours._uncounted
+    assert frames == 20  # the constructor's batch, and the turn's first
+    assert env_seconds >= 1
 
 
 def test_turns_alternate_and_ratios_are_taken_within_a_round():
