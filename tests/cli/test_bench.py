@@ -48,8 +48,7 @@ def test_the_table(cli):
 def test_json_from_a_real_process_with_the_users_own_env_and_policy(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import pathlib, torch\n"
-        "from rollstream.cli.workload import Setup, Workload
-from rollstream.testing import CountingEnv\n"
+        "from rollstream.testing import CountingEnv\n"
         "def env():\n"
         "    print('noise')\n"
         "    return CountingEnv(step_seconds=0.005)\n"
