@@ -6,8 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollstream import datasets as datasets
     from rollstream import envs as envs
+    from rollstream import loggers as loggers
     from rollstream import policies as policies
+    from rollstream import replay as replay
+    from rollstream import training as training
     from rollstream.collectors.evaluation import evaluate
     from rollstream.collectors.multi import (
         AsyncCollector,
@@ -45,10 +49,20 @@ __all__ = [
 
 # Names load on first use: the command line and the template process start before torch does.
 _HOMES = ("workers.errors", "common.seeding", "policies", "collectors")
+_PACKAGES = (
+    "collectors",
+    "datasets",
+    "envs",
+    "loggers",
+    "policies",
+    "replay",
+    "testing",
+    "training",
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("collectors", "envs", "policies", "testing"):
+    if name in _PACKAGES:
         return importlib.import_module(f"rollstream.{name}")
     for home in _HOMES if name in __all__ else ():
         module = importlib.import_module(f"rollstream.{home}")
@@ -58,4 +72,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "collectors", "envs", "policies", "testing"]
+    return [*__all__, *_PACKAGES]

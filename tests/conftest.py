@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import leftovers
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("MAX_IDLE_COUNT", None)
 
 settings.register_profile(

@@ -1,10 +1,8 @@
 """The commands and their flags. Torch is imported only once a command runs, so --help is quick."""
 
-import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +10,7 @@ from typing import Annotated
 import typer
 
 import rollstream
+from rollstream.cli.streams import stdout_to_stderr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -98,7 +97,7 @@ def bench(
     request = Request(
         kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on
     )
-    with _stdout_to_stderr(), view.progress() as show:
+    with stdout_to_stderr(), view.progress() as show:
         report = (tuning.tune if tune else bench.run)(Workload.load(env, policy), request, show)
     if as_json:
         print(json.dumps(report, indent=2))
@@ -106,17 +105,3 @@ def bench(
         view.print_report(report)
     if plot is not None:
         chart.draw({env: report["results"]}, plot)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Whatever an env prints, here or in a worker, must stay out of the report."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

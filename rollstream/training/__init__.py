@@ -1,0 +1,1 @@
+"""A trainer, its hooks, and PPO and SAC."""
