@@ -1,1 +1,18 @@
 """Where metrics go."""
+
+from rollstream.loggers.base import Logger
+from rollstream.loggers.console import ConsoleLogger
+from rollstream.loggers.fan_out import MultiLogger
+from rollstream.loggers.values import Histogram, Hyperparameters, Image, Scalars, Value, Video
+
+__all__ = [
+    "ConsoleLogger",
+    "Histogram",
+    "Hyperparameters",
+    "Image",
+    "Logger",
+    "MultiLogger",
+    "Scalars",
+    "Value",
+    "Video",
+]

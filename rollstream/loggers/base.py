@@ -1,0 +1,151 @@
+"""The interface, and what the loggers that write somewhere have in common."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from typing_extensions import Self
+
+from rollstream.common.checks import integer
+from rollstream.loggers.values import (
+    Histogram,
+    Hyperparameters,
+    Image,
+    Number,
+    Plain,
+    Scalars,
+    Value,
+    Video,
+    named,
+    number,
+)
+
+AXES = ("iteration", "env_step")
+
+
+class Logger(ABC):
+    """Takes named values, each time with the point of the run that they describe."""
+
+    @abstractmethod
+    def log(
+        self, values: Mapping[str, Value], *, iteration: int, env_step: int | None = None
+    ) -> None:
+        """Logs one record. Several may have the same steps, and steps may go back.
+
+        Args:
+            values: Numbers, `Scalars`, `Histogram`, `Image`, `Video` or `Hyperparameters`.
+            iteration: Of the training loop.
+            env_step: The frames collected so far. Offline training has none.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        """Writes what is pending, and lets go of files. Calling it again does nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Record(NamedTuple):
+    """The checked arguments of one `log`, which share no memory with the caller's."""
+
+    values: dict[str, Plain]
+    iteration: int
+    env_step: int | None
+
+    @classmethod
+    def of(cls, values: Mapping[str, Value], iteration: int, env_step: int | None) -> Record:
+        typed = (Scalars, Histogram, Image, Video, Hyperparameters)
+        record = cls(
+            {
+                name: value if isinstance(value, typed) else number(name, value)
+                for name, value in named("log", values)
+            },
+            _step("iteration", iteration),
+            None if env_step is None else _step("env_step", env_step),
+        )
+        taken = set(AXES)
+        for name, _ in record.flat():
+            if name in taken:
+                raise ValueError(
+                    f"The name {name!r} is taken, by a step or by another value. Choose another."
+                )
+            taken.add(name)
+        return record
+
+    def flat(self) -> Iterator[tuple[str, Number | Histogram | Image | Video | Hyperparameters]]:
+        """The values, with each group's members in its place."""
+        for name, value in self.values.items():
+            if isinstance(value, Scalars):
+                yield from ((f"{name}/{key}", member) for key, member in value.values.items())
+            else:
+                yield name, value
+
+    def steps(self) -> dict[str, int]:
+        known = {} if self.env_step is None else {"env_step": self.env_step}
+        return {"iteration": self.iteration, **known}
+
+    def send(self, logger: Logger) -> None:
+        logger.log(dict(self.values), iteration=self.iteration, env_step=self.env_step)
+
+
+def _step(name: str, value: int) -> int:
+    return integer(0)(name, number(name, value))
+
+
+class Guard:
+    """Turns a logger's first failure into a warning, and its later ones into nothing."""
+
+    def __init__(self, logger: object) -> None:
+        self._name = type(logger).__name__
+        self._warned = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{self._name} failed with {type(error).__name__}: {error}\nThe run goes on, "
+                    "and the logger will be tried again, without another warning.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+
+
+class RecordLogger(Logger):
+    """Raises for the caller's mistakes, and only warns of its own failures."""
+
+    def __init__(self) -> None:
+        self._guard = Guard(self)
+        self._closed = False
+
+    def log(
+        self, values: Mapping[str, Value], *, iteration: int, env_step: int | None = None
+    ) -> None:
+        record = Record.of(values, iteration, env_step)
+        with self._guard.active():
+            if self._closed:
+                raise RuntimeError("It has been closed, so the record is lost. Make a new one.")
+            if record.values:
+                self._write(record)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with self._guard.active():
+                self._finish()
+
+    @abstractmethod
+    def _write(self, record: Record) -> None: ...
+
+    def _finish(self) -> None:
+        pass
