@@ -52,6 +52,17 @@ class Histogram:
             figures["not_finite"] = self.not_finite
         return figures
 
+    def bins(self, count: int = 64) -> tuple[Array, Array]:
+        """The counts in equal bins, and the edges of those."""
+        low, high = (self.values.min(), self.values.max()) if self.values.size else (0.0, 0.0)
+        if low == high:
+            margin = max(0.5, abs(low) * 1e-6)
+            low, high = low - margin, high + margin
+        # numpy's own edges fail on a range that is too narrow to divide, or too wide to subtract.
+        shares = np.linspace(0, 1, count + 1)
+        edges = np.unique((low * (1 - shares) + high * shares).clip(low, high))
+        return np.histogram(self.values, edges)
+
     def __repr__(self) -> str:
         return f"Histogram({self.values.size + self.not_finite} values)"
 
