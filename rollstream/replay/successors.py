@@ -1,0 +1,124 @@
+"""Keeps `("next", key)` as links to the later rows whose `key` has the same bytes.
+
+    slot         0    1    2    3    4
+    key          a    b    x    y    c        (two envs, then the first one again)
+    next key     b    c    y    z    d
+    link         1    4    3   ~0   ~1        spare frames: z, d
+
+Links follow from the contents alone, never from flags or ids, so no way of cutting or mixing
+episodes can make one wrong. They always lead to a newer row, which a ring overwrites later. A frame
+that no later row starts from (an episode's last, or one whose row is still to come) is a spare.
+"""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rollstream.common.arrays import Array
+from rollstream.replay.storages import Storage
+
+_UNUSED = -1
+
+
+class Successors:
+    def __init__(self, storage: Storage, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._storage = storage
+        self._links = np.zeros(storage.max_size, np.int64)
+        self._spares = storage.allocate((0, *shape), dtype)
+        # For each spare: the slot whose next frame it is, and a checksum to find it by.
+        self._owners = np.zeros(0, np.int64)
+        self._checksums = np.zeros(0, np.int64)
+
+    def read(self, frames: Array, slots: Array) -> Array:
+        links = self._links[slots]
+        found = frames.take(np.maximum(links, 0), axis=0)
+        is_spare = links < 0
+        found[is_spare] = self._spares[~links[is_spare]]
+        return found
+
+    def prepare(self, slots: Array, frames: Array, nexts: Array) -> Callable[[], None]:
+        """Plans to write consecutive slots. What it returns does so, and may be repeated."""
+        before, after = _as_bytes(frames), _as_bytes(nexts)
+        breaks = np.flatnonzero((after[:-1] != before[1:]).any(axis=1))
+        starts = {zlib.crc32(before[row].data): row for row in [0, *(breaks + 1).tolist()]}
+        links = np.roll(slots, -1)
+        unmatched, checksums = [], []
+        for row in [*breaks.tolist(), len(slots) - 1]:
+            checksum = zlib.crc32(after[row].data)
+            start = starts.get(checksum, -1)
+            if start > row and np.array_equal(after[row], before[start]):
+                links[row] = slots[start]
+            else:
+                unmatched.append(row)
+                checksums.append(checksum)
+
+        places = self._free_places(len(unmatched))
+        links[unmatched] = ~places
+        in_use = self._owners != _UNUSED
+        evicted = in_use & ((self._owners - slots[0]) % len(self._links) < len(slots))
+        matched, rows = self._match(in_use & ~evicted, starts, before)
+        relinked = self._owners[matched]
+
+        def commit() -> None:
+            self._links[relinked] = slots[rows]
+            self._links[slots] = links
+            self._owners[evicted] = self._owners[matched] = _UNUSED
+            self._owners[places] = slots[unmatched]
+            self._checksums[places] = checksums
+            self._spares[places] = nexts[unmatched]
+
+        return commit
+
+    def _match(
+        self, eligible: Array, starts: dict[int, int], before: Array
+    ) -> tuple[list[int], list[int]]:
+        """The spares that new rows start from, and those rows."""
+        places, rows = [], []
+        for place in np.flatnonzero(eligible & np.isin(self._checksums, list(starts))).tolist():
+            row = starts[self._checksums[place]]
+            if self._spares[place : place + 1].tobytes() == before[row].tobytes():
+                places.append(place)
+                rows.append(row)
+        return places, rows
+
+    def _free_places(self, count: int) -> Array:
+        held = len(self._owners)
+        if (lacking := count - np.count_nonzero(self._owners == _UNUSED)) > 0:
+            more = max(int(lacking), held // 4)
+            self._spares, self._checksums, self._owners = (
+                self._storage.copy(self._spares, held + more),
+                np.pad(self._checksums, (0, more)),
+                np.pad(self._owners, (0, more), constant_values=_UNUSED),
+            )
+        return np.flatnonzero(self._owners == _UNUSED)[:count]
+
+    def save(self, length: int) -> tuple[Array, Array]:
+        """Copies of the links, and of the spares in use, in the order of their slots."""
+        links = self._links[:length].copy()
+        places = ~links[links < 0]
+        spares = self._storage.allocate((len(places), *self._spares.shape[1:]), self._spares.dtype)
+        self._spares.take(places, axis=0, out=spares, mode="clip")  # "raise" would buffer it all
+        links[links < 0] = ~np.arange(len(places))
+        return links, spares
+
+    def restore(self, links: Array, spares: Array) -> None:
+        owners = np.flatnonzero(links < 0)
+        if (
+            (spares.shape[1:], spares.dtype) != (self._spares.shape[1:], self._spares.dtype)
+            or not np.array_equal(~links[owners], np.arange(len(spares)))
+            or links.max() >= len(links)
+        ):
+            raise KeyError("links")
+        self._links[: len(links)] = links
+        self._spares, self._owners = self._storage.copy(spares), owners
+        checksums = [zlib.crc32(frame.data) for frame in _as_bytes(self._spares)]
+        self._checksums = np.array(checksums, np.int64)
+
+
+def _as_bytes(frames: Array) -> Array:
+    """As bytes, NaN equals itself and the two zeros differ."""
+    return np.ascontiguousarray(frames).reshape(len(frames), -1).view(np.uint8)
