@@ -1,1 +1,52 @@
 """A trainer, its hooks, and PPO and SAC."""
+
+from rollstream.training.batch_hooks import (
+    BatchSubSampler,
+    MiniBatches,
+    ReplayBufferTrainer,
+    RewardNormalizer,
+    SelectKeys,
+    mask_batch,
+)
+from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.log_hooks import (
+    CountFramesLog,
+    LogDistributions,
+    LogHistograms,
+    LogReward,
+    LogScalar,
+    LogTiming,
+    UTDRHook,
+)
+from rollstream.training.optim_hooks import (
+    ClearCudaCache,
+    OptimizerHook,
+    TargetNetUpdaterHook,
+    UpdateWeights,
+)
+from rollstream.training.trainer import Trainer
+from rollstream.training.validation import LogValidationReward, Recorder
+
+__all__ = [
+    "BatchSubSampler",
+    "ClearCudaCache",
+    "CountFramesLog",
+    "LogDistributions",
+    "LogHistograms",
+    "LogReward",
+    "LogScalar",
+    "LogTiming",
+    "LogValidationReward",
+    "MiniBatches",
+    "OptimizerHook",
+    "Recorder",
+    "ReplayBufferTrainer",
+    "RewardNormalizer",
+    "SelectKeys",
+    "TargetNetUpdaterHook",
+    "Trainer",
+    "TrainerHookBase",
+    "UTDRHook",
+    "UpdateWeights",
+    "mask_batch",
+]

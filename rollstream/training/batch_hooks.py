@@ -1,0 +1,257 @@
+"""Hooks that decide what the loss is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from rollstream.common.checks import flag, integer, refuse, share
+from rollstream.common.keys import MASK
+from rollstream.training.hooks import Op, Stage, TrainerHookBase
+from rollstream.training.optim_hooks import positive
+
+
+def mask_batch(batch: TensorDictBase) -> TensorDictBase:
+    """The real rows of a padded batch, flat. A batch without a mask is returned as it is."""
+    mask = batch.get(MASK, None)
+    return batch if mask is None else batch[mask]  # type: ignore[return-value]
+
+
+def real_values(batch: TensorDictBase, key: Any) -> torch.Tensor:
+    """An entry, without its padding."""
+    values, mask = batch[key], batch.get(MASK, None)
+    return values if mask is None else values[mask]  # type: ignore[return-value]
+
+
+def _rows(batch: TensorDictBase) -> TensorDictBase:
+    return mask_batch(batch).reshape(-1)
+
+
+def require_batch(hook: TrainerHookBase, batch: TensorDictBase | None) -> None:
+    if batch is None:
+        raise RuntimeError(
+            f"{type(hook).__name__} got no batch, because the collector fills a replay buffer. "
+            "Leave out the collector's replay_buffer, and have a ReplayBufferTrainer fill it."
+        )
+
+
+class SelectKeys(TrainerHookBase):
+    """Keeps only these entries of each batch, and the mask if there is one."""
+
+    name, stage = "select_keys", "batch_process"
+
+    def __init__(self, keys: Sequence[Any]) -> None:
+        if isinstance(keys, str):
+            raise refuse("keys", keys, "a list of keys", TypeError)
+        self.keys = list(keys)
+
+    def __call__(self, batch: TensorDictBase) -> TensorDictBase:
+        return batch.select(*self.keys, *([] if batch.get(MASK, None) is None else [MASK]))
+
+
+class MiniBatches(TrainerHookBase):
+    """Shuffles the real rows for each epoch, and deals each out once, `batch_size` at a time.
+
+    Args:
+        drop_last: Leave out a last minibatch that is short, unless it is the only one.
+    """
+
+    name, stage = "minibatches", "minibatches"
+
+    def __init__(self, batch_size: int, drop_last: bool = False) -> None:
+        self.batch_size: int = integer(1)("batch_size", batch_size)
+        self.drop_last = flag("drop_last", drop_last)
+
+    def __call__(self, batch: TensorDictBase) -> Sequence[TensorDictBase]:
+        require_batch(self, batch)
+        rows = _rows(batch)
+        order = torch.randperm(len(rows))
+        if self.drop_last and len(rows) > self.batch_size:
+            order = order[: len(rows) - len(rows) % self.batch_size]
+        return rows[order].split(self.batch_size) if len(rows) else []  # type: ignore[return-value]
+
+
+class BatchSubSampler(TrainerHookBase):
+    """Draws about `batch_size` rows for each optimiser step.
+
+    From a flat batch, distinct rows. From `[..., T]`, `batch_size // sub_traj_len` runs of
+    consecutive real rows, with replacement.
+
+    Args:
+        sub_traj_len: By default `T`. With padding, at most the shortest trajectory's length.
+        min_sub_traj_len: With padding, shorter trajectories are left out and do not shorten runs.
+    """
+
+    name, stage = "batch_subsampler", "process_optim_batch"
+
+    def __init__(self, batch_size: int, sub_traj_len: int = 0, min_sub_traj_len: int = 0) -> None:
+        self.batch_size: int = integer(1)("batch_size", batch_size)
+        self.sub_traj_len: int = max(0, integer()("sub_traj_len", sub_traj_len))
+        self.min_sub_traj_len: int = integer(0)("min_sub_traj_len", min_sub_traj_len)
+
+    def __call__(self, batch: TensorDictBase) -> Any:
+        require_batch(self, batch)
+        if batch.ndim == 1 and self.sub_traj_len > 1 and batch.names != ["time"]:
+            raise ValueError(
+                "sub_traj_len needs consecutive steps, and this batch is flat rows. Do not flatten "
+                'it, or name its dimension "time".'
+            )
+        if batch.ndim == 1 and self.sub_traj_len <= 1:
+            rows = mask_batch(batch)
+            return rows[torch.randperm(len(rows))[: self.batch_size]]
+        if batch.ndim != 2:
+            batch = batch.reshape(-1, batch.shape[-1])
+        lengths, length = self._lengths(batch)
+        if self.batch_size < length:
+            raise ValueError(
+                f"batch_size={self.batch_size} counts rows, and is less than one sub-trajectory of "
+                f"{length}. Raise it, or lower sub_traj_len."
+            )
+        long_enough = (lengths >= length).nonzero().squeeze(1)
+        if not len(long_enough):
+            raise ValueError(
+                f"No trajectory of this batch has {length} steps; the longest has "
+                f"{int(lengths.max())}. Lower sub_traj_len or min_sub_traj_len."
+            )
+        chosen = long_enough[torch.randint(len(long_enough), (self.batch_size // length,))]
+        starts = torch.rand(len(chosen), dtype=torch.float64) * (lengths[chosen] - length + 1)
+        return batch[chosen[:, None], starts.long()[:, None] + torch.arange(length)]
+
+    def _lengths(self, batch: TensorDictBase) -> tuple[torch.Tensor, int]:
+        """Of each trajectory, and of the runs to draw."""
+        length = self.sub_traj_len or batch.shape[1]
+        if (mask := batch.get(MASK, None)) is None:
+            return torch.full(batch.shape[:1], batch.shape[1]), length
+        lengths = mask.cpu().long().cumprod(1).sum(1)
+        shortest = int(lengths[lengths > 0].min()) if lengths.any() else length
+        return lengths, max(self.min_sub_traj_len, min(length, shortest))
+
+
+class ReplayBufferTrainer(TrainerHookBase):
+    """Stores each batch, gives the loss samples, and writes their priorities back.
+
+    Args:
+        batch_size: By default the buffer's.
+        device: Where samples are moved to.
+        flatten_tensordicts: Store the real rows one by one. Otherwise a `[B, T]` batch is stored as
+            `B` trajectories.
+        max_dims: Pads trajectories to these batch dimensions, with a mask; -1 leaves one alone.
+    """
+
+    name = "replay_buffer"
+
+    def __init__(
+        self,
+        replay_buffer: Any,
+        batch_size: int | None = None,
+        *,
+        device: torch.device | str | None = None,
+        flatten_tensordicts: bool = False,
+        max_dims: Sequence[int] | None = None,
+    ) -> None:
+        if not (hasattr(replay_buffer, "extend") and hasattr(replay_buffer, "sample")):
+            raise refuse("replay_buffer", replay_buffer, "a replay buffer", TypeError)
+        if max_dims is not None and flatten_tensordicts:
+            raise ValueError("max_dims pads trajectories, which flatten_tensordicts takes apart.")
+        self.replay_buffer, self.device, self.max_dims = replay_buffer, device, max_dims
+        self.batch_size = None if batch_size is None else integer(1)("batch_size", batch_size)
+        self.flatten_tensordicts = flag("flatten_tensordicts", flatten_tensordicts)
+
+    def ops(self) -> Mapping[Stage, Op]:
+        return {
+            "batch_process": self.extend,
+            "process_optim_batch": self.sample,
+            "post_loss": self.update_priority,
+        }
+
+    def extend(self, batch: TensorDictBase) -> None:
+        if self.max_dims is not None:
+            batch = _padded(batch, self.max_dims)
+        elif self.flatten_tensordicts or batch.ndim == 1:
+            batch = _rows(batch)
+        if len(batch):
+            self.replay_buffer.extend(batch)
+
+    def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
+        buffer = self.replay_buffer
+        sample = buffer.sample() if self.batch_size is None else buffer.sample(self.batch_size)
+        return sample if self.device is None else sample.to(self.device)  # type: ignore[no-any-return]
+
+    def update_priority(self, batch: TensorDictBase) -> None:
+        if hasattr(self.replay_buffer, "update_tensordict_priority"):
+            self.replay_buffer.update_tensordict_priority(batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"replay_buffer": self.replay_buffer.state_dict()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.replay_buffer.load_state_dict(state_dict["replay_buffer"])
+
+
+def _padded(batch: TensorDictBase, max_dims: Sequence[int]) -> TensorDictBase:
+    sizes = [
+        size if most == -1 else most for size, most in zip(batch.shape, max_dims, strict=False)
+    ]
+    if len(max_dims) != batch.ndim or any(a > b for a, b in zip(batch.shape, sizes, strict=True)):
+        raise ValueError(f"A batch of {list(batch.shape)} does not fit max_dims={list(max_dims)}.")
+    batch = batch.copy()
+    if batch.get(MASK, None) is None:
+        batch.set(MASK, torch.ones(batch.shape, dtype=torch.bool))
+    padded: TensorDictBase = batch.new_zeros(sizes)
+    padded[tuple(slice(size) for size in batch.shape)] = batch
+    return padded
+
+
+class RewardNormalizer(TrainerHookBase):
+    """Standardises the rewards that the loss sees, by a moving mean and deviation over batches.
+
+    It follows the hooks that sample, so a replay buffer keeps the true rewards.
+
+    Args:
+        decay: The weight that all earlier batches keep when one more comes.
+        scale: Multiplies the result.
+        eps: The least variance.
+    """
+
+    name, priority = "reward_normalizer", 1
+
+    def __init__(
+        self,
+        decay: float = 0.999,
+        scale: float = 1.0,
+        eps: float | None = None,
+        *,
+        reward_key: Any = ("next", "reward"),
+    ) -> None:
+        self.decay, self.scale, self.reward_key = share("decay", decay), float(scale), reward_key
+        self.eps = torch.finfo().eps if eps is None else positive("eps", eps)
+        self._sums = {"count": 0.0, "sum": 0.0, "squares": 0.0}
+
+    def ops(self) -> Mapping[Stage, Op]:
+        return {
+            "batch_process": self.update_reward_stats,
+            "process_optim_batch": self.normalize_reward,
+        }
+
+    def update_reward_stats(self, batch: TensorDictBase) -> None:
+        rewards = real_values(batch, self.reward_key).detach().cpu().double()
+        new = {"count": rewards.numel(), "sum": rewards.sum(), "squares": rewards.square().sum()}
+        self._sums = {name: self.decay * old + float(new[name]) for name, old in self._sums.items()}
+
+    def normalize_reward(self, batch: TensorDictBase) -> TensorDictBase:
+        count, total, squares = (self._sums[name] for name in ("count", "sum", "squares"))
+        require_batch(self, batch if count else None)
+        variance = (squares - total**2 / count) / (count - 1) if count > 1 else 0.0
+        factor = self.scale / math.sqrt(max(variance, self.eps))
+        rewards = (batch.get(self.reward_key) - total / count) * factor
+        return batch.copy().set(self.reward_key, rewards)  # the batch may be used again
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._sums)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._sums = {name: float(state_dict[name]) for name in self._sums}

@@ -1,0 +1,115 @@
+"""A collector, or any other iterable of batches, as a trainer sees it."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from tensordict import is_tensor_collection
+
+from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.state import read_state
+from rollstream.common.keys import MASK
+from rollstream.common.seeding import PrivateStreams
+from rollstream.training.hooks import Batch
+
+_WARM_UP_POLL = 0.005
+
+
+def count_rows(batch: Batch) -> int:
+    """The real rows of a TensorDict, or the length of the first array in anything else."""
+    if is_tensor_collection(batch):
+        mask = batch.get(MASK, None)
+        return int(batch.numel() if mask is None else mask.sum())
+    if isinstance(batch, (Mapping, list, tuple)) and batch:
+        return count_rows(next(iter(batch.values() if isinstance(batch, Mapping) else batch)))
+    if shape := getattr(batch, "shape", ()):
+        return int(shape[0])
+    raise TypeError(
+        f"A batch's rows cannot be counted from a {type(batch).__name__}. Yield TensorDicts, "
+        "arrays, or dicts or tuples of arrays."
+    )
+
+
+class Feed:
+    """All that a trainer knows of collectors.
+
+    Attributes:
+        ours: The source, if it is a rollstream collector.
+        online: Whether the source steps envs.
+        replay_buffer: The one that the collector fills by itself.
+        total_frames: The collector's, or 0 if that is endless or unknown.
+    """
+
+    def __init__(self, source: Iterable[Batch]) -> None:
+        if is_tensor_collection(source) or not (
+            isinstance(source, Iterable) or hasattr(source, "__getitem__")
+        ):
+            raise TypeError(
+                "collector must be a collector or an iterable of batches, not a "
+                f"{type(source).__name__}. Put a single batch in a list."
+            )
+        self.source: Any = source
+        self.ours = source if isinstance(source, BaseCollector) else None
+        self.online = hasattr(source, "update_policy_weights_")
+        self.has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self.replay_buffer = self._setting("replay_buffer")
+        self.init_random_frames = max(0, self._setting("init_random_frames") or 0)
+        self.total_frames = max(0, self._setting("total_frames")) if self.ours else 0
+        self._taken = 0
+
+    def _setting(self, name: str) -> Any:
+        return self.ours._settings.get(name) if self.ours else getattr(self.source, name, None)
+
+    def batches(self, already: int, is_warm: Callable[[], bool]) -> Iterator[Batch]:
+        """Goes on after the first `already`. Yields `None` where the collector fills a buffer."""
+        if self.ours and self.ours._lifecycle._background is not None:
+            yield from self._follow(self.ours, is_warm)
+            return
+        batches = iter(self.source)
+        if not (self.online or self.has_state):
+            skipped = max(0, already - self._taken) if batches is self.source else already
+            with PrivateStreams().active():  # the restored generators are past these draws
+                self._taken += sum(1 for _ in itertools.islice(batches, skipped))
+        for batch in batches:
+            self._taken += 1
+            yield batch
+
+    def _follow(self, collector: BaseCollector, is_warm: Callable[[], bool]) -> Iterator[None]:
+        seen, buffer = 0, self.replay_buffer
+        while collector._lifecycle.in_background:
+            frames = self.frames_written()
+            # Frames are counted just before they are written.
+            has_rows = frames and not (isinstance(buffer, Sized) and len(buffer) == 0)
+            if has_rows and (frames > seen or is_warm()):
+                seen = frames
+                yield None
+            else:
+                time.sleep(_WARM_UP_POLL)
+        if self.frames_written() > seen:
+            yield None
+
+    def frames_written(self) -> int:
+        """What a collector that fills a buffer has collected in all."""
+        if self.ours:
+            return self.ours.stats()["frames"]
+        if hasattr(self.replay_buffer, "write_count"):
+            return int(self.replay_buffer.write_count)
+        raise TypeError("Only a collector with a replay_buffer may yield None in place of a batch.")
+
+    def check_state(self, state: Any) -> None:
+        """Raises what loading would, where that can be known, and changes nothing."""
+        if (state is not None) != self.has_state:
+            saved, here = ("no", "one") if state is None else ("a", "none")
+            raise ValueError(f"it has {saved} collector's state, and this source has {here}")
+        if self.ours:
+            from_factory = bool(self._setting("policy_factory"))
+            read_state(state, self.ours._source, self.ours._inline, from_factory)
+
+    def close(self, error: BaseException | None) -> None:
+        if self.ours:  # which then hides no error, and does not hold Ctrl-C up
+            self.ours.__exit__(type(error) if error else None, error, None)
+        elif hasattr(self.source, "shutdown"):
+            self.source.shutdown()

@@ -1,0 +1,188 @@
+"""Hooks that add metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from rollstream.common.checks import flag, integer, one_of, optional, refuse
+from rollstream.common.keys import as_key
+from rollstream.loggers import Histogram, plot_distributions
+from rollstream.loggers.extras import import_extra
+from rollstream.training.batch_hooks import real_values, require_batch
+from rollstream.training.feed import count_rows
+from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
+
+
+class LogScalar(TrainerHookBase):
+    """Logs the mean, sum, minimum or maximum of an entry over each batch's real rows.
+
+    Args:
+        logname: By default the key's parts, joined by "/".
+        include_std: Also log `<logname>_std`.
+    """
+
+    stage = "pre_steps_log"
+
+    def __init__(
+        self,
+        key: Any = ("next", "reward"),
+        logname: str | None = None,
+        log_pbar: bool = False,
+        include_std: bool = True,
+        reduction: str = "mean",
+    ) -> None:
+        self.key, self.logname = key, logname or "/".join(as_key(key))
+        self.log_pbar = flag("log_pbar", log_pbar)
+        self.include_std = flag("include_std", include_std)
+        self.reduction = one_of("mean", "sum", "min", "max")("reduction", reduction)
+        self.name = f"log_{self.logname}"
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        require_batch(self, batch)
+        values = real_values(batch, self.key).detach()
+        if not values.numel():
+            return {}
+        reduced = (
+            values.float().mean() if self.reduction == "mean" else getattr(values, self.reduction)()
+        )
+        result = {self.logname: reduced, "log_pbar": self.log_pbar}
+        if self.include_std and values.numel() > 1:
+            result[f"{self.logname}_std"] = values.float().std()
+        return result
+
+
+LogReward = LogScalar
+
+
+class CountFramesLog(TrainerHookBase):
+    """Logs `n_frames`: the real rows that have reached this stage, times `frame_skip`.
+
+    Args:
+        frame_skip: By default the trainer's.
+    """
+
+    name, stage = "count_frames_log", "pre_steps_log"
+
+    def __init__(self, frame_skip: int | None = None, log_pbar: bool = False) -> None:
+        self.frame_skip = optional(integer(1))("frame_skip", frame_skip)
+        self.log_pbar, self.frame_count = flag("log_pbar", log_pbar), 0
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        skip = self.frame_skip or (self.trainer.frame_skip if hasattr(self, "trainer") else 1)
+        if batch is None:
+            self.frame_count = self.trainer.collected_frames // self.trainer.frame_skip * skip
+        else:
+            self.frame_count += count_rows(batch) * skip
+        return {"n_frames": self.frame_count, "log_pbar": self.log_pbar}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"frame_count": self.frame_count}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.frame_count = state_dict["frame_count"]
+
+
+class LogTiming(TrainerHookBase):
+    """Logs the seconds spent in each part of the loop, as `<prefix>/collect` and so on.
+
+    Args:
+        percall: For one batch, on average. Otherwise in all.
+        erase: Count anew after each record.
+    """
+
+    name, stage = "log_timing", "post_steps_log"
+
+    def __init__(self, prefix: str = "time", percall: bool = True, erase: bool = False) -> None:
+        self.prefix, self.percall = prefix, flag("percall", percall)
+        self.erase = flag("erase", erase)
+        self._erased: dict[str, tuple[float, int]] = {}
+
+    def __call__(self, batch: Batch = None) -> dict[str, float]:
+        timings, values = self.trainer._reporter.timings, {}
+        for part, (seconds, calls) in timings.items():
+            old_seconds, old_calls = self._erased.get(part, (0.0, 0))
+            if calls > old_calls:
+                divisor = calls - old_calls if self.percall else 1
+                values[f"{self.prefix}/{part}"] = (seconds - old_seconds) / divisor
+        if self.erase and self.trainer.record_due:
+            self._erased = dict(timings)
+        return values
+
+
+class UTDRHook(TrainerHookBase):
+    """Logs `utd_ratio`, the rows that the loss has seen for each row that was collected."""
+
+    name, stage = "utdr_hook", "pre_steps_log"
+
+    def __init__(self, trainer: Any = None) -> None:
+        if trainer is not None:
+            self.trainer = trainer
+
+    def __call__(self, batch: Batch = None) -> dict[str, float]:
+        trainer = self.trainer
+        if not (rows := trainer.collected_frames // trainer.frame_skip):
+            return {}
+        ratio = trainer.optimized_rows / rows
+        return {"utd_ratio": ratio, "write_count": rows, "update_count": trainer.optim_count}
+
+
+class LogHistograms(TrainerHookBase):
+    """Adds `parameters/<name>` and `gradients/<name>`, the last step's, to each record.
+
+    Args:
+        module: By default the trainer's `loss_module`.
+    """
+
+    name = "log_histograms"
+
+    def __init__(
+        self, module: nn.Module | None = None, *, parameters: bool = True, gradients: bool = True
+    ) -> None:
+        self.module: Any = module
+        self.parameters = flag("parameters", parameters)
+        self.gradients = flag("gradients", gradients)
+
+    def ops(self) -> Mapping[Stage, Op]:
+        if self.module is None:
+            self.module = self.trainer.loss_module
+        if not isinstance(self.module, nn.Module):
+            raise refuse("module", self.module, "the nn.Module to look at", TypeError)
+        return {"post_steps_log": self}
+
+    def __call__(self, batch: Batch = None) -> dict[str, Histogram]:
+        values = {}
+        for name, parameter in self.module.named_parameters() if self.trainer.record_due else ():
+            if self.parameters:
+                values[f"parameters/{name}"] = Histogram(parameter)
+            if self.gradients and parameter.grad is not None:
+                values[f"gradients/{name}"] = Histogram(parameter.grad)
+        return values
+
+
+class LogDistributions(TrainerHookBase):
+    """Adds `distributions` to each record: a plot of the batch's actions and of the returns.
+
+    With a collector that yields no batches, the actions are those of a sample from the loss.
+    """
+
+    name = "log_distributions"
+
+    def __init__(self) -> None:
+        import_extra("matplotlib.figure", "plot", "LogDistributions")
+        self._sample: Batch = None
+
+    def ops(self) -> Mapping[Stage, Op]:
+        return {"post_loss": self._keep, "post_steps_log": self}
+
+    def _keep(self, sample: Batch) -> None:
+        self._sample = sample
+
+    def __call__(self, batch: Batch) -> dict[str, Any]:
+        batch, self._sample = self._sample if batch is None else batch, None
+        if batch is None or not self.trainer.record_due:
+            return {}
+        returns = [episode.episode_return for episode in self.trainer.episodes]
+        return {"distributions": plot_distributions(batch, returns or None)}

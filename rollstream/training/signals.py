@@ -1,0 +1,83 @@
+"""Holds SIGTERM and Ctrl-C back until a trainer's state is whole."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+#: Seconds that a batch or an evaluation gets to finish. A collector that is cut off can no longer
+#: be asked for its envs' state, so it is worth a short wait.
+PATIENCE = 2.0
+
+
+class Signalled(BaseException):
+    """Unwinds to `train`, past any `except Exception` in user code."""
+
+
+class Signals:
+    """Does nothing outside the main thread, where Python runs no handlers.
+
+    Attributes:
+        received: The first signal that came.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+        self._interruptible = self._from_timer = False
+        self._timer: threading.Timer | None = None
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """On the way out, gives a signal that came to the handler that would have got it."""
+        self.received, self._from_timer, self._previous = None, False, {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                # None is a handler that was set in C, which could not be put back.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._handle)
+        try:
+            with contextlib.suppress(Signalled):
+                yield
+        finally:
+            if self._timer is not None:
+                self._timer.cancel()
+                self._timer.join()
+            for number, handler in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, handler)
+        if self.received is not None:
+            fatal = signal.getsignal(self.received) == signal.SIG_DFL
+            signal.raise_signal(self.received)
+            if fatal:  # a container's first process is not ended by a signal's default action
+                raise SystemExit(128 + self.received)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.received is None:
+            self.received = number
+            self._timer = threading.Timer(PATIENCE, self._insist, [number])
+            self._timer.start()
+        elif self._interruptible:
+            self._interruptible = False
+            raise Signalled
+        elif number == signal.SIGINT and not self._from_timer:
+            raise KeyboardInterrupt
+        self._from_timer = False
+
+    def _insist(self, number: int) -> None:
+        self._from_timer = True
+        signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Marks a wait that changes nothing of the trainer's, and so may be given up."""
+        self._interruptible = True
+        try:
+            if self.received is not None:
+                raise Signalled
+            yield
+        finally:
+            self._interruptible = False

@@ -1,0 +1,147 @@
+"""The stored form of a trainer's state. docs/checkpoints.md describes it.
+
+Every released version of this format must keep loading: migrate in `load_state`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import random
+from collections.abc import Iterator, Mapping, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollstream.training.hooks import Stateful
+
+if TYPE_CHECKING:
+    from rollstream.training.trainer import Trainer
+
+FORMAT_VERSION = 1
+_COUNTERS = ("collected_frames", "batches", "optim_count", "optimized_rows")
+_RETURNS = ("latest_return", "best_return")
+
+
+def write_state(trainer: Trainer) -> dict[str, Any]:
+    feed = trainer._feed
+    return {
+        "format_version": FORMAT_VERSION,
+        "counters": {name: getattr(trainer, name) for name in _COUNTERS},
+        "returns": {name: getattr(trainer, name) for name in _RETURNS},
+        "collector": feed.source.state_dict() if feed.has_state else None,
+        "modules": {name: module.state_dict() for name, module in trainer.modules.items()},
+        "parameters": [parameter.detach() for parameter in _loose_parameters(trainer)],
+        "generators": _generator_states(),
+    }
+
+
+def load_state(trainer: Trainer, state: Any) -> None:
+    """Loads all of a state, or raises `ValueError` and leaves the trainer as it was."""
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int) or version < 1 or "modules" not in state:
+        raise ValueError("This is not a rollstream trainer's state. Pass what state_dict() gave.")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This checkpoint has format_version {version}, but this release reads versions up to "
+            f"{FORMAT_VERSION}. Upgrade rollstream."
+        )
+    with _blaming("the trainer"):
+        counters = {name: operator.index(state["counters"][name]) for name in _COUNTERS}
+        returns = {name: state["returns"][name] for name in _RETURNS}
+        _check(trainer, state)
+    with contextlib.ExitStack() as undo:
+        undo.callback(_set_generators, _generator_states())
+        with _blaming("the generators"):
+            _set_generators(state["generators"])
+        # Buffers are too large to copy, so they come last. They check a state before they take it.
+        for name, module in sorted(trainer.modules.items(), key=lambda item: _is_buffer(item[1])):
+            if not _is_buffer(module):
+                undo.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
+            with _blaming(repr(name)):
+                module.load_state_dict(state["modules"][name])
+        if trainer._feed.has_state:
+            trainer._feed.source.load_state_dict(state["collector"])
+        undo.pop_all()
+    with torch.no_grad():
+        for parameter, saved in zip(_loose_parameters(trainer), state["parameters"], strict=True):
+            parameter.copy_(saved)
+    _set_generators(state["generators"])  # again, since loading may have drawn from them
+    vars(trainer).update(counters, **returns)
+
+
+@contextlib.contextmanager
+def _blaming(part: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+        cause = str(error) if isinstance(error, (ValueError, RuntimeError)) else repr(error)
+        raise ValueError(
+            f"This checkpoint does not fit {part}: {cause.rstrip('. ')}. Build the trainer as the "
+            "one that saved it was built, and register its hooks before loading."
+        ) from error
+
+
+def _check(trainer: Trainer, state: Mapping[str, Any]) -> None:
+    saved, here = state["modules"].keys(), trainer.modules.keys()
+    problems = [f"it holds {name!r}, which is not registered" for name in saved if name not in here]
+    problems += [f"it lacks {name!r}" for name in here if name not in saved]
+    if problems:
+        raise ValueError(", and ".join(problems))
+    theirs = [tuple(parameter.shape) for parameter in state["parameters"]]
+    if theirs != (ours := [tuple(parameter.shape) for parameter in _loose_parameters(trainer)]):
+        raise ValueError(f"its model's parameters have the shapes {theirs}, and these {ours}")
+    trainer._feed.check_state(state["collector"])
+
+
+def _is_buffer(module: Stateful) -> bool:
+    held = getattr(module, "replay_buffer", module)
+    return isinstance(held, Sized) and hasattr(held, "sample")
+
+
+def _owned_parameters(trainer: Trainer) -> list[Tensor]:
+    modules = [module for module in trainer.modules.values() if isinstance(module, nn.Module)]
+    return [parameter for module in modules for parameter in module.parameters()]
+
+
+def _loose_parameters(trainer: Trainer) -> list[Tensor]:
+    """Those that are optimised but in no registered module, as when the loss is a function."""
+    owned = {id(parameter) for parameter in _owned_parameters(trainer)}
+    loose: dict[int, Tensor] = {}
+    for module in trainer.modules.values():
+        for group in getattr(getattr(module, "optimizer", module), "param_groups", ()):
+            loose.update((id(p), p) for p in group["params"] if id(p) not in owned)
+    return list(loose.values())
+
+
+def all_parameters(trainer: Trainer) -> list[Tensor]:
+    found = _owned_parameters(trainer) + _loose_parameters(trainer)
+    return [parameter for parameter in found if not nn.parameter.is_lazy(parameter)]
+
+
+def _generator_states() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    return {
+        "random": {"version": version, "words": torch.tensor(words), "gauss": gauss},
+        "numpy": _arrays_as_lists(np.random.get_state(legacy=False)),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+    }
+
+
+def _arrays_as_lists(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _arrays_as_lists(value) for name, value in tree.items()}
+    return tree.tolist() if isinstance(tree, np.ndarray) else tree
+
+
+def _set_generators(states: Mapping[str, Any]) -> None:
+    saved = states["random"]
+    random.setstate((saved["version"], tuple(saved["words"].tolist()), saved["gauss"]))
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"].clone())
+    for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(state.clone(), device)

@@ -1,0 +1,338 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import torch
+
+from rollstream.collectors.ledger import Episode
+from rollstream.common.checks import flag, integer, one_of, optional, such_that
+from rollstream.common.seeding import seed_streams
+from rollstream.loggers import Logger
+from rollstream.training import hooks
+from rollstream.training.checkpoints import Checkpoints
+from rollstream.training.feed import Feed, count_rows
+from rollstream.training.hooks import Batch, Stateful
+from rollstream.training.optim_hooks import OptimizerHook, positive
+from rollstream.training.reporter import Reporter
+from rollstream.training.signals import Signalled, Signals
+from rollstream.training.state import load_state, write_state
+
+_END = object()
+
+
+class Trainer:
+    """Takes batches, optimises a loss on each, and calls hooks on the way. See docs/trainer.md.
+
+    Args:
+        collector: A collector, or any iterable of batches.
+        loss_module: Maps a batch to a dict or TensorDict with entries named `loss*`.
+        optimizer: Minimises their sum. For several, leave it out and register `OptimizerHook`s.
+        total_frames: Ends the run, as does the source's end.
+        optim_steps_per_batch: On each batch, or each minibatch, in each epoch.
+        num_epochs: Passes over each batch.
+        frame_skip: The frames that one row counts for.
+        init_random_frames: No optimisation before this many frames; by default the collector's.
+        clip_grad_norm: Whether `clip_norm` bounds the gradient's norm, or else each entry.
+        async_collection: `start()` the collector, and learn while it fills its replay buffer.
+        seed: For the collector, and for `torch`, `numpy` and `random`.
+        logger: Gets a record every `log_interval` frames, and is closed at the end.
+        save_trainer_file: Gets a checkpoint every `save_trainer_interval`, and however a run ends.
+
+    Attributes:
+        collected_frames: Real rows times `frame_skip`.
+        batches: Taken so far.
+        optim_count: Optimiser steps so far.
+        optimized_rows: Rows that the loss has been given.
+        latest_return: The last that `report_evaluation` has been given.
+        best_return: The highest.
+        finished: Whether the run has ended without an error or a signal.
+        modules: What is checkpointed, by name.
+    """
+
+    def __init__(
+        self,
+        *,
+        collector: Iterable[Batch],
+        loss_module: Callable[[Batch], Any],
+        optimizer: torch.optim.Optimizer | None = None,
+        total_frames: int | None = None,
+        optim_steps_per_batch: int = 1,
+        num_epochs: int = 1,
+        frame_skip: int = 1,
+        init_random_frames: int | None = None,
+        clip_grad_norm: bool = True,
+        clip_norm: float | None = None,
+        async_collection: bool = False,
+        seed: int | None = None,
+        logger: Logger | None = None,
+        log_interval: int = 10_000,
+        progress_bar: bool = True,
+        save_trainer_file: str | os.PathLike[str] | None = None,
+        save_trainer_interval: int | None = 10_000,
+        save_interval_unit: Literal["frames", "optim_steps"] = "frames",
+        checkpoint_backend: str | None = None,
+    ) -> None:
+        self._feed = feed = Feed(collector)
+        self.collector = feed.source
+        self.loss_module = such_that(callable, "callable")("loss_module", loss_module)
+        self.total_frames: int | None = optional(integer(1), off=-1)("total_frames", total_frames)
+        self.optim_steps_per_batch: int = integer(1)("optim_steps_per_batch", optim_steps_per_batch)
+        self.num_epochs: int = integer(1)("num_epochs", num_epochs)
+        self.frame_skip: int = integer(1)("frame_skip", frame_skip)
+        if init_random_frames is None:
+            init_random_frames = feed.init_random_frames * self.frame_skip
+        self.init_random_frames: int = integer(0)("init_random_frames", init_random_frames)
+        self.clip_grad_norm = flag("clip_grad_norm", clip_grad_norm)
+        self.clip_norm: float | None = optional(positive)("clip_norm", clip_norm)
+        self.async_collection = flag("async_collection", async_collection)
+        if async_collection and not (feed.ours and feed.replay_buffer is not None):
+            raise ValueError("async_collection needs a rollstream collector with a replay_buffer.")
+        self.optimizer, self.logger = optimizer, logger
+        self.collected_frames = self.batches = self.optim_count = self.optimized_rows = 0
+        self.latest_return: float | None = None
+        self.best_return: float | None = None
+        self.finished = self._stopped = False
+        self.modules: dict[str, Stateful] = {}
+        self._ops, self._signals = hooks.Ops(), Signals()
+        self._reporter = Reporter(
+            self, integer(0)("log_interval", log_interval), flag("progress_bar", progress_bar)
+        )
+        self._checkpoints = Checkpoints(
+            self,
+            save_trainer_file,
+            optional(integer(1))("save_trainer_interval", save_trainer_interval),
+            one_of("frames", "optim_steps")("save_interval_unit", save_interval_unit),
+            optional(one_of("torch", "memmap"))("checkpoint_backend", checkpoint_backend),
+        )
+        if hasattr(loss_module, "state_dict"):
+            self.register_module("loss_module", self.loss_module)
+        if optimizer is not None:
+            OptimizerHook(optimizer).register(self)
+        if seed is not None:
+            seed_streams(seed := integer(0)("seed", seed))
+            if hasattr(collector, "set_seed"):
+                collector.set_seed(seed)
+
+    @overload
+    def register_op(
+        self, stage: hooks.PlainStage, op: hooks.PlainOp, *, priority: float = 0
+    ) -> None: ...
+    @overload
+    def register_op(
+        self, stage: hooks.BatchStage, op: hooks.BatchOp, *, priority: float = 0
+    ) -> None: ...
+    @overload
+    def register_op(
+        self, stage: hooks.LogStage, op: hooks.LogOp, *, priority: float = 0
+    ) -> None: ...
+    @overload
+    def register_op(
+        self, stage: Literal["minibatches"], op: hooks.MinibatchOp, *, priority: float = 0
+    ) -> None: ...
+    @overload
+    def register_op(
+        self, stage: Literal["backward"], op: hooks.BackwardOp, *, priority: float = 0
+    ) -> None: ...
+    @overload
+    def register_op(
+        self, stage: Literal["optimizer"], op: hooks.OptimizerOp, *, priority: float = 0
+    ) -> None: ...
+    def register_op(self, stage: hooks.Stage, op: hooks.Op, *, priority: float = 0) -> None:
+        """Has `op` called at a stage. Lower priorities run first, and equal ones as registered."""
+        self._ops.add(stage, op, priority)
+
+    def register_module(self, name: str, module: Stateful) -> None:
+        """Puts anything with `state_dict` and `load_state_dict` into checkpoints."""
+        if name in self.modules:
+            raise ValueError(f"The name {name!r} is taken. Register this under another.")
+        if not (hasattr(module, "state_dict") and hasattr(module, "load_state_dict")):
+            raise TypeError(f"{name!r} must have state_dict and load_state_dict.")
+        self.modules[name] = module
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Each metric's latest value. Those of optimiser steps are means over the latest batch."""
+        return self._reporter.metrics.latest()
+
+    @property
+    def record_due(self) -> bool:
+        """Whether this batch ends with a record. A costly metric need not be made otherwise."""
+        return self._reporter.is_due
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """Those that ended between the latest two records, taken from `pop_episodes()`."""
+        return self._reporter.episodes
+
+    def log(self, values: Mapping[str, Any], *, now: bool = False) -> None:
+        """Adds metrics to the next record, which `now` sends at once."""
+        self._reporter.add(values, now=now)
+
+    def report_evaluation(self, mean_return: float) -> None:
+        """Saves the checkpoint "best" after this batch's hooks, if no evaluation was better."""
+        self.latest_return = float(mean_return)
+        if self.latest_return > (-math.inf if self.best_return is None else self.best_return):
+            self.best_return, self._checkpoints.best_is_due = self.latest_return, True
+
+    def stop(self) -> None:
+        """Ends the run after this optimiser step and the batch's remaining hooks."""
+        self._stopped = True
+
+    def train(self) -> None:
+        """Runs to the end. However that comes: saves, shuts the collector down, closes the log."""
+        first_batch, self.finished = self.batches, False
+        with self._signals.deferred():
+            try:
+                self._run()
+            except BaseException as error:
+                self._wind_up(error, progressed=self.batches > first_batch)
+                raise
+            self._wind_up(None, progressed=self.batches > first_batch)
+
+    def _run(self) -> None:
+        if not self._ops["optimizer"]:
+            raise ValueError("Nothing would learn. Give optimizer, or register an OptimizerHook.")
+        self._checkpoints.prepare()
+        self._reporter.start()
+        self._ops.run("setup")
+        if self.async_collection:
+            self.collector.start()
+        batches = self._feed.batches(self.batches, self._is_warm)
+        while not self._stopped and self.collected_frames < (self.total_frames or math.inf):
+            with self._reporter.timed("collect"), self._signals.interruptible():
+                batch = next(batches, _END)
+            if batch is _END:
+                break
+            self._learn_from(batch)
+            self._reporter.end_batch()
+            with self._reporter.timed("checkpoint"):
+                self._checkpoints.save_what_is_due()
+        self.finished = self._signals.received is None
+
+    def _is_warm(self) -> bool:
+        return self.collected_frames >= self.init_random_frames
+
+    def _learn_from(self, batch: Batch) -> None:
+        ops, reporter = self._ops, self._reporter
+        if batch is None:
+            self.collected_frames = self._feed.frames_written() * self.frame_skip
+        else:
+            self.collected_frames += count_rows(batch) * self.frame_skip
+        self.batches += 1
+        reporter.begin_batch(batch)
+        with reporter.timed("batch_process"):
+            if batch is not None:
+                batch = ops.transform("batch_process", batch)
+            for op in ops["pre_steps_log"]:
+                reporter.add(op(batch))
+        if self._is_warm():
+            with reporter.timed("optim_steps"):
+                self.optim_steps(batch)
+        with reporter.timed("post_steps"):
+            ops.run("post_steps")
+            for op in ops["post_steps_log"]:
+                reporter.add(op(batch))
+
+    def optim_steps(self, batch: Batch) -> None:
+        """All the optimiser steps of one batch."""
+        self._ops.run("pre_optim_steps")
+        for _ in range(self.num_epochs):
+            parts: Iterable[Batch] = (batch,)
+            for split in self._ops["minibatches"]:
+                parts = itertools.chain.from_iterable(map(split, parts))
+            for part in parts:
+                for _ in range(self.optim_steps_per_batch):
+                    if self._stopped or self._signals.received is not None:
+                        return
+                    try:
+                        sample = self._ops.transform("process_optim_batch", part)
+                    except StopIteration:
+                        return
+                    self._step(sample)
+
+    def _step(self, batch: Batch) -> None:
+        if batch is None:
+            raise RuntimeError(
+                "The collector fills a replay buffer and yields no batches, so the loss has none. "
+                "Register a ReplayBufferTrainer with that buffer."
+            )
+        ops, output = self._ops, self.loss_module(batch)
+        if not hasattr(output, "items"):
+            raise TypeError(
+                f"loss_module must return a dict or a TensorDict, not a {type(output).__name__}. "
+                "Return {'loss': value}."
+            )
+        losses = dict(output.items())
+        self.optimized_rows += count_rows(batch)
+        batch = ops.transform("post_loss", batch)
+        for op in ops["backward"]:
+            op(losses)
+        self._checkpoints.mid_step = True
+        for index, op in enumerate(ops["optimizer"]):
+            if (result := op(losses, self.clip_grad_norm, self.clip_norm, index)) is not None:
+                losses = result
+        self._checkpoints.mid_step = False
+        self.optim_count += 1
+        ops.run("post_optim")
+        self._reporter.metrics.add_step(losses)
+        for op in ops["post_optim_log"]:
+            self._reporter.add(op(batch), per_step=True)
+
+    def _wind_up(self, error: BaseException | None, progressed: bool) -> None:
+        """Takes every step whatever fails, and lets no later failure hide the first."""
+        steps: list[Callable[[], object]] = [*self._ops["shutdown"]]
+        # A run that took no batch has nothing to add, and its owner may have forgotten to load.
+        if progressed:
+            steps.insert(0 if error else len(steps), self._checkpoints.save_at_end)
+        failure, self._stopped = error, False
+        steps += [self._reporter.close, lambda: self._feed.close(failure)]
+        for step in steps:
+            try:
+                step()
+            except BaseException as later:
+                if failure is None:
+                    failure, self.finished = later, False
+                elif not isinstance(later, Signalled):
+                    with contextlib.suppress(Warning):  # under -W error it would be raised
+                        warnings.warn(f"While the run was ending: {later!r}", RuntimeWarning, 3)
+        if failure is not None and error is None:
+            raise failure
+
+    def checkpoint_path(self, name: str | None = None) -> Path:
+        """`run.pt` for the latest, and `run.best.pt` for the name "best"."""
+        return self._checkpoints.path(name)
+
+    def save_trainer(self, force_save: bool = False, *, name: str | None = None) -> Path | None:
+        """Saves if that is due, forced, or by name. Returns the path that was written, if any."""
+        if force_save or name is not None or self._checkpoints.is_due():
+            return self._checkpoints.save(name)
+        return None
+
+    def load_from_file(self, file: str | os.PathLike[str]) -> Trainer:
+        """Loads a checkpoint of either backend. Register all hooks first."""
+        from rollstream.training.checkpoint_files import read_checkpoint
+
+        self.load_state_dict(read_checkpoint(file))
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to resume. Like a module's, it shares tensors with the model."""
+        return write_state(self)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes on from a state.
+
+        Raises:
+            ValueError: The state does not fit this trainer, which is left as it was.
+        """
+        load_state(self, state_dict)
+        self._checkpoints.after_load()

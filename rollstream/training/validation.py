@@ -1,0 +1,117 @@
+"""Evaluates the policy during a run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tensordict.nn import InteractionType
+
+from rollstream.collectors.evaluation import _PASSED_ON, Evaluation, evaluate
+from rollstream.common.checks import flag, integer, one_of, optional
+from rollstream.loggers import Video
+from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
+
+
+class LogValidationReward(TrainerHookBase):
+    """Runs whole episodes at intervals and at the end. Their mean return decides the "best".
+
+    Logs `total_r_evaluation` (that return), `r_evaluation` (the reward of a frame) and
+    `length_evaluation`.
+
+    Args:
+        environment: A Gymnasium id, a function that returns an env, or an env.
+        policy_exploration: The policy.
+        record_interval: In batches, from the first on; or in frames.
+        record_frames: Cuts an episode after this many steps.
+        frame_skip: By default the trainer's.
+        seed: Gives every evaluation the same starts.
+        video: Film one more episode, as `video_evaluation`.
+        **options: For `rollstream.evaluate`, such as `num_envs` and `create_env_kwargs`.
+
+    Attributes:
+        latest: The last evaluation, also of a loaded run.
+    """
+
+    name = "recorder"
+
+    def __init__(
+        self,
+        *,
+        environment: Any,
+        policy_exploration: Any,
+        record_interval: int,
+        interval_unit: Literal["batches", "frames"] = "batches",
+        record_episodes: int = 10,
+        record_frames: int | None = None,
+        frame_skip: int | None = None,
+        exploration_type: InteractionType | str = "deterministic",
+        seed: int | None = None,
+        video: bool = False,
+        **options: Any,
+    ) -> None:
+        for name in options.keys() - {"num_envs", *_PASSED_ON}:
+            raise TypeError(f"LogValidationReward has no option {name!r}, nor has evaluate.")
+        self._interval = integer(1)("record_interval", record_interval)
+        self._in_frames = one_of("batches", "frames")("interval_unit", interval_unit) == "frames"
+        self._frame_skip = optional(integer(1))("frame_skip", frame_skip)
+        self._video = flag("video", video)
+        self._evaluate = functools.partial(
+            evaluate,
+            environment,
+            policy_exploration,
+            episodes=integer(1)("record_episodes", record_episodes),
+            max_frames_per_traj=optional(integer(1))("record_frames", record_frames),
+            exploration_type=exploration_type,
+            seed=optional(integer(0))("seed", seed),
+            **options,
+        )
+        self.latest: Evaluation | None = None
+        self._at_frames = self._at_step = 0
+
+    def ops(self) -> Mapping[Stage, Op]:
+        return {"post_steps_log": self, "shutdown": self._at_end}
+
+    def __call__(self, batch: Batch = None) -> None:
+        trainer, interval = self.trainer, self._interval
+        if self._in_frames:
+            is_due = trainer.collected_frames // interval > self._at_frames // interval
+        else:
+            is_due = (trainer.batches - 1) % interval == 0
+        if is_due:
+            self._record()
+
+    def _at_end(self) -> None:
+        is_stale = self.latest is None or self._at_step != self.trainer.optim_count
+        if self.trainer.finished and is_stale:
+            self._record()
+
+    def _record(self) -> None:
+        trainer = self.trainer
+        with trainer._signals.interruptible():
+            result = self._evaluate()
+            films = self._evaluate(episodes=1, render=True).frames if self._video else None
+        self.latest = result
+        self._at_frames, self._at_step = trainer.collected_frames, trainer.optim_count
+        trainer.report_evaluation(result.mean_return)
+        frames = int(result.lengths.sum()) * (self._frame_skip or trainer.frame_skip)
+        values = {
+            "total_r_evaluation": result.mean_return,
+            "r_evaluation": float(result.returns.sum()) / frames,
+            "length_evaluation": float(result.lengths.double().mean()),
+            "video_evaluation": Video(films[0]) if films else None,
+        }
+        trainer.log(values, now=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        latest = self.latest and {"returns": self.latest.returns, "lengths": self.latest.lengths}
+        return {"at_frames": self._at_frames, "at_step": self._at_step, "latest": latest}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._at_frames, self._at_step = state_dict["at_frames"], state_dict["at_step"]
+        latest = state_dict["latest"]
+        self.latest = latest and Evaluation(latest["returns"].clone(), latest["lengths"].clone())
+
+
+Recorder = LogValidationReward
