@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from rollstream.common.arrays import OBJECT
 from rollstream.common.keys import ACTION, OBSERVATION, show
 from rollstream.common.spaces import Leaf, leaves
-
-_SMALLEST_IMAGE = 36  # what the Nature CNN's three convolutions need
+from rollstream.policies.images import NatureCNN, is_image
 
 
 def default_policy(observation_space: Space[Any], action_space: Space[Any], width: int = 64) -> Any:
@@ -23,8 +22,8 @@ def default_policy(observation_space: Space[Any], action_space: Space[Any], widt
     outputs = leaves(action_space, ACTION)
     if not inputs:
         raise ValueError("There is no default network for text observations. Give --policy.")
-    if len(inputs) == 1 and not inputs[0].path and _is_image(inputs[0]):
-        body, width = _NatureCNN(inputs[0].shape), 512
+    if len(inputs) == 1 and not inputs[0].path and is_image(inputs[0]):
+        body, width = NatureCNN(inputs[0].shape), NatureCNN.width
     else:
         size = sum(math.prod(leaf.shape) for leaf in inputs)
         mlp = [nn.Linear(size, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh()]
@@ -35,27 +34,6 @@ def default_policy(observation_space: Space[Any], action_space: Space[Any], widt
 
 
 _FLOATS = (np.float32, np.float64)  # both reach the policy as float32
-
-
-def _is_image(leaf: Leaf) -> bool:
-    return (
-        len(leaf.shape) == 3 and leaf.dtype == np.uint8 and sorted(leaf.shape)[1] >= _SMALLEST_IMAGE
-    )
-
-
-class _NatureCNN(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.channels_last = shape[2] < shape[0]
-        shape = (shape[2], *shape[:2]) if self.channels_last else shape
-        self.layers = nn.Sequential()
-        for inputs, outputs, size, stride in ((shape[0], 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1)):
-            self.layers += nn.Sequential(nn.Conv2d(inputs, outputs, size, stride), nn.ReLU())
-        features = self.layers(torch.zeros(1, *shape)).numel()
-        self.layers += nn.Sequential(nn.Flatten(), nn.Linear(features, 512), nn.ReLU())
-
-    def forward(self, image: Tensor) -> Any:
-        return self.layers((image.permute(0, 3, 1, 2) if self.channels_last else image) / 255)
 
 
 class _Features(nn.Module):

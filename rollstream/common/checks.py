@@ -45,6 +45,20 @@ def seconds(name: str, value: Any) -> float | None:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    _number(name, value, "a finite number above 0")
+    if not 0 < value < math.inf:
+        raise refuse(name, value, "a finite number above 0")
+    return float(value)
+
+
+def not_negative(name: str, value: Any) -> float:
+    _number(name, value, "a finite number of at least 0")
+    if not 0 <= value < math.inf:
+        raise refuse(name, value, "a finite number of at least 0")
+    return float(value)
+
+
 def share(name: str, value: Any) -> float:
     _number(name, value, "a number from 0 to 1")
     if not 0 <= value <= 1:

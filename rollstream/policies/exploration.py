@@ -16,10 +16,10 @@ from tensordict.nn import InteractionType, TensorDictModuleBase
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
-from rollstream.common.checks import integer, optional, refuse, share
+from rollstream.common.checks import integer, not_negative, optional, positive, refuse, share
 from rollstream.common.keys import Key, as_key, show
 from rollstream.common.spaces import Leaf, assemble
-from rollstream.policies.specs import leading_shape, not_negative, positive, spec_leaves
+from rollstream.policies.specs import leading_shape, spec_leaves
 
 _NOT_GIVEN: Any = object()
 

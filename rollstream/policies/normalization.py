@@ -13,10 +13,10 @@ from tensordict import TensorDictBase
 from tensordict.utils import expand_right
 from torch import Tensor, nn
 
-from rollstream.common.checks import optional
+from rollstream.common.checks import optional, positive
 from rollstream.common.keys import MASK, Key, as_key, show
 from rollstream.common.spaces import Leaf, assemble
-from rollstream.policies.specs import leading_shape, positive, spec_leaves
+from rollstream.policies.specs import leading_shape, spec_leaves
 
 _ELEMENTS_AT_ONCE = 1 << 22  # bounds the float64 copy of a batch of images
 

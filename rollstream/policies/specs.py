@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from typing import Any
 
 import torch
 from gymnasium import Space
 
-from rollstream.common.checks import refuse
 from rollstream.common.keys import Key, show
 from rollstream.common.spaces import Leaf, leaves
 
@@ -34,15 +31,3 @@ def leading_shape(leaf: Leaf, value: Any) -> torch.Size:
             f"{leaf.shape}. Reshape it, or give the module the space that describes it."
         )
     return value.shape[:leading]
-
-
-def not_negative(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise refuse(name, value, "a finite number of at least 0")
-    return float(value)
-
-
-def positive(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise refuse(name, value, "a finite number above 0")
-    return float(value)

@@ -1,5 +1,9 @@
 """A trainer, its hooks, and PPO and SAC."""
 
+from rollstream.training.agents.advantage import gae
+from rollstream.training.agents.agent import load_policy
+from rollstream.training.agents.ppo import PPOTrainer
+from rollstream.training.agents.sac import SACTrainer
 from rollstream.training.batch_hooks import (
     BatchSubSampler,
     MiniBatches,
@@ -39,14 +43,18 @@ __all__ = [
     "LogValidationReward",
     "MiniBatches",
     "OptimizerHook",
+    "PPOTrainer",
     "Recorder",
     "ReplayBufferTrainer",
     "RewardNormalizer",
+    "SACTrainer",
     "SelectKeys",
     "TargetNetUpdaterHook",
     "Trainer",
     "TrainerHookBase",
     "UTDRHook",
     "UpdateWeights",
+    "gae",
+    "load_policy",
     "mask_batch",
 ]

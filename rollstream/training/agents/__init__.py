@@ -1,0 +1,1 @@
+"""PPO and SAC: their networks, losses and trainers."""

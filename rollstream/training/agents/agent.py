@@ -1,0 +1,130 @@
+"""What PPO and SAC share: options, evaluation, and a policy that a checkpoint can rebuild."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.options import check_device
+from rollstream.common.checks import integer, optional, such_that
+from rollstream.common.seeding import seed_streams
+from rollstream.envs import spaces
+from rollstream.training.agents.networks import Design, PPOPolicy, SACPolicy, design
+from rollstream.training.checkpoint_files import read_checkpoint
+from rollstream.training.optim_hooks import UpdateWeights
+from rollstream.training.trainer import Trainer
+from rollstream.training.validation import LogValidationReward
+
+_POLICIES = {"ppo": PPOPolicy, "sac": SACPolicy}
+_DESIGN = "policy_design"
+_EVALUATIONS = 10
+# A deterministic policy can walk in circles for ever. Atari's own limit is 27,000 steps.
+_LONGEST_EVALUATION = 30_000
+#: Collector options that would hand the learner something other than plain rows.
+_REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
+
+
+class Setting:
+    """Checks what both algorithms take, seeds the learner, and builds the policy."""
+
+    def __init__(
+        self,
+        algorithm: str,
+        create_env_fn: Any,
+        hidden_sizes: Any,
+        seed: int | None,
+        device: torch.device | str,
+        collector_options: Mapping[str, Any] | None,
+    ) -> None:
+        self.create_env_fn, self.options = create_env_fn, dict(collector_options or {})
+        for name in self.options.keys() & _REFUSED:
+            raise ValueError(
+                f"{algorithm.upper()} cannot learn with the collector's {name}. Leave it out, or "
+                "build a Trainer of your own."
+            )
+        such_that(lambda sizes: isinstance(sizes, (list, tuple)), "a list of layer widths")(
+            "hidden_sizes", hidden_sizes
+        )
+        sizes = [integer(1)("each of hidden_sizes", size) for size in hidden_sizes]
+        self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
+        self.env = _first(create_env_fn)
+        self.env_kwargs = _first(self.options.get("create_env_kwargs"))
+        self.design = design(algorithm, *spaces(self.env, self.env_kwargs), sizes)
+        if self.seed is not None:
+            seed_streams(self.seed)
+        self.policy: Any = _POLICIES[algorithm](self.design).to(self.device)
+
+    @contextlib.contextmanager
+    def collector(self, kind: Callable[..., BaseCollector], **ours: Any) -> Iterator[BaseCollector]:
+        """Shuts the collector down if the rest of the trainer cannot be built."""
+        for name in self.options.keys() & {"seed", *ours}:
+            raise ValueError(f"Give {name} to the trainer itself, not in collector_options.")
+        options = {"policy_device": self.options.get("device", "cpu"), **self.options, **ours}
+        with contextlib.ExitStack() as stack:
+            yield stack.enter_context(
+                kind(self.create_env_fn, self.policy, seed=self.seed, **options)
+            )
+            stack.pop_all()
+
+    def equip(self, trainer: Trainer, interval: int | None, episodes: int, video: bool) -> None:
+        """Registers the hooks that both algorithms have."""
+        assert trainer.total_frames is not None
+        interval = optional(integer(1))("eval_interval", interval)
+        episodes = integer(1)("eval_episodes", episodes)
+        trainer.register_module(_DESIGN, self)
+        UpdateWeights().register(trainer)
+        LogValidationReward(
+            environment=self.env,
+            policy_exploration=self.policy,
+            record_interval=interval or max(1, trainer.total_frames // _EVALUATIONS),
+            interval_unit="frames",
+            record_episodes=episodes,
+            record_frames=self.options.get("max_frames_per_traj") or _LONGEST_EVALUATION,
+            num_envs=min(episodes, 10),
+            # Not the collector's, whose first episodes the agent has learned from.
+            seed=None if self.seed is None else self.seed + 1,
+            video=video,
+            create_env_kwargs=self.env_kwargs,
+            clip_actions=self.options.get("clip_actions", True),
+        ).register(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.design)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        for name, ours in self.design.items():
+            if state_dict[name] != ours:
+                raise ValueError(f"its policy has {name}={state_dict[name]}, and this one {ours}")
+
+
+def _first(one_or_each: Any) -> Any:
+    return one_or_each[0] if isinstance(one_or_each, (list, tuple)) and one_or_each else one_or_each
+
+
+def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
+    """Fused, because for small networks the plain one takes a third of each update."""
+    return torch.optim.Adam(parameters, lr, eps=1e-5, fused=device.type in ("cpu", "cuda"))
+
+
+def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
+    """The policy in a checkpoint of `PPOTrainer` or `SACTrainer`, on the CPU."""
+    modules = read_checkpoint(checkpoint).get("modules", {})
+    if _DESIGN not in modules:
+        raise ValueError(
+            f"{os.fspath(checkpoint)} was not saved by PPOTrainer or SACTrainer, so it does not "
+            "say how to build its policy. Build that trainer, and call its load_from_file."
+        )
+    of: Design = modules[_DESIGN]
+    with torch.random.fork_rng(devices=[]):
+        policy: nn.Module = _POLICIES[of["algorithm"]](of)
+    weights, prefix = modules["loss_module"], "policy."
+    policy.load_state_dict(
+        {k[len(prefix) :]: v for k, v in weights.items() if k.startswith(prefix)}
+    )
+    return policy

@@ -1,0 +1,236 @@
+"""The policies of PPO and SAC. Each is built from a plain description, which checkpoints keep."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from tensordict.nn import InteractionType
+from tensordict.nn.probabilistic import interaction_type
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rollstream.common.arrays import OBJECT
+from rollstream.common.keys import OBSERVATION, show
+from rollstream.common.spaces import Leaf, leaves
+from rollstream.policies.images import NatureCNN, is_image
+from rollstream.policies.normalization import ObservationNorm
+
+_LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+
+
+class Part(TypedDict):
+    """One array of an observation. With `classes`, it is a whole number from `start`."""
+
+    key: list[str]
+    shape: list[int]
+    classes: int
+    start: int
+
+
+class Design(TypedDict):
+    """All that decides a policy's shape. `low` and `high` bound the action, both included."""
+
+    algorithm: str
+    parts: list[Part]
+    image: bool
+    hidden_sizes: list[int]
+    discrete: bool
+    low: Any
+    high: Any
+
+
+def design(
+    algorithm: str, observations: Space[Any], actions: Space[Any], hidden_sizes: Sequence[int]
+) -> Design:
+    inputs = leaves(observations, OBSERVATION)
+    if isinstance(actions, spaces.Discrete):
+        low, high = actions.start, actions.start + actions.n - 1
+    elif isinstance(actions, spaces.MultiDiscrete):
+        low, high = actions.start, actions.start + actions.nvec - 1
+    elif isinstance(actions, spaces.MultiBinary):
+        low, high = np.zeros(actions.shape, int), np.ones(actions.shape, int)
+    elif isinstance(actions, spaces.Box) and actions.low.dtype.kind == "f":
+        low, high = actions.low, actions.high
+    else:
+        raise ValueError(
+            f"{algorithm.upper()} has no network for actions in {actions}. Wrap the env so that "
+            "they are a floating-point Box or discrete, or give Trainer a policy of your own."
+        )
+    return Design(
+        algorithm=algorithm,
+        parts=[_part(leaf) for leaf in inputs],
+        image=len(inputs) == 1 and is_image(inputs[0]),
+        hidden_sizes=list(hidden_sizes),
+        discrete=not isinstance(actions, spaces.Box),
+        low=low.tolist(),
+        high=high.tolist(),
+    )
+
+
+def _part(leaf: Leaf) -> Part:
+    if leaf.dtype == OBJECT:
+        raise ValueError(
+            f"There is no default network for the text in {show(leaf.key)}. Wrap the env so that "
+            "it gives numbers, or give Trainer a policy of your own."
+        )
+    space = leaf.space
+    classes, start = (space.n, space.start) if isinstance(space, spaces.Discrete) else (0, 0)
+    shape = [int(size) for size in leaf.shape]
+    return Part(key=list(leaf.key[1:]), shape=shape, classes=int(classes), start=int(start))
+
+
+class Features(nn.Module):
+    """Rows of observations as vectors, with `Discrete` parts one-hot. An image stays as it is."""
+
+    def __init__(self, of: Design) -> None:
+        super().__init__()
+        self.parts, self.image = of["parts"], of["image"]
+        self.size = sum(part["classes"] or math.prod(part["shape"]) for part in self.parts)
+
+    def forward(self, observation: Any) -> Any:
+        vectors = []
+        for part in self.parts:
+            value = observation[tuple(part["key"])] if part["key"] else observation
+            if self.image:
+                return value
+            if part["classes"]:
+                value = functional.one_hot(value - part["start"], part["classes"])
+            vectors.append(value.reshape(value.shape[0], -1).float())
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
+
+
+def network(
+    of: Design, outputs: int, activation: type[nn.Module], extra_inputs: int = 0
+) -> nn.Sequential:
+    """From features to `outputs` numbers: an MLP, or the Nature CNN for an image."""
+    if of["image"]:
+        return nn.Sequential(
+            NatureCNN(of["parts"][0]["shape"]), nn.Linear(NatureCNN.width, outputs)
+        )
+    sizes = [Features(of).size + extra_inputs, *of["hidden_sizes"]]
+    hidden = [(nn.Linear(*pair), activation()) for pair in itertools.pairwise(sizes)]
+    return nn.Sequential(*itertools.chain(*hidden), nn.Linear(sizes[-1], outputs))
+
+
+def orthogonal(layers: nn.Sequential, last_gain: float) -> nn.Sequential:
+    weighted = [layer for layer in layers.modules() if isinstance(layer, (nn.Linear, nn.Conv2d))]
+    for layer in weighted:
+        nn.init.orthogonal_(layer.weight, last_gain if layer is weighted[-1] else math.sqrt(2))
+        nn.init.zeros_(layer.get_parameter("bias"))
+    return layers
+
+
+def _explores() -> bool:
+    return interaction_type() in (None, InteractionType.RANDOM)
+
+
+class _Choices(nn.Module):
+    """A categorical distribution for each number of an action."""
+
+    low: Tensor
+    impossible: Tensor
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        beyond = torch.arange(int((high - low).max()) + 1) > (high - low).unsqueeze(-1)
+        self.inputs = beyond.numel()
+        self.register_buffer("low", low)
+        self.register_buffer("impossible", beyond * -1e9)  # finite, so that 0 * log 0 is 0
+
+    def _logits(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(-1, *self.impossible.shape) + self.impossible
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        logits = self._logits(outputs)
+        if _explores():
+            logits = logits - torch.rand_like(logits).log().neg().log()  # Gumbel's trick
+        return logits.argmax(-1) + self.low
+
+    def log_prob_and_entropy(self, outputs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        log_probs = self._logits(outputs).log_softmax(-1)
+        chosen = log_probs.gather(-1, (action - self.low).unsqueeze(-1))
+        return chosen.flatten(1).sum(1), -(log_probs.exp() * log_probs).sum() / len(outputs)
+
+
+class _Gaussian(nn.Module):
+    """Its spread is learned, and is the same for every observation."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape, self.inputs = shape, shape.numel()
+        self.log_std = nn.Parameter(torch.zeros(self.inputs))
+
+    def forward(self, mean: Tensor) -> Tensor:
+        action = mean + self.log_std.exp() * torch.randn_like(mean) if _explores() else mean
+        return action.reshape(-1, *self.shape)
+
+    def log_prob_and_entropy(self, mean: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        noise = (action.reshape(mean.shape) - mean) / self.log_std.exp()
+        log_scale = self.log_std.sum() + self.inputs * _LOG_ROOT_TAU
+        return -0.5 * noise.square().sum(1) - log_scale, log_scale + self.inputs / 2
+
+
+class PPOPolicy(nn.Module):
+    """Normalises the observation, and samples from a Gaussian or categorical distribution."""
+
+    def __init__(self, of: Design) -> None:
+        super().__init__()
+        self.features = Features(of)
+        vectors = spaces.Box(-np.inf, np.inf, (self.features.size,))
+        self.norm = nn.Identity() if of["image"] else ObservationNorm(vectors)
+        low, high = torch.tensor(of["low"]), torch.tensor(of["high"])
+        self.head = _Choices(low, high) if of["discrete"] else _Gaussian(low.shape)
+        self.actor = orthogonal(network(of, self.head.inputs, nn.Tanh), last_gain=0.01)
+
+    def forward(self, observation: Any) -> Any:
+        return self.head(self.actor(self.norm(self.features(observation))))
+
+
+class SACPolicy(nn.Module):
+    """Samples from a Gaussian, and squashes that into the action's bounds."""
+
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, of: Design) -> None:
+        super().__init__()
+        low, high = torch.tensor(of["low"]), torch.tensor(of["high"])
+        if of["discrete"] or not ((high - low).isfinite() & (high > low)).all():
+            raise ValueError(
+                "SAC needs actions in a Box whose bounds are finite, with each low below its high. "
+                "Use PPO for this env."
+            )
+        if of["image"]:
+            raise ValueError("SAC has no network for images. Use PPO for this env.")
+        self.register_buffer("middle", (high + low) / 2)
+        self.register_buffer("reach", (high - low) / 2)
+        self.features = Features(of)
+        self.actor = network(of, 2 * low.numel(), nn.ReLU)
+
+    def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.actor(features).chunk(2, -1)
+        return mean, log_std.clamp(-20, 2)
+
+    def forward(self, observation: Any) -> Tensor:
+        mean, log_std = self._gaussian(self.features(observation))
+        raw = mean + log_std.exp() * torch.randn_like(mean) if _explores() else mean
+        return self.middle + self.reach * raw.tanh().reshape(-1, *self.reach.shape)
+
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Flat actions within -1 and 1, through which gradients flow, and their log-probability."""
+        mean, log_std = self._gaussian(features)
+        noise = torch.randn_like(mean)
+        raw = mean + log_std.exp() * noise
+        # log(1 - tanh²), in a form that stays finite where tanh rounds to 1
+        log_slope = 2 * (math.log(2) - raw - functional.softplus(-2 * raw))
+        return raw.tanh(), (-0.5 * noise.square() - log_std - _LOG_ROOT_TAU - log_slope).sum(1)
+
+    def unscaled(self, action: Tensor) -> Tensor:
+        """The env's actions, in the form that `sample` gives."""
+        return ((action - self.middle) / self.reach).reshape(len(action), -1)

@@ -1,0 +1,158 @@
+"""Proximal policy optimisation (Schulman et al., 2017)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from rollstream.collectors.multi import MultiSyncDataCollector
+from rollstream.common.checks import integer, not_negative, positive, share
+from rollstream.common.keys import MASK
+from rollstream.policies.normalization import ObservationNorm
+from rollstream.training.agents.advantage import gae
+from rollstream.training.agents.agent import Setting, adam
+from rollstream.training.agents.networks import Design, PPOPolicy, network, orthogonal
+from rollstream.training.batch_hooks import MiniBatches
+from rollstream.training.trainer import Trainer
+
+_ROWS_AT_ONCE = 1024  # bounds the activations of a batch of images
+
+
+class PPOLoss(nn.Module):
+    """The clipped objective. The critic learns standardised returns, so reward scale is moot."""
+
+    def __init__(
+        self,
+        policy: PPOPolicy,
+        of: Design,
+        gamma: float,
+        lmbda: float,
+        clip_epsilon: float,
+        entropy_coeff: float,
+    ) -> None:
+        super().__init__()
+        self.policy = policy
+        self.critic = orthogonal(network(of, 1, nn.Tanh), last_gain=1.0)
+        self.return_norm = ObservationNorm(Box(-math.inf, math.inf, (1,)), clip=None)
+        self.gamma, self.lmbda = share("gamma", gamma), share("lmbda", lmbda)
+        self.clip_epsilon = positive("clip_epsilon", clip_epsilon)
+        self.entropy_coeff = not_negative("entropy_coeff", entropy_coeff)
+
+    @torch.no_grad()
+    def prepare(self, batch: TensorDictBase) -> TensorDictBase:
+        """The real rows, with all that stays fixed over the epochs. Then moves the statistics."""
+        policy, norm = self.policy, self.return_norm
+        batch = batch.to(norm.loc.device).copy()
+        batch["next", "reward"] = batch["next", "reward"].sum(-1, keepdim=True)
+        rows = batch.reshape(-1)
+        features = policy.features(rows["observation"])
+        inputs = policy.norm(features)
+        value, next_value = (
+            (_in_parts(self.critic, each) * norm.scale + norm.loc).reshape(*batch.shape, 1)
+            for each in (inputs, policy.norm(policy.features(rows["next", "observation"])))
+        )
+        advantage = gae(batch, value, next_value, gamma=self.gamma, lmbda=self.lmbda).flatten()
+        real = rows.get(MASK, slice(None))
+        inputs, action, advantage = inputs[real], rows["action"][real], advantage[real]
+        returns = value.reshape(-1, 1)[real] + advantage.unsqueeze(1)
+        # MultiSync acted with these very weights, so workers need not spend time on this.
+        log_prob, _ = policy.head.log_prob_and_entropy(_in_parts(policy.actor, inputs), action)
+        norm.update(returns)
+        if isinstance(policy.norm, ObservationNorm):
+            policy.norm.update(features[real])
+        prepared = {
+            "inputs": inputs,
+            "action": action,
+            "log_prob": log_prob,
+            "advantage": (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8),
+            "value_target": norm(returns),
+        }
+        return TensorDict(prepared, len(inputs))
+
+    def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
+        inputs, advantage, policy = rows["inputs"], rows["advantage"], self.policy
+        log_prob, entropy = policy.head.log_prob_and_entropy(policy.actor(inputs), rows["action"])
+        ratio = (log_prob - rows["log_prob"]).exp()
+        clipped = ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon)
+        losses = {
+            "loss_objective": -torch.min(ratio * advantage, clipped * advantage).mean(),
+            "loss_critic": 0.5 * nn.functional.mse_loss(self.critic(inputs), rows["value_target"]),
+            "entropy": entropy.detach(),
+        }
+        if self.entropy_coeff:
+            losses["loss_entropy"] = -self.entropy_coeff * entropy
+        return losses
+
+
+def _in_parts(module: nn.Module, rows: Tensor) -> Tensor:
+    return torch.cat([module(part) for part in rows.split(_ROWS_AT_ONCE)])
+
+
+class PPOTrainer(Trainer):
+    """PPO on a `MultiSyncDataCollector`, with its own networks. docs/training.md has the options.
+
+    Attributes:
+        policy: For a collector or `evaluate`.
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        *,
+        total_frames: int = 150_000,
+        seed: int | None = None,
+        num_envs: int = 16,
+        frames_per_batch: int = 2048,
+        num_epochs: int = 10,
+        batch_size: int = 256,
+        lr: float = 1e-3,
+        gamma: float = 0.99,
+        lmbda: float = 0.95,
+        clip_epsilon: float = 0.2,
+        entropy_coeff: float = 0.0,
+        clip_norm: float | None = 0.5,
+        hidden_sizes: Sequence[int] = (64, 64),
+        device: torch.device | str = "cpu",
+        eval_interval: int | None = None,
+        eval_episodes: int = 10,
+        eval_video: bool = False,
+        collector_options: Mapping[str, Any] | None = None,
+        **trainer_options: Any,
+    ) -> None:
+        setting = Setting("ppo", create_env_fn, hidden_sizes, seed, device, collector_options)
+        self.policy: nn.Module = setting.policy
+        loss = PPOLoss(setting.policy, setting.design, gamma, lmbda, clip_epsilon, entropy_coeff)
+        optimizer = adam(loss.to(setting.device).parameters(), positive("lr", lr), setting.device)
+        total_frames = integer(1)("total_frames", total_frames)
+
+        def anneal() -> None:
+            before_this_batch = self.collected_frames * (1 - 1 / self.batches)
+            optimizer.param_groups[0]["lr"] = lr * max(0.0, 1 - before_this_batch / total_frames)
+
+        with setting.collector(
+            MultiSyncDataCollector,
+            num_envs=num_envs,
+            frames_per_batch=frames_per_batch,
+            total_frames=-1,
+            init_random_frames=0,
+        ) as collector:
+            super().__init__(
+                collector=collector,
+                loss_module=loss,
+                optimizer=optimizer,
+                total_frames=total_frames,
+                num_epochs=num_epochs,
+                clip_norm=clip_norm,
+                **trainer_options,
+            )
+            # Late, so that the user's hooks see whole batches and may change their rewards.
+            self.register_op("batch_process", loss.prepare, priority=100)
+            self.register_op("pre_optim_steps", anneal)
+            MiniBatches(batch_size).register(self)
+            setting.equip(self, eval_interval, eval_episodes, eval_video)

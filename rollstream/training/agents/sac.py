@@ -1,0 +1,141 @@
+"""Soft actor-critic, with a learned temperature (Haarnoja et al., 2018)."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from rollstream.collectors.multi import MultiaSyncDataCollector
+from rollstream.common.checks import integer, positive, share
+from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
+from rollstream.training.agents.agent import Setting, adam
+from rollstream.training.agents.networks import Design, SACPolicy, network
+from rollstream.training.batch_hooks import ReplayBufferTrainer, SelectKeys
+from rollstream.training.optim_hooks import OptimizerHook, TargetNetUpdaterHook
+from rollstream.training.trainer import Trainer
+
+_STORED = ["observation", "action", *(("next", k) for k in ("observation", "reward", "terminated"))]
+
+
+class SACLoss(nn.Module):
+    """Two critics, of which the lower counts, and their slowly moving targets."""
+
+    def __init__(self, policy: SACPolicy, of: Design, gamma: float, tau: float) -> None:
+        super().__init__()
+        self.policy, self.gamma = policy, share("gamma", gamma)
+        self.tau = share("tau", positive("tau", tau))
+        actions = policy.reach.numel()
+        self.critics = nn.ModuleList(network(of, 1, nn.ReLU, actions) for _ in range(2))
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha, self.target_entropy = nn.Parameter(torch.zeros(())), -actions
+
+    def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
+        policy, after, alpha = self.policy, rows["next"], self.log_alpha.detach().exp()
+        features = policy.features(rows["observation"])
+        with torch.no_grad():
+            next_features = policy.features(after["observation"])
+            next_action, log_prob = policy.sample(next_features)
+            future = _values(self.targets, next_features, next_action).amin(0) - alpha * log_prob
+            future = future.masked_fill(after["terminated"][:, 0], 0)  # but not if truncated
+            target = after["reward"].sum(1) + self.gamma * future
+        errors = _values(self.critics, features, policy.unscaled(rows["action"])) - target
+        action, log_prob = policy.sample(features)
+        entropy = -log_prob.detach().mean()
+        return {
+            "loss_qvalue": errors.square().mean(),
+            "loss_actor": (
+                alpha * log_prob - _values(self.critics, features, action).amin(0)
+            ).mean(),
+            "loss_alpha": self.log_alpha * (entropy - self.target_entropy),
+            "alpha": alpha,
+            "entropy": entropy,
+        }
+
+
+def _values(critics: nn.ModuleList, features: Tensor, action: Tensor) -> Tensor:
+    inputs = torch.cat([features, action], 1)
+    return torch.stack([critic(inputs)[:, 0] for critic in critics])
+
+
+class _SoftUpdate:
+    def __init__(self, loss: SACLoss) -> None:
+        self._pairs = list(zip(loss.targets.parameters(), loss.critics.parameters(), strict=True))
+        self._tau = loss.tau
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for target, source in self._pairs:
+            target.lerp_(source, self._tau)
+
+
+class SACTrainer(Trainer):
+    """SAC on a `MultiaSyncDataCollector`, with its own networks. docs/training.md has the options.
+
+    Attributes:
+        policy: For a collector or `evaluate`.
+    """
+
+    def __init__(
+        self,
+        create_env_fn: Any,
+        *,
+        total_frames: int = 20_000,
+        seed: int | None = None,
+        num_envs: int | None = None,
+        frames_per_batch: int = 100,
+        optim_steps_per_batch: int | None = None,
+        init_random_frames: int = 1000,
+        buffer_size: int = 1_000_000,
+        batch_size: int = 256,
+        lr: float = 1e-3,
+        gamma: float = 0.99,
+        tau: float = 0.005,
+        hidden_sizes: Sequence[int] = (256, 256),
+        device: torch.device | str = "cpu",
+        eval_interval: int | None = None,
+        eval_episodes: int = 10,
+        eval_video: bool = False,
+        collector_options: Mapping[str, Any] | None = None,
+        **trainer_options: Any,
+    ) -> None:
+        # The learner is the slow part, so more workers would only make the policy's lag longer.
+        if not isinstance(create_env_fn, (list, tuple)):
+            collector_options = {"num_workers": 1, **(collector_options or {})}
+        setting = Setting("sac", create_env_fn, hidden_sizes, seed, device, collector_options)
+        self.policy: nn.Module = setting.policy
+        loss = SACLoss(setting.policy, setting.design, gamma, tau).to(setting.device)
+        storage = LazyTensorStorage(integer(1)("buffer_size", buffer_size))
+        buffer = TensorDictReplayBuffer(storage=storage, batch_size=batch_size)
+        if optim_steps_per_batch is None:
+            optim_steps_per_batch = frames_per_batch
+        with setting.collector(
+            MultiaSyncDataCollector,
+            num_envs=num_envs,
+            frames_per_batch=frames_per_batch,
+            total_frames=-1,
+            init_random_frames=init_random_frames,
+        ) as collector:
+            super().__init__(
+                collector=collector,
+                loss_module=loss,
+                total_frames=integer(1)("total_frames", total_frames),
+                optim_steps_per_batch=optim_steps_per_batch,
+                **trainer_options,
+            )
+            # Late, so that the user's hooks see whole batches and may change their rewards.
+            SelectKeys(_STORED).register(self, priority=100)
+            ReplayBufferTrainer(buffer, device=setting.device).register(self, priority=100)
+            for name, parameters in (
+                ("loss_actor", loss.policy.parameters()),
+                ("loss_qvalue", loss.critics.parameters()),
+                ("loss_alpha", [loss.log_alpha]),
+            ):
+                optimizer = adam(parameters, positive("lr", lr), setting.device)
+                OptimizerHook(optimizer, [name]).register(self)
+            TargetNetUpdaterHook(_SoftUpdate(loss)).register(self)
+            setting.equip(self, eval_interval, eval_episodes, eval_video)
