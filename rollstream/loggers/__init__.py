@@ -2,12 +2,18 @@
 
 from rollstream.loggers.base import Logger
 from rollstream.loggers.console import ConsoleLogger
+from rollstream.loggers.csv import CSVLogger
 from rollstream.loggers.fan_out import MultiLogger
 from rollstream.loggers.monitor import CollectorMonitor
+from rollstream.loggers.pacing import AveragingLogger, ThrottledLogger
 from rollstream.loggers.plots import plot_distributions
+from rollstream.loggers.tensorboard import TensorBoardLogger
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Scalars, Value, Video
+from rollstream.loggers.wandb import WandbLogger
 
 __all__ = [
+    "AveragingLogger",
+    "CSVLogger",
     "CollectorMonitor",
     "ConsoleLogger",
     "Histogram",
@@ -16,7 +22,10 @@ __all__ = [
     "Logger",
     "MultiLogger",
     "Scalars",
+    "TensorBoardLogger",
+    "ThrottledLogger",
     "Value",
     "Video",
+    "WandbLogger",
     "plot_distributions",
 ]

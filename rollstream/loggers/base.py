@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from typing_extensions import Self
 
@@ -24,6 +24,7 @@ from rollstream.loggers.values import (
     number,
 )
 
+Axis = Literal["iteration", "env_step"]
 AXES = ("iteration", "env_step")
 
 

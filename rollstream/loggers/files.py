@@ -1,0 +1,40 @@
+"""Writes files so that a failure leaves them as they were."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+
+def local_path(name: str, path: str | os.PathLike[str]) -> Path:
+    """Absolute, since the working directory may change during a run."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"{name} must be a path, not {path!r}.")
+    if "://" in str(path):
+        raise ValueError(f"{name} must be a local path, not the address {path!r}.")
+    return Path(path).expanduser().resolve()
+
+
+def append(path: Path, data: bytes) -> None:
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except BaseException:
+            file.truncate(size)  # half a record would spoil the next one
+            raise
+
+
+def replace(path: Path, data: bytes) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

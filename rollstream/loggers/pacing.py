@@ -1,0 +1,155 @@
+"""Wrappers that pass on fewer records than they get."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from time import monotonic
+
+from rollstream.common import checks
+from rollstream.loggers.base import Logger, Record, RecordLogger
+from rollstream.loggers.fan_out import MultiLogger
+from rollstream.loggers.values import Hyperparameters, Image, Number, Plain, Video
+
+
+class _Paced(RecordLogger):
+    """Divides a run into periods of whole iterations."""
+
+    def __init__(
+        self, logger: Logger, *, seconds: float | None = None, iterations: int | None = None
+    ) -> None:
+        super().__init__()
+        self._logger = MultiLogger(logger)
+        self._by_time = iterations is None
+        if (seconds is None) == self._by_time:
+            raise TypeError(f"{type(self).__name__} takes either seconds or iterations. Give one.")
+        if iterations is not None:
+            self._length: float = checks.integer(1)("iterations", iterations)
+        elif isinstance(seconds, (int, float)) and seconds > 0:
+            self._length = seconds
+        else:
+            raise checks.refuse("seconds", seconds, "a positive number")
+        self._iteration: int | None = None
+        self._start = 0.0
+
+    def _write(self, record: Record) -> None:
+        if record.iteration != self._iteration:
+            now = monotonic() if self._by_time else record.iteration
+            afresh = self._iteration is None or record.iteration < self._iteration
+            if afresh:
+                self._flush()
+            if new_period := afresh or now - self._start >= self._length:
+                self._start = now
+            self._iteration = record.iteration
+            self._begin_iteration(new_period)
+        self._take(record)
+
+    def _send(self, records: Iterable[Record]) -> None:
+        """In order, and joined where they have the same steps."""
+        joined: dict[tuple[int, int | None], dict[str, Plain]] = {}
+        for record in sorted(records, key=lambda each: (each.iteration, each.env_step or 0)):
+            joined.setdefault((record.iteration, record.env_step), {}).update(record.values)
+        for steps, values in joined.items():
+            Record(values, *steps).send(self._logger)
+
+    def _finish(self) -> None:
+        try:
+            self._flush()
+        finally:
+            self._logger.close()
+
+    @abstractmethod
+    def _begin_iteration(self, new_period: bool) -> None: ...
+
+    @abstractmethod
+    def _take(self, record: Record) -> None: ...
+
+    @abstractmethod
+    def _flush(self) -> None: ...
+
+
+class ThrottledLogger(_Paced):
+    """Passes on one iteration in each period of `seconds` or `iterations`.
+
+    It only thins out a name that comes in one iteration after another, and keeps the first and the
+    last value of each such stretch. So what is logged now and then, such as an evaluation, always
+    gets through. Images, videos and hyperparameters do in any case.
+    """
+
+    def __init__(
+        self, logger: Logger, *, seconds: float | None = None, iterations: int | None = None
+    ) -> None:
+        super().__init__(logger, seconds=seconds, iterations=iterations)
+        self._held: dict[str, Record] = {}
+        self._names: set[str] = set()
+        self._thinned: set[str] = set()
+
+    def _begin_iteration(self, new_period: bool) -> None:
+        ended = [name for name in self._held if name not in self._names]
+        self._send([self._held.pop(name) for name in ended])
+        self._thinned, self._names = set() if new_period else self._names, set()
+
+    def _take(self, record: Record) -> None:
+        passed = {}
+        for name, value in record.values.items():
+            self._names.add(name)
+            if name in self._thinned and not isinstance(value, (Image, Video, Hyperparameters)):
+                self._held[name] = record._replace(values={name: value})
+            else:
+                self._held.pop(name, None)
+                passed[name] = value
+        record._replace(values=passed).send(self._logger)
+
+    def _flush(self) -> None:
+        held, self._held = self._held, {}
+        self._send(held.values())
+
+
+class _Mean:
+    def __init__(self, first: Number, record: Record) -> None:
+        self.total, self.count = first, 1
+        self.steps = record.iteration, record.env_step
+
+    def value(self) -> Number:
+        is_whole = isinstance(self.total, int) and self.total % self.count == 0
+        return self.total // self.count if is_whole else self.total / self.count
+
+
+class AveragingLogger(_Paced):
+    """Passes on each number's mean over a period of `seconds` or `iterations`, at its last steps.
+
+    A number that came only once keeps its own steps. The members of `Scalars` are passed on as
+    numbers, and other values at once.
+    """
+
+    def __init__(
+        self, logger: Logger, *, seconds: float | None = None, iterations: int | None = None
+    ) -> None:
+        super().__init__(logger, seconds=seconds, iterations=iterations)
+        self._means: dict[str, _Mean] = {}
+        self._steps: tuple[int, int | None] = (0, None)
+
+    def _begin_iteration(self, new_period: bool) -> None:
+        if new_period:
+            self._flush()
+
+    def _take(self, record: Record) -> None:
+        passed: dict[str, Plain] = {}
+        for name, value in record.flat():
+            if not isinstance(value, (int, float)):
+                passed[name] = value
+                continue
+            self._steps = record.iteration, record.env_step
+            if mean := self._means.get(name):
+                mean.total += value
+                mean.count += 1
+            else:
+                self._means[name] = _Mean(value, record)
+        record._replace(values=passed).send(self._logger)
+
+    def _flush(self) -> None:
+        means, self._means = self._means, {}
+        self._send(
+            Record({name: mean.value()}, *(mean.steps if mean.count == 1 else self._steps))
+            for name, mean in means.items()
+        )
