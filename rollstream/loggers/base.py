@@ -97,7 +97,7 @@ class Record(NamedTuple):
 
 
 def _step(name: str, value: int) -> int:
-    return integer(0)(name, number(name, value))
+    return int(integer(0)(name, number(name, value)))
 
 
 class Guard:

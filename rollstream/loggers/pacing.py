@@ -30,17 +30,19 @@ class _Paced(RecordLogger):
         else:
             raise checks.refuse("seconds", seconds, "a positive number")
         self._iteration: int | None = None
+        self._env_step: int | None = None
         self._start = 0.0
 
     def _write(self, record: Record) -> None:
-        if record.iteration != self._iteration:
+        # In a warm-up, only the env step moves.
+        if record.iteration != self._iteration or record.env_step not in (None, self._env_step):
             now = monotonic() if self._by_time else record.iteration
             afresh = self._iteration is None or record.iteration < self._iteration
             if afresh:
                 self._flush()
             if new_period := afresh or now - self._start >= self._length:
                 self._start = now
-            self._iteration = record.iteration
+            self._iteration, self._env_step = record.iteration, record.env_step
             self._begin_iteration(new_period)
         self._take(record)
 

@@ -77,6 +77,13 @@ def test_periods_of_time_and_steps_that_go_back(kind, expected, monkeypatch):
     assert memory.series("a") == expected
 
 
+def test_a_warm_up_without_iterations_is_throttled_too():
+    with ThrottledLogger(memory := Memory(), seconds=3600) as logger:
+        for env_step in range(5):
+            logger.log({"a": env_step}, iteration=0, env_step=env_step)
+    assert memory.records == [(0, 0, {"a": 0}), (0, 4, {"a": 4})]
+
+
 @pytest.mark.parametrize(
     "options", [{}, dict(seconds=1, iterations=1), dict(seconds=0), dict(iterations=0.5)]
 )
