@@ -50,9 +50,10 @@ class AlternatingLoop:
         self._env, self._steps, self._halves = env, block.steps, halves(env)
         self.agent = make_agent((env.num_envs // 2,))
         self._loops = [
-            ArrayLoop(half, agent, _BlockRows(block, half.rows), settings)
-            for half, agent in zip(self._halves, (self.agent, None), strict=True)
+            ArrayLoop(half, self.agent, _BlockRows(block, half.rows), settings)
+            for half in self._halves
         ]
+        self._loops[1].agent = None  # until there is a twin
         self._loops[1].infos = self._loops[0].infos
         self._unseeded = False
 

@@ -16,8 +16,10 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.outputs import OutputWriter
 from rollstream.common.arrays import OBJECT, Array, to_tensor
 from rollstream.common.keys import FLAGS, Key
+from rollstream.common.transfers import pin_in_place
 from rollstream.envs.base import ArrayEnv, Ending
 from rollstream.policies.agent import Agent
+from rollstream.policies.moving import DistantAgent
 from rollstream.policies.uniform import UniformActions
 
 
@@ -31,7 +33,7 @@ class ArrayLoop:
         self._beat = env.settings.pulse.beat
         self.infos = InfoLog()
         self._shown = [
-            (key, now, block.column(key, now.shape[1:], now.dtype), _converter(now))
+            (key, now, block.column(key, now.shape[1:], now.dtype), _converter(now, agent))
             for key, now in env.observed.items()
         ]
         self._actions = [
@@ -103,7 +105,7 @@ class ArrayLoop:
         for key, now, column, convert in self._shown:
             column[step] = now
             if self.agent is not None:
-                inputs[key] = convert(now.copy())  # the policy may edit it, or keep it
+                inputs[key] = convert(now)
         if self.agent is not None:
             started = self._beat()
             outputs = self.agent.act(inputs)
@@ -166,5 +168,10 @@ class ArrayLoop:
         return Steps(ended, rewards, self.infos.drain(), self._env_seconds, self._policy_seconds)
 
 
-def _converter(array: Array) -> Any:
-    return to_tensor if array.dtype == OBJECT else torch.from_numpy
+def _converter(array: Array, agent: Agent | None) -> Any:
+    """Makes an input that the policy may edit or keep. For a distant one, the upload does that."""
+    convert = to_tensor if array.dtype == OBJECT else torch.from_numpy
+    if isinstance(agent, DistantAgent):
+        pin_in_place(array, agent.device)
+        return convert
+    return lambda now: convert(now.copy())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,25 +16,24 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import Geometry
 from rollstream.collectors.rollout import Description, float_dtype
 from rollstream.collectors.source import Part
-from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict
+from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict, torch_dtype
 from rollstream.common.forms import Forms
-from rollstream.common.keys import Key, show
-from rollstream.common.transfers import CPU, Fence, move
+from rollstream.common.keys import TRAJ_IDS, Key, show
+from rollstream.common.transfers import CPU, Fence, move, queue_copy
 
 
 class Rows(NamedTuple):
     """A batch before it is shaped: `[rows, steps, ...]` arrays that nothing else refers to.
 
     Attributes:
+        arrays: For a batch on an accelerator, tensors there, except for what the host still reads.
         device: Where the batch is to be.
-        resident: Further keys, as tensors that are there already.
     """
 
-    arrays: dict[Key, Array]
+    arrays: dict[Key, Any]
     branch_shapes: Mapping[Key, tuple[int, ...]]
     forms: Forms | None = None
     device: torch.device | None = None
-    resident: Mapping[Key, torch.Tensor] | None = None
 
     def to_batch(self, shape: Sequence[int]) -> TensorDictBase:
         arrays = {key: a.reshape((*shape, *a.shape[2:])) for key, a in self.arrays.items()}
@@ -47,13 +46,10 @@ class Rows(NamedTuple):
         return name_time(batch if self.device is None else batch.to(self.device))
 
     def _on_device(
-        self, arrays: Mapping[Key, Array], shape: Sequence[int], device: torch.device
+        self, arrays: Mapping[Key, Any], shape: Sequence[int], device: torch.device
     ) -> TensorDictBase:
-        leaves = move(
-            {k: a if a.dtype == OBJECT else to_tensor(a) for k, a in arrays.items()}, device
-        )
-        for key, tensor in (self.resident or {}).items():
-            leaves[key] = tensor.reshape((*shape, *tensor.shape[2:]))
+        late = {k: a for k, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype != OBJECT}
+        leaves = {**arrays, **move({key: to_tensor(a) for key, a in late.items()}, device)}
         Fence([device]).wait()  # so that the user may read the batch from any stream
         forms = self.forms
         if forms is None:
@@ -80,36 +76,45 @@ class BatchMaker:
         self._infos = InfoLayout(examples, float_dtype(settings)) if examples else None
 
     def join(self, parts: Sequence[Part]) -> Rows:
-        """The one copy out of the rollouts' blocks."""
-        first = parts[0].arrays
+        """The one copy out of the rollouts' blocks, into memory on the batch's device."""
         for part in parts[1:]:
-            _require_alike(first, part)
-        resident = {
-            key: tensor.clone(memory_format=torch.contiguous_format)
-            for key, tensor in (parts[0].chunk.resident or {}).items()
-        }
-        on_host = (key for key in first if key not in resident)
-        arrays = {key: np.concatenate([part.arrays[key] for part in parts]) for key in on_host}
-        if self._infos is not None:
-            first_rows = accumulate((len(part.chunk.episode_counts) for part in parts), initial=0)
-            infos = [(row, part.chunk.infos) for part, row in zip(parts, first_rows, strict=False)]
-            arrays.update(self._infos.dense(infos, (self._geometry.rows, self._geometry.steps)))
-        block = parts[0].chunk.block
+            _require_alike(parts[0].arrays, part)
         is_joined = len(parts) > 1 or self._mixes_workers
         device = self._joined_device if is_joined else self._devices[parts[0].worker]
-        return Rows(arrays, block.branch_shapes, block.forms, device, resident)
+        sources = [{**part.arrays, **(part.chunk.resident or {})} for part in parts]
+        pieces: dict[Key, Sequence[Any]] = {k: [each[k] for each in sources] for k in sources[0]}
+        if self._infos is not None:
+            starts = [0, *accumulate(len(part.chunk.episode_counts) for part in parts)]
+            infos = [(row, part.chunk.infos) for part, row in zip(parts, starts, strict=False)]
+            dense = self._infos.dense(infos, (self._geometry.rows, self._geometry.steps))
+            pieces.update({key: np.split(array, starts[1:-1]) for key, array in dense.items()})
+        axis = int(self._geometry.joined_in_time > 1 and not self._mixes_workers)
+        arrays = {
+            # The ids say where episodes are to be cut apart.
+            key: _concatenate(
+                each, axis, CPU if self._mixes_workers and key == TRAJ_IDS else device
+            )
+            for key, each in pieces.items()
+        }
+        Fence([device or CPU]).wait()  # the blocks are about to be written again
+        block = parts[0].chunk.block
+        return Rows(arrays, block.branch_shapes, block.forms, device)
 
     def shape(self, rows: Rows) -> TensorDictBase:
-        workers = self._geometry.joined_in_time
-        if workers > 1:
-            rows = rows._replace(
-                arrays={k: _end_to_end(a, workers) for k, a in rows.arrays.items()}
-            )
         return rows.to_batch(self._geometry.shape)
 
 
-def _end_to_end(array: Array, workers: int) -> Array:
-    return np.concatenate(np.split(array, workers), axis=1)
+def _concatenate(pieces: Sequence[Any], axis: int, device: torch.device | None) -> Any:
+    first = pieces[0]
+    if device is None or device == CPU or first.dtype == OBJECT:
+        return np.concatenate(pieces, axis)
+    sizes = [piece.shape[axis] for piece in pieces]
+    shape = *first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]
+    dtype = first.dtype if isinstance(first, torch.Tensor) else torch_dtype(first.dtype)
+    whole = torch.empty(shape, dtype=dtype, device=device)
+    for target, piece in zip(whole.split(sizes, axis), pieces, strict=True):
+        queue_copy(target, piece, device)
+    return whole
 
 
 def _require_alike(first: Mapping[Key, Array], part: Part) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import pickle
 from typing import Any, NamedTuple
@@ -60,6 +61,7 @@ class Block:
             Ragged entries are then among the arrays, as objects, which travel in the export.
         resident: Tensors on a device that hold some keys' values in place of their arrays. `None`
             unless the batch is made in this process, straight from the block.
+        pinnable: Whether arrays get pages of their own even without an arena, for uploading.
     """
 
     def __init__(self, rows: int, steps: int, arena: Arena | None) -> None:
@@ -68,6 +70,7 @@ class Block:
         self.branch_shapes: dict[Key, tuple[int, ...]] = {}
         self.forms: Forms | None = None
         self.resident: dict[Key, torch.Tensor] | None = None
+        self.pinnable = False
         self._arena = arena
         self._regions: dict[Key, Region] = {}
         self._packed_regions = b""
@@ -79,8 +82,11 @@ class Block:
         shape, dtype = (self.rows, self.steps, *trailing), np.dtype(dtype)
         held = sum(array.nbytes for array in self.arrays.values())
         require_memory(held + math.prod(shape) * dtype.itemsize, f"A batch with {show(key)}")
-        if self._arena is None or dtype == OBJECT:
+        if dtype == OBJECT or (self._arena is None and not self.pinnable):
             self.arrays[key] = blank(shape, dtype)
+        elif self._arena is None:
+            with contextlib.closing(Arena()) as own:
+                self.arrays[key] = own.view(own.allocate(shape, dtype))
         else:
             self._regions[key] = self._arena.allocate(shape, dtype)
             self._packed_regions = pickle.dumps(self._regions)

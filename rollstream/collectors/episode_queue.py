@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from rollstream.collectors.batches import Rows
-from rollstream.common.arrays import Array, blank
+from rollstream.common.arrays import blank
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 
 _FAR_AHEAD = 8  # batches
@@ -17,7 +19,7 @@ _FAR_AHEAD = 8  # batches
 
 @dataclass
 class _Episode:
-    pieces: list[dict[Key, Array]] = field(default_factory=list)
+    pieces: list[dict[Key, Any]] = field(default_factory=list)
     length: int = 0
     finished: bool = False
 
@@ -48,11 +50,11 @@ class EpisodeQueue:
                 episode = self._episode(traj_id)
                 # Copies, or one long episode would keep every env's rows alive.
                 episode.pieces.append(
-                    {k: a[env, start:stop].copy() for k, a in rows.arrays.items()}
+                    {k: _copy(a[env, start:stop]) for k, a in rows.arrays.items()}
                 )
                 episode.length += stop - start
                 episode.finished = traj_id in finished_ids
-        self._latest = rows._replace(arrays={k: a[:0].copy() for k, a in rows.arrays.items()})
+        self._latest = rows._replace(arrays={k: _copy(a[:0]) for k, a in rows.arrays.items()})
 
     def _episode(self, traj_id: int) -> _Episode:
         env = traj_id % self._total_envs
@@ -77,7 +79,7 @@ class EpisodeQueue:
         lengths = np.array([episode.length for episode in episodes])
         shape = len(episodes), int(lengths.max())
         # The latest rollout has every info key seen so far, each in its widest dtype.
-        arrays = {k: blank(shape + a.shape[2:], a.dtype) for k, a in self._latest.arrays.items()}
+        arrays = {k: _blank(a, (*shape, *a.shape[2:])) for k, a in self._latest.arrays.items()}
         for row, episode in enumerate(episodes):
             start = 0
             for piece in episode.pieces:
@@ -87,6 +89,14 @@ class EpisodeQueue:
                 start = stop
         arrays[MASK] = np.arange(shape[1]) < lengths[:, None]
         return self._latest._replace(arrays=arrays)
+
+
+def _copy(values: Any) -> Any:
+    return values.clone() if isinstance(values, Tensor) else values.copy()
+
+
+def _blank(like: Any, shape: tuple[int, ...]) -> Any:
+    return like.new_zeros(shape) if isinstance(like, Tensor) else blank(shape, like.dtype)
 
 
 def flag_last_steps(episodes: Rows) -> None:

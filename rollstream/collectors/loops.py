@@ -31,7 +31,7 @@ def make_loop(
         )
     if isinstance(env, TorchRLEnvs):
         agent = _make_agent(policy, policy_batch_size(env, settings), settings, route, env.forms)
-        return TorchRLLoop(env, agent, block, settings)
+        return TorchRLLoop(env, agent, block, settings, make_staging(route, block))
     agent = _make_agent(policy, (env.num_envs,), settings, route)
     if isinstance(env, TorchEnvs):
         return TorchLoop(env, agent, block, settings, make_staging(route, block))

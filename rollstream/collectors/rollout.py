@@ -28,7 +28,7 @@ from rollstream.envs.base import EnvSettings
 from rollstream.envs.moving import env_device, move_env
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
 from rollstream.policies.compiled.compiler import Compiler, Exports
-from rollstream.policies.moving import weight_devices
+from rollstream.policies.moving import flatten_rnns, weight_devices
 from rollstream.policies.parts import evaluating, find_parts, set_policy_attr
 from rollstream.policies.weights import (
     Weights,
@@ -120,9 +120,11 @@ class Rollout:
         settings, envs = self._settings, self._to_close
         if recipe.is_instance and not owns_instance:
             envs = []
-        self.policy = policy
+        self.policy, self._is_inline = policy, not owns_instance
         if self.acting is None:
             self.acting = policy
+        if owns_instance or self.acting is not policy:
+            flatten_rnns(self.acting)
         make_envs([recipe] * count, self._pulse, envs)
         if wanted.env is not None:
             envs[:] = [move_env(each, wanted.env) for each in envs]
@@ -156,8 +158,8 @@ class Rollout:
         env, self._placement = self.env, placement
         env.first_index = placement.first_index
         self._block = Block(env.num_envs, placement.steps, self._arena)
-        if self._arena is None and not self._settings["trajs_per_batch"]:
-            self._block.resident = {}
+        if self._is_inline:
+            self._block.resident, self._block.pinnable = {}, self._route.batch not in (None, CPU)
         self._ledger = Ledger(env.first_index, placement.total_envs, [0] * env.num_envs)
         self._loop = make_loop(env, self.acting, self._block, self._settings, self._route)
         self._to_synchronize = self._route.to_synchronize(self._settings["no_cuda_sync"])

@@ -1,4 +1,4 @@
-"""Where a `TorchEnv`'s steps are written, and how they get from there into a batch."""
+"""Where a torch env's steps are written, and how they get from there into a batch."""
 
 from __future__ import annotations
 
@@ -9,21 +9,31 @@ from torch import Tensor
 
 from rollstream.collectors.block import Block
 from rollstream.collectors.devices import Route
-from rollstream.common.arrays import Array, to_tensor
+from rollstream.common.arrays import Array, to_tensor, torch_dtype
 from rollstream.common.keys import Key
-from rollstream.common.transfers import CPU, Outbox
+from rollstream.common.transfers import CPU, Fence, Outbox, queue_copy
 
 #: One tensor for each step.
 Slots = Sequence[Tensor]
 
 
 class Staging:
-    """On the CPU, steps are written straight into the block."""
+    """On the CPU, steps are written straight into the block.
+
+    Attributes:
+        home: Where what lasts for a whole batch may be.
+    """
+
+    home = CPU
 
     def slots(self, column: Array, key: Key | None = None) -> Slots:
         """A tensor for each step of a block's column. Give its key unless the host reads it."""
         tensor: Tensor = to_tensor(column)
         return tensor.unbind(0)
+
+    def keep(self, value: Tensor) -> Tensor:
+        """A copy at `home`, which may be read after `flush`."""
+        return value.clone()
 
     def stepped(self, step: int) -> None:
         """Called once all of a step's slots are written."""
@@ -40,22 +50,21 @@ class Gathering(Staging):
     """
 
     def __init__(self, device: torch.device, resident: dict[Key, Tensor] | None) -> None:
-        self._device, self._resident = device, resident
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self.home, self._resident = device, resident
+        self._pairs: list[tuple[Array, Tensor]] = []
 
     def slots(self, column: Array, key: Key | None = None) -> Slots:
-        host = to_tensor(column)
-        twin = torch.zeros(host.shape, dtype=host.dtype, device=self._device)
+        twin = torch.zeros(column.shape, dtype=torch_dtype(column.dtype), device=self.home)
         if key is not None and self._resident is not None:
             self._resident[key] = twin.transpose(0, 1)
-        else:
-            self._pairs.append((host, twin))
+        else:  # in the block's order, or torch would rearrange it on the host
+            self._pairs.append((column.swapaxes(0, 1), twin.transpose(0, 1)))
         return twin.unbind(0)
 
     def flush(self) -> None:
-        outbox = Outbox()
-        outbox.send(self._pairs)
-        outbox.deliver()
+        for host, twin in self._pairs:
+            queue_copy(host, twin, self.home)
+        Fence([self.home]).wait()
 
 
 class Streaming(Staging):
@@ -64,6 +73,7 @@ class Streaming(Staging):
     def __init__(self, device: torch.device) -> None:
         self._device, self._outbox = device, Outbox()
         self._pairs: list[tuple[Slots, Tensor]] = []
+        self._kept: list[tuple[Tensor, Tensor]] = []
 
     def slots(self, column: Array, key: Key | None = None) -> Slots:
         host = super().slots(column)
@@ -71,8 +81,13 @@ class Streaming(Staging):
         self._pairs.append((host, slot))
         return [slot] * len(host)
 
+    def keep(self, value: Tensor) -> Tensor:
+        self._kept.append((host := torch.empty(value.shape, dtype=value.dtype, device=CPU), value))
+        return host
+
     def stepped(self, step: int) -> None:
-        self._outbox.send([(host[step], slot) for host, slot in self._pairs])
+        self._outbox.send([*self._kept, *((host[step], slot) for host, slot in self._pairs)])
+        self._kept.clear()
 
     def flush(self) -> None:
         self._outbox.deliver()

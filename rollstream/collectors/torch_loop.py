@@ -117,10 +117,10 @@ class TorchLoop:
         return self._finish(step)
 
     def _draw(self) -> Tensors:
-        """A whole batch's random actions, in one transfer."""
+        """A whole batch's random actions, in one transfer if the batch gathers on the device."""
         steps = [self._uniform() for _ in range(self._block.steps)]
         stacked = {key: np.stack([each[key] for each in steps]) for key in self._actions}
-        return move({key: torch.from_numpy(a) for key, a in stacked.items()}, self._env.device)
+        return move({key: torch.from_numpy(a) for key, a in stacked.items()}, self._staging.home)
 
     def _observe(self, step: int) -> Tensors:
         observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}
@@ -141,8 +141,11 @@ class TorchLoop:
             outputs = self.agent.act(inputs)
             self._policy_seconds += monotonic() - started
             self._outputs.write(step, outputs)
-        for key, values in drawn.items():
-            self._actions[key][step].copy_(values[step])
+        if drawn:
+            for key, value in move(
+                {k: v[step] for k, v in drawn.items()}, self._env.device
+            ).items():
+                self._actions[key][step].copy_(value)
 
     def _step(self, step: int) -> None:
         self._latest = results = {key: slots[step] for key, slots in self._results.items()}
@@ -177,7 +180,7 @@ class TorchLoop:
                 f"{self._env.name(rows.start)}'s info[{show(key)}] must be a tensor with a row for "
                 "each env, in one shape at every step. Convert it, or leave it out of info_keys."
             )
-        earlier.append((rows, step, value.clone()))
+        earlier.append((rows, step, self._staging.keep(value)))
 
     def _drain_infos(self) -> dict[Key, Sparse]:
         found, self._infos = self._infos, {}

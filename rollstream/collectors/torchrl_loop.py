@@ -1,4 +1,7 @@
-"""The step loop for TorchRL envs, which keep their own keys, dtypes and batch shape."""
+"""The step loop for TorchRL envs, which keep their own keys, dtypes and batch shape.
+
+No step here reads a value from the env's device, though TorchRL does, to see whether to reset.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,12 @@ from rollstream.collectors.block import Block
 from rollstream.collectors.loop import Steps, total_rewards
 from rollstream.collectors.options import Settings
 from rollstream.collectors.outputs import require_own_keys
-from rollstream.common.arrays import OBJECT, Array, conform, to_numpy
+from rollstream.collectors.staging import Slots, Staging
+from rollstream.common.arrays import OBJECT, Array, conform, numpy_dtype, to_numpy, to_tensor
 from rollstream.common.forms import Leaves, as_objects, concatenate, unsqueeze
-from rollstream.common.keys import REWARD, Key, is_private, is_under, show, unstacked
+from rollstream.common.keys import FLAGS, REWARD, Key, is_private, is_under, show, unstacked
 from rollstream.common.seeding import derive
+from rollstream.common.transfers import CPU
 from rollstream.envs.torchrl import Driver, TorchRLEnvs
 from rollstream.policies.agent import Agent
 
@@ -35,7 +40,12 @@ class TorchRLLoop:
     """A `StepLoop` over `TorchRLEnvs`. With no agent, it acts at random."""
 
     def __init__(
-        self, env: TorchRLEnvs, agent: Agent | None, block: Block, settings: Settings
+        self,
+        env: TorchRLEnvs,
+        agent: Agent | None,
+        block: Block,
+        settings: Settings,
+        staging: Staging,
     ) -> None:
         self._env, self.agent, self._block, self._settings = env, agent, block, settings
         self._beat = env.settings.pulse.beat
@@ -43,7 +53,8 @@ class TorchRLLoop:
         self._shape, self._size = env.batch_shape, math.prod(env.batch_shape)
         self._batch_size = policy_batch_size(env, settings)
         self._forms = block.forms = env.forms
-        self._before, self._after = _Writer(env, block), _Writer(env, block)
+        self._staging = staging
+        self._before, self._after = _Writer(env, block, staging), _Writer(env, block, staging)
         # The inputs that a policy may change for the env too, beside private ones.
         self._inputs = {*env.actions, *(env.states.keys() - env.observations.keys())}
         self._stale: set[Key] | None = None  # what the last step's policy left in the TensorDicts
@@ -80,16 +91,16 @@ class TorchRLLoop:
     def run(self, random: bool) -> Steps:
         self._env_seconds = self._policy_seconds = 0.0
         self.reset_now()
-        ended = np.zeros((self._block.rows, self._block.steps), bool)
         for step in range(self._block.steps):
             self._step(step, random or self.agent is None)
-            for key in self._ends:
-                ended[:, step] |= self._block.arrays[key][:, step].reshape(len(ended), -1).any(1)
-            if ended[:, step].any():
-                self._forget(ended[:, step])
+            self._staging.stepped(step)
+            if self.agent is not None and self.agent.stateful and self._ends:
+                flags = [self._after.read(key, step).flatten(1) for key in self._ends]
+                self._forget(torch.cat(flags, 1).bool().any(1))
             if self._env.settings.pulse.hurry:
                 break
-        return self._finish(ended[:, : step + 1])
+        self._staging.flush()
+        return self._finish(step)
 
     def _rows(self, position: int) -> slice:
         return slice(position * self._size, (position + 1) * self._size)
@@ -102,11 +113,11 @@ class TorchRLLoop:
             started = self._beat()
             driver.reset(None if seeds is None else seeds[self._rows(position)])
             self._env_seconds += monotonic() - started
-        self._forget(np.ones(self._block.rows, bool))
+        self._forget(torch.ones(self._block.rows, dtype=torch.bool, device=self._env.device))
 
-    def _forget(self, rows: Array) -> None:
+    def _forget(self, rows: torch.Tensor) -> None:
         if self.agent is not None and self.agent.stateful:
-            self.agent.begin_episodes(torch.tensor(rows).reshape(self._batch_size))
+            self.agent.begin_episodes(rows.reshape(self._batch_size))
 
     def _step(self, step: int, random: bool) -> None:
         shown = [self._observe(driver) for driver in self._drivers]
@@ -210,8 +221,10 @@ class TorchRLLoop:
             driver.current.update(self._forms.build(given, self._shape))
         return stored
 
-    def _finish(self, ended: Array) -> Steps:
-        last = ended.shape[1] - 1
+    def _finish(self, last: int) -> Steps:
+        ended = np.zeros((self._block.rows, last + 1), bool)
+        for key in self._ends:
+            ended |= self._block.arrays[key][:, : last + 1].reshape(*ended.shape, -1).any(2)
         if self._settings["reset_at_each_iter"]:
             ended[:, last] = self._abandoned = True
         if self._settings["reset_at_each_iter"] or self._settings["set_truncated"]:
@@ -244,8 +257,10 @@ def _as_leaf(value: Any) -> Any:
 class _Writer:
     """Stores one env's leaves at a step. Learns keys, shapes and dtypes from the first."""
 
-    def __init__(self, env: TorchRLEnvs, block: Block) -> None:
+    def __init__(self, env: TorchRLEnvs, block: Block, staging: Staging) -> None:
         self._env, self._block, self._shape = env, block, env.batch_shape
+        self._staging = staging
+        self._slots: dict[Key, Slots] = {}  # for the tensors of an env that is off the CPU
         declared = {**env.observations, **env.states, **env.actions, **env.rewards}
         ragged = [key for key, entry in declared.items() if entry.ragged]
         self._ragged = {*ragged, *(("next", *key) for key in ragged)}
@@ -257,6 +272,9 @@ class _Writer:
         ndim = len(self._shape)
         for key, column in self.columns.items():
             target, value = column[step, rows], leaves[key]
+            if key in self._slots:
+                self._stage(key, value, self._slots[key][step][rows], rows)
+                continue
             if column.dtype == OBJECT:
                 objects = as_objects(value, self._shape)
                 value = np.fromiter(map(_own, objects.flat), OBJECT, objects.size)
@@ -264,9 +282,25 @@ class _Writer:
             else:
                 value = to_numpy(value).reshape(len(target), *value.shape[ndim:])
             if value.shape != target.shape or value.dtype != target.dtype:
-                what = f"{self._env.name(rows.start)}'s {show(key)}"
-                value = conform(value, target.shape, target.dtype, what)
+                value = self._conform(key, value, rows)
             target[...] = value
+
+    def _stage(self, key: Key, value: Any, slot: torch.Tensor, rows: slice) -> None:
+        value = value.reshape(len(slot), *value.shape[len(self._shape) :])
+        if value.shape != slot.shape or value.dtype != slot.dtype:
+            value = to_tensor(self._conform(key, value, rows))
+        slot.copy_(value)
+
+    def _conform(self, key: Key, value: Any, rows: slice) -> Array:
+        target = self.columns[key][0, rows]
+        what = f"{self._env.name(rows.start)}'s {show(key)}"
+        return conform(value, target.shape, target.dtype, what)
+
+    def read(self, key: Key, step: int) -> torch.Tensor:
+        """The latest step's values, on the env's device, with a further dimension at least."""
+        if key in self._slots:
+            return self._slots[key][step][..., None]
+        return torch.from_numpy(self.columns[key][step, ..., None]).to(self._env.device)
 
     def _public(self, leaves: Leaves, rows: slice) -> Leaves:
         public = {key: value for key, value in leaves.items() if not is_private(key)}
@@ -281,10 +315,17 @@ class _Writer:
         return public
 
     def _column(self, key: Key, value: Any) -> Array:
-        if key in self._ragged and isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor):
+            return self._block.column(key, value.shape[len(self._shape) :], value.dtype)
+        if key in self._ragged:
             return self._block.column(key, (), OBJECT)
-        array = to_numpy(value)
-        return self._block.column(key, array.shape[len(self._shape) :], array.dtype)
+        trailing = tuple(value.shape[len(self._shape) :])
+        column = self._block.column(key, trailing, numpy_dtype(value.dtype))
+        if self._env.device != CPU and value.device == self._env.device:
+            rewards = self._env.rewards or [REWARD]
+            host_reads = key[0] == "next" and (key[-1] in FLAGS or _is_among(key[1:], rewards))
+            self._slots[key] = self._staging.slots(column, None if host_reads else key)
+        return column
 
 
 def _own(item: Any) -> Any:

@@ -1,24 +1,34 @@
 """Every copy between devices, and every wait for one.
 
 Copies are queued on the current stream, like the work that reads or overwrites their tensors, so
-only the host ever has to wait, and it waits for an event. Pinned buffers come from torch's caching
-host allocator, which reuses one only after the copies that were queued on it are done.
+only the host ever has to wait, and it waits for an event. Shared memory is pinned where it lies.
+Other pinned buffers come from torch's caching host allocator, which reuses one only after the
+copies that were queued on it are done.
 """
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from rollstream.common.arrays import Array, to_tensor
 
 CPU = torch.device("cpu")
 
 #: Other kinds of device get plain blocking copies.
 _STREAMED = ("cuda",)
 _STEPS_IN_FLIGHT = 4
+_FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+
+#: The ids of the live mappings that `pin_in_place` has tried.
+_tried: set[int] = set()
 
 _Name = TypeVar("_Name")
 
@@ -70,24 +80,65 @@ class Fence:
             event.synchronize()
 
 
+def pin_in_place(array: Array, device: torch.device) -> None:
+    """Pins the `Arena` mapping that an array lies in, for as long as that lives, if CUDA agrees.
+
+    Other arrays are left alone, since they share their pages with strangers.
+    """
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    is_mapping = hasattr(array.base, "__array_interface__")
+    if device.type not in _STREAMED or not is_mapping or id(array) in _tried:
+        return
+    _tried.add(id(array))
+    weakref.finalize(array, _tried.discard, id(array))
+    runtime, address = torch.get_device_module(device).cudart(), array.ctypes.data
+    with torch.get_device_module(device).device(device):  # or a context would open on GPU 0
+        refused = int(runtime.cudaHostRegister(address, array.nbytes, _FOR_ALL_GPUS))
+    if not refused:  # this runs before the array lets go of its mapping
+        weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+        return
+    with contextlib.suppress(RuntimeError):  # CUDA keeps the error for the next kernel to raise
+        torch.ones(1, device=device)
+
+
+def queue_copy(target: Array | Tensor, source: Array | Tensor, device: torch.device) -> None:
+    """Copies to or from a device, with no buffer between. Use the host's side after a `Fence`."""
+    if isinstance(source, np.ndarray) and not source.flags.writeable:
+        source = source.copy()  # torch has no read-only tensors
+    for side in (target, source):
+        if isinstance(side, np.ndarray):
+            pin_in_place(side, device)
+    to, origin = (x if isinstance(x, Tensor) else to_tensor(x) for x in (target, source))
+    to.copy_(origin, non_blocking=device.type in _STREAMED)
+
+
 def _pinned(tensor: Tensor) -> Tensor:
-    """Always a copy: `pin_memory` would return a pinned tensor that its owner may yet change."""
+    """Unlike `pin_memory`, it takes an expanded tensor."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True).copy_(tensor)
 
 
 def _start(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type in _STREAMED:
-        return _pinned(tensor).to(device, non_blocking=True)
+        return (tensor if tensor.is_pinned() else _pinned(tensor)).to(device, non_blocking=True)
     # Without blocking, torch allocates the host's side in pinned memory.
     return tensor.to(device, non_blocking=device == CPU and tensor.device.type in _STREAMED)
 
 
-def move(values: Mapping[_Name, Any], device: torch.device) -> dict[_Name, Any]:
-    """The same values with their tensors on a device. It waits at most once, for the host's."""
+def move(
+    values: Mapping[_Name, Any], device: torch.device, *busy: torch.device
+) -> dict[_Name, Any]:
+    """The same values with their tensors on a device. It waits at most once, for the host's.
+
+    A pinned tensor is read where it lies, so it must not change until the device is waited for.
+
+    Args:
+        busy: Devices that the host waits for even if nothing comes from them.
+    """
     away = {k: v for k, v in values.items() if isinstance(v, Tensor) and v.device != device}
     moved = {key: _start(tensor, device) for key, tensor in away.items()}
     if device == CPU:
-        Fence(tensor.device for tensor in away.values()).wait()
+        Fence([*busy, *(tensor.device for tensor in away.values())]).wait()
     return {**values, **moved}
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from rollstream.common.transfers import move
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
-from rollstream.policies.parts import find_parts
+from rollstream.policies.parts import find_modules, find_parts
 from rollstream.policies.weights import read_weights
 
 
@@ -34,15 +34,26 @@ def move_policy(policy: object, device: torch.device) -> None:
             part.data = part.data.to(device)
 
 
+def flatten_rnns(policy: object) -> None:
+    """A copy's weights lie apart, so cuDNN would gather them at each call. Never the learner's."""
+    for root in find_modules(policy):
+        for module in root.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()
+
+
 class DistantAgent(Agent):
-    """An agent on another device than its env's. Its memory stays on its own."""
+    """An agent on another device than its env's. Its memory stays on its own.
+
+    The policy gets only copies of the host's tensors, which are free to change once `act` returns.
+    """
 
     def __init__(self, *args: Any, device: torch.device, env_device: torch.device) -> None:
         super().__init__(*args)
-        self._device, self._env_device = device, env_device
+        self.device, self._env_device = device, env_device
 
     def begin_episodes(self, mask: torch.Tensor) -> None:
-        super().begin_episodes(move({"mask": mask}, self._device)["mask"])
+        super().begin_episodes(move({"mask": mask}, self.device)["mask"])
 
     def act(self, observed: Values) -> Values:
-        return move(super().act(move(observed, self._device)), self._env_device)
+        return move(super().act(move(observed, self.device)), self._env_device, self.device)

@@ -1,10 +1,12 @@
 """A simulated accelerator, for the code that a CPU alone never reaches. It is not CUDA.
 
 Its tensors have real values, refuse to mix with the host's, and log each transfer and wait. A
-non-blocking copy to the host is garbage until someone waits for it. torch cannot unregister a
-device, so only a process that has the variable below set ever gets it.
+non-blocking copy to the host is garbage until someone waits for it, and until then the source of
+one from the host must not change. torch cannot unregister a device, so only a process that has the
+variable below set ever gets it.
 """
 
+import contextlib
 import os
 
 import torch
@@ -17,11 +19,15 @@ VARIABLE = "ROLLSTREAM_TEST_SIMULATOR"
 ENABLED = VARIABLE in os.environ
 DEVICE = torch.device("privateuseone", 0)
 
-#: "upload", "download", "blocking" (a copy or read that stalls), "event" or "synchronize".
+#: "upload", "download", "blocking" (a copy or read that stalls), "event", "synchronize",
+#: "staged" (a copy into a pinned buffer) or "pageable" (a transfer of memory that is not pinned).
 log = []
 #: The size in bytes of the storage of each tensor that an operator has returned.
 sizes = []
-_queued = []
+#: The size in bytes of what is pinned in place, by address.
+pinned = {}
+#: For each transfer that nobody has waited for, what ends it.
+under_way = []
 _aten = torch.ops.aten
 
 
@@ -60,6 +66,7 @@ class Simulated(torch.Tensor):
             return _copy(*args, **kwargs)
         if func is _aten._to_copy.default and kwargs.get("device") == transfers.CPU:
             target = torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+            target.from_pool = True
             return _copy(target, args[0], kwargs.get("non_blocking", False))
         if func is _aten._local_scalar_dense.default:
             log.append("blocking")
@@ -86,36 +93,65 @@ def _inner(value):
     return value.inner if isinstance(value, Simulated) else value
 
 
+def _is_pinned(tensor):
+    in_place = any(0 <= tensor.data_ptr() - start < size for start, size in pinned.items())
+    return in_place or hasattr(tensor, "from_pool")
+
+
+def _stage(tensor):
+    log.append("staged")
+    staged = tensor.clone()
+    staged.from_pool = True
+    return staged
+
+
 def _copy(target, source, non_blocking=False):
-    if target.is_cpu and non_blocking:
-        log.append("download")
-        _queued.append([target, source.inner.clone()])
-        return target.fill_(77)
     if target.is_cpu or source.is_cpu:
-        log.append("upload" if non_blocking else "blocking")
+        log.append("blocking" if not non_blocking else "download" if target.is_cpu else "upload")
+        host, sent = target if target.is_cpu else source, _inner(source).detach().clone()
+        if non_blocking and not (_is_pinned(host) and host.is_contiguous()):
+            log.append("pageable")  # CUDA is done with such memory when the call returns
+        elif non_blocking and target.is_cpu:
+            under_way.append(lambda: target.copy_(sent))
+            return target.fill_(77)
+        elif non_blocking:
+            exactly = {"rtol": 0, "atol": 0, "equal_nan": True, "msg": "An upload was overwritten."}
+            under_way.append(lambda: torch.testing.assert_close(source, sent, **exactly))
     _inner(target).copy_(_inner(source).detach())
     return target
 
 
-def _finish(copies):
-    for copy in copies:
-        if copy:
-            copy[0].copy_(copy[1])
-            copy.clear()
-    _queued[:] = filter(None, _queued)
+def _finish(transfers):
+    for end in transfers:
+        if end in under_way:
+            under_way.remove(end)
+            end()
 
 
 class _Event:
     def record(self, stream):
-        self._covered = list(_queued)
+        self._covered = list(under_way)
 
     def synchronize(self):
         log.append("event")
         _finish(self._covered)
 
 
+class Runtime:
+    """Has what `torch.cuda.cudart()` has for pinning. It answers with an error code."""
+
+    @staticmethod
+    def cudaHostRegister(address, size, flags):
+        assert address not in pinned
+        assert address % os.sysconf("SC_PAGESIZE") == 0
+        pinned[address] = size
+        return 0
+
+    cudaHostUnregister = pinned.pop
+
+
 class _Backend:
-    Event = _Event
+    Event, cudart, device = _Event, Runtime, contextlib.nullcontext
     is_available = is_initialized = staticmethod(lambda: True)
     _is_in_bad_fork = staticmethod(lambda: False)
     device_count = staticmethod(lambda: 1)
@@ -124,7 +160,7 @@ class _Backend:
 
     def synchronize(self, device=None):
         log.append("synchronize")
-        _finish(_queued)
+        _finish(list(under_way))
 
 
 def _empty(size, dtype=None, **_):
@@ -148,4 +184,4 @@ if ENABLED:
     _library.impl("_copy_from", lambda source, target, *rest: _copy(target, source, *rest))
     torch.__future__.set_overwrite_module_params_on_conversion(True)
     transfers._STREAMED += (DEVICE.type,)
-    transfers._pinned = torch.clone
+    transfers._pinned, torch.Tensor.is_pinned = _stage, _is_pinned

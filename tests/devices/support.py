@@ -1,5 +1,7 @@
 """The devices to test on, and an env and a policy that check where their tensors are."""
 
+import gymnasium
+import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
@@ -51,6 +53,20 @@ class Echo(TorchEnv):
         assert action.device == self.device
         self.count += 1
         return self._seen(), action.float(), self.count % 5 == 0, self.count < 0, {}
+
+
+class Wide(gymnasium.Env):
+    """Shows the step of its episode, which has five, in every element of a large array."""
+
+    observation_space, action_space = Box(0, 5, (1 << 14,)), Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.seen = np.zeros(1 << 14, np.float32)
+        return self.seen, {}
+
+    def step(self, action):
+        self.seen += 1
+        return self.seen, 1.0, bool(self.seen[0] == 5), False, {}
 
 
 class Summing(nn.Module):

@@ -1,6 +1,7 @@
 """On each device that is present, collectors give what they give on the CPU with no option."""
 
 import functools
+import os
 import threading
 
 import pytest
@@ -17,8 +18,8 @@ from tests.support.collectors import ALL, MultiAsync, MultiSync, Sync, assert_sa
 pytestmark = on_each_device
 
 
-def collect(kind, env, policy, **options):
-    with make(kind, env, policy, steps=7, seed=0, **options) as collector:
+def collect(kind, env, policy, steps=7, **options):
+    with make(kind, env, policy, steps=steps, seed=0, **options) as collector:
         return take(collector, 3)  # all are held until the end, so none may be overwritten
 
 
@@ -185,6 +186,52 @@ def test_a_torchrl_env(role, device, monkeypatch):
     policy = Summing(CPU if role == "storing_device" else device)
     expected = None if role == "policy_device" and device != CPU else device
     assert_as_on_the_cpu(Sync, Movable, policy, {role: device}, expected)
+
+
+@pytest.mark.parametrize(
+    ("stored", "options"),
+    [
+        ("there", {"set_truncated": True}),
+        ("there", {"trajs_per_batch": 3, "set_truncated": True}),
+        ("cpu", {"reset_at_each_iter": True}),
+    ],
+)
+def test_a_batched_torchrl_env(stored, options, device, monkeypatch):
+    from tests.devices.torchrl_echo import TorchRLEcho
+
+    if simulator.ENABLED:
+        monkeypatch.setattr("rollstream.envs.torchrl.Driver.seed_actions", lambda *_: None)
+    storing = CPU if stored == "cpu" else device
+    options = {**options, "steps": 14}
+    expected = collect(Sync, TorchRLEcho, Summing(), **options)
+    options = {**options, "policy_device": device, "storing_device": storing}
+    batches = collect(Sync, lambda: TorchRLEcho(device), Summing(device), **options)
+    for batch, plain in zip(batches, expected, strict=True):
+        assert_on(batch, storing)
+        assert_same(on_host(batch), plain)
+
+
+@pytest.mark.filterwarnings("ignore:compile_policy")  # asked for only to get a copy
+@over(Sync, MultiSync)
+def test_the_copy_of_an_rnn_is_flattened_and_the_learners_is_not(kind, device):
+    class Noting(nn.GRU):
+        def flatten_parameters(self):
+            self.flat_in = (os.getpid(), id(self))
+
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = Noting(1, 1)
+
+        def forward(self, observation):
+            is_flat = self.rnn.flat_in == (os.getpid(), id(self.rnn))
+            return torch.full_like(observation[:, 0], is_flat).long()
+
+    policy = Recurrent().to(device)
+    policy.rnn.flat_in = "as it was"
+    with make(kind, CountingEnv, policy, steps=2, compile_policy=kind is Sync) as collector:
+        assert collector.next()["action"].all()
+    assert policy.rnn.flat_in == "as it was"
 
 
 def test_text_stays_beside_a_batch_on_a_device(device):

@@ -1,13 +1,17 @@
 """What only CUDA can show."""
 
+import warnings
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
-from rollstream.common.transfers import move
+from rollstream.common import transfers
+from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
-from tests.devices.support import Echo, Summing, needs_gpu
-from tests.support.collectors import MultiSync, Sync, make, over
+from tests.devices.support import Echo, Summing, Wide, needs_gpu
+from tests.support.collectors import Async, MultiSync, Sync, make, over, take
 
 pytestmark = needs_gpu
 
@@ -78,9 +82,73 @@ def test_a_batch_for_the_cpu_never_sits_on_the_gpu():
     assert torch.cuda.max_memory_allocated() - before < size / 10
 
 
+@pytest.mark.parametrize("pins", [True, False], ids=["pinned", "refused"])
+@pytest.mark.parametrize("alternate_envs", [False, True])
+def test_shared_observations_are_pinned_or_else_staged(alternate_envs, pins, monkeypatch):
+    if not pins:  # flags that do not exist: CUDA's own refusal, which must not surface later
+        monkeypatch.setattr(transfers, "_FOR_ALL_GPUS", 1 << 20)
+    options = {"frames_per_batch": 400, "policy_device": "cuda", "alternate_envs": alternate_envs}
+    with ParallelEnv(4, Wide, num_processes=2) as env, Sync(env, Summing(), **options) as collector:
+        batch = collector.next()
+        (shared,) = collector._source.rollout.env.observed.values()
+        assert torch.from_numpy(shared).is_pinned() == pins
+    assert (batch["shifted"] == torch.arange(100.0) % 5 + 1).all()
+
+
+@over(Sync, Async)
+def test_a_batch_for_the_gpu_takes_no_pinned_buffer(kind):
+    torch.cuda.init()
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    with make(kind, Wide, steps=500, storing_device="cuda") as collector:
+        batches = take(collector, 3)
+    grown = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0) - before
+    assert grown < batches[0]["observation"].nbytes / 10
+    for batch in batches:
+        assert (batch["observation"] == torch.arange(500.0).cuda()[:, None] % 5).all()
+
+
+def test_a_torchrl_env_synchronises_only_as_it_does_alone():
+    from tests.devices.torchrl_echo import TorchRLEcho
+
+    def synchronisations(function):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                function()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    env = TorchRLEcho("cuda:0")
+    alone = partial(env.step_alone, env.reset(), 20)
+    options = {"frames_per_batch": 40, "device": "cuda", "no_cuda_sync": True}
+    with Sync(TorchRLEcho("cuda:0"), Summing(), **options) as collector:
+        collector.next()
+        assert synchronisations(collector.next) == synchronisations(alone) >= 20
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rnn", [nn.LSTM, nn.GRU])
+@over(Sync, MultiSync)
+def test_an_rnns_copy_has_its_weights_in_one_piece(kind, rnn):
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = rnn(3, 4)
+
+        def forward(self, observation):
+            pieces = {weight.untyped_storage().data_ptr() for weight in self.rnn.parameters()}
+            return torch.full_like(observation[:, 0], len(pieces) == 1).long()
+
+    with make(kind, CountingEnv, Recurrent().cuda(), steps=2, compile_policy=kind is Sync) as made:
+        made.update_policy_weights_()
+        assert made.next()["action"].all()
+
+
 def test_uploads_work_with_cuda_as_the_default_device():
     values = {"x": torch.arange(3)}
     with torch.device("cuda"):
-        moved = move(values, torch.device("cuda", 0))["x"]
+        moved = transfers.move(values, torch.device("cuda", 0))["x"]
     assert moved.is_cuda
     assert moved.tolist() == [0, 1, 2]
