@@ -68,10 +68,7 @@ class Half(ArrayEnv):
         return self.wait()
 
     def send(self, actions: Mapping[Key, Array]) -> None:
-        start = self.rows.start
-        for process in self._processes:
-            rows = self._remote.rows[process]
-            self._remote.send_step(process, actions, slice(rows.start - start, rows.stop - start))
+        self._remote.send_step(self._processes, actions, self.rows)
 
     def wait(self) -> list[Ending]:
         self.settings.pulse.beat()

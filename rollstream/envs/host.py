@@ -89,11 +89,14 @@ class _Binding:
         self.env = env
         self.shared: tuple[dict[Key, Array], ...] = {}, {}, {}
 
-    def publish(self, kind: int, arrays: Mapping[Key, Array], rest: Unshared, rows: Any) -> None:
+    def publish(
+        self, kind: int, arrays: Mapping[Key, Array], rest: Unshared, rows: Sequence[Any] = (...,)
+    ) -> None:
         shared = self.shared[kind]
         for key, array in arrays.items():
             if key in shared:
-                shared[key][rows] = array[rows]
+                for row in rows:  # numpy takes far longer over a list of them
+                    shared[key][row] = array[row]
             else:
                 rest[kind, key] = array.copy()
 
@@ -142,24 +145,21 @@ class HostedEnvs:
         return rest
 
     def step(
-        self, slot: int, then_reset: bool
+        self, slot: int, then_reset: bool, *text: tuple[Key, Array]
     ) -> tuple[list[Ending], Sequence[InfoEntry], Unshared]:
         """Takes the shared actions, and with `then_reset` starts the next episodes at once."""
         binding = self._bindings[slot]
-        env = binding.env
-        endings = env.step_envs(binding.shared[ACTIONS])
+        env, actions = binding.env, binding.shared[ACTIONS]
+        if text:
+            actions.update(text)
+        endings = env.step_envs(actions)
         rest: Unshared = {}
-        binding.publish(STEPPED, env.observed, rest, ...)
-        binding.publish(STEPPED, env.outcome, rest, ...)
+        binding.publish(STEPPED, {**env.observed, **env.outcome}, rest)
         if endings and then_reset:
             positions = [position for position, _, _ in endings]
             env.reset_envs(positions)
             binding.publish(FRESH, env.observed, rest, positions)
         return endings, env.infos, rest
-
-    def step_with(self, slot: int, then_reset: bool, text: Mapping[Key, Array]) -> Any:
-        self._bindings[slot].shared[ACTIONS].update(text)
-        return self.step(slot, then_reset)
 
     def control(self, slot: int | None, request: Parcel) -> Parcel | Failure:
         """Calls a method of an adapter, or with no slot of the host."""

@@ -88,7 +88,7 @@ class JoinedEnvs(ArrayEnv):
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         for index, (part, rows) in enumerate(self._parts):
-            if not (own := within(rows, positions)):
+            if not (own := positions if self._lone else within(rows, positions)):
                 continue
             env = self.envs[index]
             own_seeds = None if seeds is None else seeds[rows]

@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -140,12 +141,12 @@ class RemoteEnvs(ArrayEnv):
         self._fresh = self._allocate(FRESH, first.observed)
         actions = {leaf.key: blank((0, *leaf.shape), leaf.dtype) for leaf in self.action_leaves[0]}
         self._actions = self._allocate(ACTIONS, actions)
-        self._text_actions = [key for key, array in actions.items() if array.dtype == OBJECT]
+        self._text_actions = [(k, a) for k, a in self._actions.items() if a.dtype == OBJECT]
         self.outcome = {}
         self._everyone = range(len(outlines))
         processes.gather([self._share(process, self._regions) for process in self._everyone])
-        self._steps_promised = [0] * len(outlines)
-        self._sent: dict[int, tuple[Request, bool]] = {}
+        self.expect_steps(0)
+        self._sent: dict[range, tuple[list[Request], bool]] = {}
         self._already_reset: set[int] = set()
 
     def _allocate(self, kind: int, examples: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -178,7 +179,7 @@ class RemoteEnvs(ArrayEnv):
         return observation_space, action_space
 
     def expect_steps(self, count: int) -> None:
-        self._steps_promised = [count] * len(self.rows)
+        self._steps_promised: dict[range, int] = defaultdict(lambda: count)
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         due = [p for p in positions if seeds is not None or p not in self._already_reset]
@@ -200,35 +201,32 @@ class RemoteEnvs(ArrayEnv):
                 array[position] = fresh[position]
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        for process in self._everyone:
-            self.send_step(process, actions, self.rows[process])
+        self.send_step(self._everyone, actions, ...)
         return self.wait_step(self._everyone)
 
-    def send_step(self, process: int, actions: Mapping[Key, Array], rows: slice) -> None:
-        """Starts one process's step, with these rows of `actions`.
+    def send_step(self, processes: range, actions: Mapping[Key, Array], rows: Any) -> None:
+        """Starts the steps of some processes, whose rows these are.
 
-        Its rows of `observed` and `outcome` are in flux until `wait_step` has covered it.
+        Their rows of `observed` and `outcome` are in flux until `wait_step` has covered them.
         """
-        own = self.rows[process]
         for key, array in self._actions.items():
-            array[own] = actions[key][rows]
-        self._steps_promised[process] -= 1
-        then_reset = self._steps_promised[process] > 0
-        if self._text_actions:
-            text = {key: self._actions[key][own] for key in self._text_actions}
-            request = self._processes.submit(process, "step_with", self._slot, then_reset, text)
-        else:
-            request = self._processes.submit(process, "step", self._slot, then_reset)
-        self._sent[process] = request, then_reset
+            array[rows] = actions[key]
+        self._steps_promised[processes] -= 1
+        then_reset, requests = self._steps_promised[processes] > 0, []
+        for process in processes:
+            text = self._text_actions and [
+                (k, a[self.rows[process]]) for k, a in self._text_actions
+            ]
+            requests.append(self._processes.submit(process, "step", self._slot, then_reset, *text))
+        self._sent[processes] = requests, then_reset
 
-    def wait_step(self, processes: Iterable[int]) -> list[Ending]:
-        """Finishes the steps of some processes. Positions count from the first env of all."""
-        sent = [(process, *self._sent.pop(process)) for process in processes]
-        self._processes.gather([request for _, request, _ in sent])
+    def wait_step(self, processes: range) -> list[Ending]:
+        """Finishes what one `send_step` began. Positions count from the first env of all."""
+        requests, then_reset = self._sent.pop(processes)
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
-        for process, request, then_reset in sent:
-            ended, entries, unshared = request.result
+        for process, result in enumerate(self._processes.gather(requests), processes.start):
+            ended, entries, unshared = result
             start = self.rows[process].start
             for position, terminated, truncated in ended:
                 endings.append((start + position, terminated, truncated))
