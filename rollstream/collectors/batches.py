@@ -26,7 +26,8 @@ class Rows(NamedTuple):
     """A batch before it is shaped: `[rows, steps, ...]` arrays that nothing else refers to.
 
     Attributes:
-        arrays: For a batch on an accelerator, tensors there, except for what the host still reads.
+        arrays: For a batch on an accelerator, tensors there, except for text, infos and,
+            until episodes are cut apart, the ids.
         device: Where the batch is to be.
     """
 
@@ -82,20 +83,19 @@ class BatchMaker:
         is_joined = len(parts) > 1 or self._mixes_workers
         device = self._joined_device if is_joined else self._devices[parts[0].worker]
         sources = [{**part.arrays, **(part.chunk.resident or {})} for part in parts]
-        pieces: dict[Key, Sequence[Any]] = {k: [each[k] for each in sources] for k in sources[0]}
-        if self._infos is not None:
-            starts = [0, *accumulate(len(part.chunk.episode_counts) for part in parts)]
-            infos = [(row, part.chunk.infos) for part, row in zip(parts, starts, strict=False)]
-            dense = self._infos.dense(infos, (self._geometry.rows, self._geometry.steps))
-            pieces.update({key: np.split(array, starts[1:-1]) for key, array in dense.items()})
         axis = int(self._geometry.joined_in_time > 1 and not self._mixes_workers)
-        arrays = {
-            # The ids say where episodes are to be cut apart.
-            key: _concatenate(
-                each, axis, CPU if self._mixes_workers and key == TRAJ_IDS else device
+        arrays = {}
+        for key in sources[0]:
+            host_reads = self._mixes_workers and key == TRAJ_IDS  # to cut episodes apart
+            arrays[key] = _concatenate(
+                [s[key] for s in sources], axis, CPU if host_reads else device
             )
-            for key, each in pieces.items()
-        }
+        if self._infos is not None:
+            first_rows = accumulate((len(part.chunk.episode_counts) for part in parts), initial=0)
+            infos = [(row, part.chunk.infos) for part, row in zip(parts, first_rows, strict=False)]
+            dense = self._infos.dense(infos, (self._geometry.rows, self._geometry.steps))
+            for key, array in dense.items():
+                arrays[key] = np.concatenate(np.split(array, len(parts)), 1) if axis else array
         Fence([device or CPU]).wait()  # the blocks are about to be written again
         block = parts[0].chunk.block
         return Rows(arrays, block.branch_shapes, block.forms, device)
