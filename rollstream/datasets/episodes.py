@@ -1,0 +1,214 @@
+"""Puts the rows of batches together as whole episodes, and refuses all else."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from tensordict import TensorDictBase
+
+from rollstream.common.arrays import BFLOAT16, OBJECT, Array, to_numpy, to_tensor
+from rollstream.common.keys import ACTION, MASK, OBSERVATION, TRAJ_IDS, Key, show
+from rollstream.common.spaces import Leaf, leaves
+from rollstream.datasets.following import Follower
+
+_REWARD, _TERMINATED, _TRUNCATED = (("next", n) for n in ("reward", "terminated", "truncated"))
+
+
+class WholeEpisode(NamedTuple):
+    """Observations and actions are lists of leaves. Observations have one more row."""
+
+    traj_id: int
+    env_index: int
+    observations: list[Array]
+    actions: list[Array]
+    rewards: Array
+    terminated: bool
+    truncated: bool
+
+
+class _Rows(NamedTuple):
+    """A batch without its padding, flat. `steps` is next observations, actions, then rewards."""
+
+    ids: Array
+    observations: list[Array]
+    steps: list[Array]
+    terminated: Array
+    truncated: Array
+
+
+@dataclass
+class _Running:
+    traj_id: int
+    first: list[Array]
+    pieces: list[list[Array]] = field(default_factory=list)
+    length: int = 0
+    is_spliced: bool = False
+
+
+def require_lossless(leaf: Leaf, dtype: np.dtype[np.generic]) -> None:
+    if dtype != leaf.dtype:
+        raise ValueError(
+            f"The env's {show(leaf.key)} is {leaf.dtype}, but batches have it as {dtype}, and a "
+            "dataset keeps the env's own values. Give the collector float_dtype=None, and no "
+            "postproc that converts it."
+        )
+
+
+class Assembler:
+    """Holds one unfinished episode for each env. The env's next id replaces it."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._observed = leaves(follower.spaces[0], OBSERVATION)
+        self._acted = leaves(follower.spaces[1], ACTION)
+        self._running: dict[int, _Running] = {}
+        self._given: weakref.WeakValueDictionary[int, TensorDictBase] = (
+            weakref.WeakValueDictionary()
+        )
+        self._has_warned = False
+
+    def add(self, batch: TensorDictBase) -> Iterator[WholeEpisode]:
+        """The episodes that this batch completes."""
+        rows, follower = self._flatten(batch), self._follower
+        if not len(rows.ids):
+            return
+        goes_on = rows.ids[1:] == rows.ids[:-1]
+        self._require_chained(rows, goes_on)
+        if id(batch) in self._given:  # its rows could stand in for others of the same episode
+            raise ValueError("The writer already has this batch. To save again, call flush().")
+        self._given[id(batch)] = batch
+        starts = np.flatnonzero(np.append(True, ~goes_on)).tolist()
+        runs = list(
+            zip(rows.ids[starts].tolist(), starts, [*starts[1:], len(rows.ids)], strict=True)
+        )
+        last_stops = {traj_id % follower.total_envs: stop for traj_id, _, stop in runs}
+        for traj_id, start, stop in runs:
+            env = traj_id % follower.total_envs
+            running = self._extend(env, traj_id, rows, start, stop)
+            terminated, truncated = bool(rows.terminated[stop - 1]), bool(rows.truncated[stop - 1])
+            is_whole = running.length == follower.length(traj_id) and not running.is_spliced
+            if not (is_whole and (terminated or truncated)):
+                # Copies: the batch is the user's, and a view would keep all of it alive.
+                running.pieces[-1] = [array.copy() for array in running.pieces[-1]]
+                if terminated or (truncated and not follower.flags_batch_ends):
+                    self._discard(env, has_ended=True)
+                continue
+            is_flagged = follower.flags_batch_ends and stop == last_stops[env]
+            if terminated and (is_flagged or follower.flags_episode_ends):
+                truncated = False
+            del self._running[env]
+            follower.forget(traj_id)
+            yield self._whole(env, running, terminated, truncated)
+
+    def _extend(self, env: int, traj_id: int, rows: _Rows, start: int, stop: int) -> _Running:
+        first = [array[start : start + 1].copy() for array in rows.observations]
+        running = self._running.get(env)
+        if running is not None and running.traj_id != traj_id:
+            self._discard(env, has_ended=self._follower.length(running.traj_id) is not None)
+            running = None
+        if running is None:
+            running = self._running[env] = _Running(traj_id, first)
+        else:
+            pairs = zip(first, running.pieces[-1], strict=False)
+            running.is_spliced |= not all(same_rows(now, before[-1:])[0] for now, before in pairs)
+        running.pieces.append([array[start:stop] for array in rows.steps])
+        running.length += stop - start
+        return running
+
+    def _discard(self, env: int, has_ended: bool) -> None:
+        """An episode that was abandoned goes in silence."""
+        traj_id = self._running.pop(env).traj_id
+        self._follower.forget(traj_id)
+        if has_ended and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"Episode {traj_id} is left out of the dataset, as are any others of which the "
+                "writer does not get every step, once and in order. Give it all of the "
+                "collector's batches, from the first.",
+                RuntimeWarning,
+                4,
+            )
+
+    def _whole(
+        self, env: int, running: _Running, terminated: bool, truncated: bool
+    ) -> WholeEpisode:
+        columns, count = list(zip(*running.pieces, strict=True)), len(running.first)
+        pairs = zip(running.first, columns, strict=False)
+        observations = [np.concatenate([first, *rest]) for first, rest in pairs]
+        *actions, rewards = (np.concatenate(column) for column in columns[count:])
+        return WholeEpisode(
+            running.traj_id, env, observations, actions, rewards, terminated, truncated
+        )
+
+    def _flatten(self, batch: TensorDictBase) -> _Rows:
+        if not isinstance(batch, TensorDictBase):
+            raise TypeError(
+                f"extend takes a collector's batch, not {type(batch).__name__}. A collector with "
+                "a replay_buffer yields None."
+            )
+        real: Array | slice = slice(None)
+        if MASK in batch and not (mask := _column(batch, MASK)).all():
+            real = mask
+
+        def get(key: Key, leaf: Leaf | None = None) -> Array:
+            array = _column(batch, key)
+            if leaf is not None and array.shape[1:] != leaf.shape:
+                raise ValueError(
+                    f"The batch has {show(key)} with the shape {array.shape[1:]}, which does not "
+                    f"fit {leaf.space}. Give the writer batches as they were collected."
+                )
+            return array[real]
+
+        now = [get(leaf.key, leaf) for leaf in self._observed]
+        following = [get(("next", *leaf.key), leaf) for leaf in self._observed]
+        for leaf, array in zip(self._observed * 2, now + following, strict=True):
+            require_lossless(leaf, array.dtype)
+        actions = [self._as_received(leaf, get(leaf.key, leaf)) for leaf in self._acted]
+        rewards = get(_REWARD)
+        rewards = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards
+        flags = get(_TERMINATED).ravel(), get(_TRUNCATED).ravel()
+        return _Rows(get(TRAJ_IDS), now, [*following, *actions, rewards], *flags)
+
+    def _as_received(self, leaf: Leaf, actions: Array) -> Array:
+        """Cast and then clipped, as on their way to the env."""
+        if actions.dtype == BFLOAT16:
+            actions = to_tensor(np.ascontiguousarray(actions)).float().numpy()
+        actions = actions.astype(leaf.dtype, copy=False)
+        if self._follower.clips and isinstance(leaf.space, spaces.Box):
+            actions = np.minimum(np.maximum(actions, leaf.space.low), leaf.space.high)
+        return actions
+
+    def _require_chained(self, rows: _Rows, goes_on: Array) -> None:
+        for leaf, now, following in zip(
+            self._observed, rows.observations, rows.steps, strict=False
+        ):
+            if not same_rows(now[1:], following[:-1])[goes_on].all():
+                raise ValueError(
+                    f"Within an episode, a row's {show(leaf.key)} is not the next observation of "
+                    "the row before it. Give the writer batches as they were collected: not "
+                    "shuffled, thinned out or normalised."
+                )
+
+
+def same_rows(a: Array, b: Array) -> Array:
+    """For each row, whether it is the same in both, bit for bit, so that NaN equals itself."""
+    width = int(np.prod(a.shape[1:]))
+    a, b = (np.ascontiguousarray(each).reshape(len(each), width) for each in (a, b))
+    if a.dtype != OBJECT and width:
+        word = next(size for size in (8, 4, 2, 1) if width * a.itemsize % size == 0)
+        a, b = a.view(f"u{word}"), b.view(f"u{word}")
+    same: Array = (a == b).all(axis=1)
+    return same
+
+
+def _column(batch: TensorDictBase, key: Key) -> Array:
+    if (value := batch.get(key, None)) is None:
+        raise ValueError(f"The batch has no {show(key)}, which a dataset needs.")
+    array = to_numpy(value)
+    return array.reshape(batch.numel(), *array.shape[batch.ndim :])

@@ -1,0 +1,125 @@
+"""What a batch cannot tell the writer, read from its collector.
+
+This is the only place that knows a collector's insides, which `datasets` may not import.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gymnasium import Space
+
+from rollstream.datasets.layout import SPACE_KEYS, Spaces
+
+# Ends that no batch has claimed yet. They pile up only if batches are kept from the writer.
+_KEPT_ENDS = 200_000
+
+
+class Follower:
+    """Hears of each episode's real end and length, without taking them from `pop_episodes`.
+
+    The length is what shows that an episode is whole. Flags cannot, since `set_truncated` adds
+    some, nor can observations, which may be the same on both sides of a gap.
+
+    Attributes:
+        clips: Whether the envs get `Box` actions clipped.
+        flags_batch_ends: Whether each env's last row in a batch is flagged as truncated.
+        flags_episode_ends: Whether each episode's last row is.
+        env_spec: As JSON, if all envs have the same one.
+    """
+
+    def __init__(self, collector: Any, spaces: Spaces | None) -> None:
+        if not hasattr(collector, "pop_episodes"):
+            raise TypeError(f"collector must be one of rollstream's collectors, not {collector!r}.")
+        settings = collector._settings
+        self.total_envs: int = sum(collector._source.sizes)
+        self.float_dtype = settings["float_dtype"]
+        is_torchrl = _ask(collector, "full_action_spec") is not None
+        self.clips: bool = settings["clip_actions"] and not is_torchrl
+        flags = settings["set_truncated"] and not settings["reset_at_each_iter"]
+        self.flags_episode_ends = bool(flags and settings["trajs_per_batch"])
+        self.flags_batch_ends = bool(flags)
+        self.spaces = spaces or _spaces(collector, is_torchrl)
+        self.env_spec = _env_spec(collector)
+        self._seeds = collector._seeds
+        self._lengths: OrderedDict[int, int] = OrderedDict()
+        self._lock = threading.Lock()  # the collector may run in another thread than the writer
+        self._is_listening = True
+        self._progress = collector._progress
+
+    def listen(self) -> None:
+        progress, record = self._progress, self._progress.record_rollouts
+
+        def record_and_tell(chunks: Sequence[Any], asked_at: float) -> Any:
+            self._note(episode for chunk in chunks for episode in chunk.episodes)
+            return record(chunks, asked_at)
+
+        with progress._lock:
+            self._note(progress._episodes)
+            progress.record_rollouts = record_and_tell
+
+    def stop(self) -> None:
+        self._is_listening = False
+        with self._lock:
+            self._lengths.clear()
+
+    def _note(self, episodes: Iterable[tuple[float, int, int, int]]) -> None:
+        if self._is_listening:
+            with self._lock:
+                while len(self._lengths) > _KEPT_ENDS:
+                    self._lengths.popitem(last=False)
+                self._lengths.update((traj_id, length) for _, length, _, traj_id in episodes)
+
+    def length(self, traj_id: int) -> int | None:
+        """`None` unless the episode has really ended."""
+        return self._lengths.get(traj_id)
+
+    def forget(self, traj_id: int) -> None:
+        with self._lock:
+            self._lengths.pop(traj_id, None)
+
+    def repeatable_seed(self) -> int | None:
+        """The collector's seed, unless it has none or has left it by resuming."""
+        state = self._seeds.state_dict()
+        return int(state["entropy"]) if state["seeded"] and not state["draws"] else None
+
+
+def _ask(collector: Any, name: str) -> list[Any] | None:
+    """Each env's attribute, or `None` if they have none that can be sent here."""
+    try:
+        found: list[Any] = collector.get_attr(name)
+    except Exception:
+        collector._lifecycle.check()  # a fault is not an absent attribute
+        return None
+    return found
+
+
+def _spaces(collector: Any, is_torchrl: bool) -> Spaces:
+    both = []
+    for key in SPACE_KEYS:
+        each = _ask(collector, f"single_{key}") or _ask(collector, key)
+        if is_torchrl or not each or not isinstance(each[0], Space):
+            raise ValueError(
+                f"The collector's envs have no Gymnasium {key}. For a TorchRL env, pass "
+                "spaces=rollstream.envs.spaces(create_env_fn). Minari has no layout for several "
+                "agents."
+            )
+        if other := [space for space in each if space != each[0]]:
+            raise ValueError(
+                f"A dataset has one {key}, but the collector's envs have {each[0]} and {other[0]}. "
+                "Use a collector and a dataset for each."
+            )
+        both.append(each[0])
+    return both[0], both[1]
+
+
+def _env_spec(collector: Any) -> str | None:
+    # Gymnasium cannot serialise a spec that holds a function, and other envs have other specs.
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        (text,) = {spec.to_json() for spec in _ask(collector, "spec") or ()}
+        return str(text)
+    return None

@@ -1,0 +1,162 @@
+"""Turns a dataset into batches, laid out as a collector's are."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+
+from rollstream.common.arrays import OBJECT, Array, to_tensordict
+from rollstream.common.checks import flag, integer, one_of, optional
+from rollstream.common.keys import FLAGS, TRAJ_IDS, Key
+from rollstream.datasets.d4rl_source import D4RLSource
+from rollstream.datasets.layout import DATA, METADATA, PathLike
+from rollstream.datasets.minari_source import MinariSource
+from rollstream.datasets.source import Block, Source
+
+_SHUFFLED_BYTES, _SHUFFLED_BLOCKS = 2**27, 10_000
+
+_Rows = dict[Key, Array]
+
+
+def open_source(path: PathLike, max_episode_steps: int | None) -> Source:
+    place = Path(path).absolute()
+    limit = optional(integer(1))("max_episode_steps", max_episode_steps)
+    if place.is_file():
+        return D4RLSource(place, limit)
+    if not place.exists():
+        raise FileNotFoundError(f"There is no dataset at {place}.")
+    if limit is not None:
+        raise ValueError("max_episode_steps is for D4RL files. Minari keeps episodes apart itself.")
+    for folder in (place / DATA, place):
+        if (folder / METADATA).is_file():
+            return MinariSource(folder)
+    raise FileNotFoundError(f"{place} is no Minari dataset: {place / DATA / METADATA} is missing.")
+
+
+class DatasetReader:
+    """Yields a dataset's steps as batches of shape `[frames_per_batch]`; the last may be shorter.
+
+    Each iteration is one pass over the episodes that there were when the reader was made.
+
+    Args:
+        path: A Minari dataset's folder, or a D4RL-style HDF5 file.
+        shuffle: Mix the steps, differently in each pass.
+        seed: For the shuffling.
+        float_dtype: How float64 observations and actions are given; `None` keeps them.
+        max_episode_steps: The env's time limit, for a D4RL file that does not mark it.
+
+    Attributes:
+        episodes: How many the dataset has.
+        frames: How many steps a pass yields.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        frames_per_batch: int = 1024,
+        shuffle: bool = False,
+        seed: int | None = None,
+        float_dtype: torch.dtype | None = torch.float32,
+        max_episode_steps: int | None = None,
+    ) -> None:
+        self._size: int = integer(1)("frames_per_batch", frames_per_batch)
+        self._shuffles = flag("shuffle", shuffle)
+        if seed is not None and not shuffle:
+            raise ValueError("seed has no effect without shuffle=True.")
+        self._generator = np.random.default_rng(optional(integer(0))("seed", seed))
+        one_of(torch.float32, torch.float64, None)("float_dtype", float_dtype)
+        self._rounds = float_dtype is torch.float32
+        self._source = source = open_source(path, max_episode_steps)
+        self.observation_space, self.action_space = source.spaces
+        self.episodes, self.frames = source.episodes, source.frames
+        if isinstance(source, D4RLSource) and source.lost_terminals:
+            warnings.warn(
+                f"{path} has no 'next_observations', so each episode's last step is left out, with "
+                f"its reward. Of those steps, {source.lost_terminals} are terminal.",
+                RuntimeWarning,
+                2,
+            )
+
+    def __len__(self) -> int:
+        """The number of batches in a pass."""
+        return -(-self.frames // self._size)
+
+    def __iter__(self) -> Iterator[TensorDictBase]:
+        count = self._source.block_count
+        if self._shuffles:
+            (generator,) = self._generator.spawn(1)
+            blocks = self._source.blocks(generator.permutation(count).tolist())
+            pieces = _shuffled(map(self._rows, blocks), generator)
+        else:
+            pieces = map(self._rows, self._source.blocks(range(count)))
+        for rows in _in_batches(pieces, self._size):
+            batch = to_tensordict(rows, rows[TRAJ_IDS].shape)
+            if not self._shuffles:
+                batch.names = ["time"]
+            yield batch
+
+    def _rows(self, block: Block) -> _Rows:
+        rows = {**block.observations, **block.actions}
+        rows.update({("next", *key): array for key, array in block.next_observations.items()})
+        if self._rounds:
+            rows = {
+                k: a.astype(np.float32) if a.dtype == np.float64 else a for k, a in rows.items()
+            }
+        rows["next", "reward"] = block.rewards.astype(np.float32)
+        flags = block.terminated | block.truncated, block.terminated, block.truncated
+        for name, values in zip(FLAGS, flags, strict=True):
+            rows["next", name] = values[:, None]
+            rows[name,] = np.zeros((len(values), 1), bool)
+        rows[TRAJ_IDS] = block.traj_ids.astype(np.int64)
+        return rows
+
+
+def _joined(pieces: list[_Rows]) -> _Rows:
+    return {key: np.concatenate([piece[key] for piece in pieces]) for key in pieces[0]}
+
+
+def _in_batches(pieces: Iterable[_Rows], size: int) -> Iterator[_Rows]:
+    """Each batch is new memory, so keeping one keeps no more."""
+    held: list[_Rows] = []
+    room = size
+    for piece in pieces:
+        start, length = 0, len(piece[TRAJ_IDS])
+        while start < length:
+            stop = min(length, start + room)
+            held.append({key: array[start:stop] for key, array in piece.items()})
+            room, start = room - (stop - start), stop
+            if not room:
+                yield _joined(held)
+                held, room = [], size
+    if held:
+        yield _joined(held)
+
+
+def _shuffled(pieces: Iterable[_Rows], generator: np.random.Generator) -> Iterator[_Rows]:
+    """Mixes the steps of as many pieces as fit in a window, then those of the next window."""
+    window: list[_Rows] = []
+    size = 0
+    for piece in pieces:
+        window.append(piece)
+        size += sum(
+            a.nbytes + (sum(map(len, a)) if a.dtype == OBJECT else 0) for a in piece.values()
+        )
+        if size >= _SHUFFLED_BYTES or len(window) == _SHUFFLED_BLOCKS:
+            yield _mixed(window, generator)
+            size = 0
+    if window:
+        yield _mixed(window, generator)
+
+
+def _mixed(window: list[_Rows], generator: np.random.Generator) -> _Rows:
+    """Empties the window."""
+    rows = _joined(window)
+    window.clear()
+    order = generator.permutation(len(rows[TRAJ_IDS]))
+    return {key: rows.pop(key)[order] for key in list(rows)}

@@ -1,0 +1,82 @@
+"""What the reader and the summary need from a dataset, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rollstream.common.arrays import Array
+from rollstream.common.keys import Key
+from rollstream.datasets.layout import Spaces
+
+
+class Block(NamedTuple):
+    """Steps that follow one another. Each array has a row for each.
+
+    Attributes:
+        observations: By their keys in a batch, as are `next_observations` and `actions`.
+        rewards: `[rows, k]`.
+        traj_ids: The episode's number in the dataset.
+    """
+
+    observations: dict[Key, Array]
+    next_observations: dict[Key, Array]
+    actions: dict[Key, Array]
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    traj_ids: Array
+
+
+class Outcomes(NamedTuple):
+    """An entry for each episode."""
+
+    returns: Array
+    lengths: Array
+    terminated: Array
+
+
+class Source(Protocol):
+    """A dataset as it was when it was opened, in blocks that each fit in memory.
+
+    Attributes:
+        frames: In all the blocks.
+        files: Those that hold the dataset.
+    """
+
+    format: str
+    env_id: str | None
+    spaces: Spaces
+    episodes: int
+    frames: int
+    block_count: int
+    files: list[Path]
+
+    def blocks(self, numbers: Iterable[int]) -> Iterator[Block]: ...
+
+    def outcomes(self) -> Outcomes: ...
+
+
+def space_for(stored: Any) -> Space[Any]:
+    """The widest space for an HDF5 array of steps, or for a group of such, that declares none."""
+    if isinstance(stored, Mapping):
+        positions = [f"_index_{position}" for position in range(len(stored))]
+        if set(stored) == set(positions):
+            return spaces.Tuple([space_for(stored[name]) for name in positions])
+        return spaces.Dict({name: space_for(member) for name, member in stored.items()})
+    shape, dtype = stored.shape[1:], stored.dtype.newbyteorder("=")
+    if not stored.shape or dtype.kind not in "biuf":
+        raise ValueError(f"{stored.name!r} is not an array of numbers with a row for each step.")
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, shape, dtype)
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return spaces.Box(low, high, shape, dtype)
+
+
+def as_rewards(values: Array) -> Array:
+    """`[rows, k]`, from rewards with or without that last dimension."""
+    return values.reshape(len(values), int(np.prod(values.shape[1:])))

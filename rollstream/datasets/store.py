@@ -1,0 +1,254 @@
+"""Appends to a Minari dataset so that it is whole at every moment.
+
+HDF5 changes a file in place, and a kill in the middle can ruin all of it. So no file here is ever
+changed. A save writes these in turn, each beside its place and then renamed into it:
+
+1. `episodes-N.hdf5`: the new episodes, from number N on.
+2. `main_data.hdf5`: for each episode, an HDF5 link to it, which Minari follows unawares.
+3. `metadata.json`: its count decides which episodes exist.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Mapping
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.spaces import leaves
+from rollstream.datasets import layout
+from rollstream.datasets.episodes import WholeEpisode
+from rollstream.datasets.layout import DATA, INDEX, METADATA, SPACE_KEYS, Spaces, episode_name
+from rollstream.datasets.part import Part, stored_paths
+
+_LAYOUT_VERSION = "0.5.4"  # of Minari
+_PARTIAL = ".partial"
+_SEEDS = "rollstream_seeds"
+
+
+class Store:
+    """One dataset's folder, locked until `close`.
+
+    Attributes:
+        metadata: As it is on disk. Only the counts, while there is no dataset yet.
+        part: The episodes that are yet to be saved.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._folder = path, path / DATA
+        if (path / METADATA).exists():
+            raise ValueError(f"{path} is the inside of a dataset. Name its parent, {path.parent}.")
+        if path.exists() and not path.is_dir():
+            raise ValueError(f"{path} is a file, and a dataset is a folder. Choose another name.")
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock, self._owner = _lock(path), os.getpid()
+        self.metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0}
+        self.part: Part | None = None
+        self._new_seeds: list[int] = []
+        self._index_holds_episodes = False
+        try:
+            if self._folder.exists() and any(self._folder.iterdir()):
+                self._reopen()
+        except BaseException:
+            self.close()
+            raise
+
+    def _reopen(self) -> None:
+        folder = self._folder
+        if not (folder / METADATA).exists():
+            raise ValueError(
+                f"{folder} holds files, but no {METADATA}, so it is no dataset to append to. "
+                "Choose another folder."
+            )
+        self.metadata = layout.read_metadata(folder)
+        if (kind := self.metadata["data_format"]) != "hdf5":
+            raise ValueError(f"{folder} is in the {kind} format, and only hdf5 is appended to.")
+        total, h5py = self.metadata["total_episodes"], layout.library("h5py")
+        if total:
+            with layout.open_hdf5(folder / INDEX) as index:
+                with layout.reading(f"{episode_name(total - 1)} in {folder / INDEX}"):
+                    index[episode_name(total - 1)]
+                self._index_holds_episodes = bool(
+                    index.id.links.iterate(
+                        lambda _, link: link.type != h5py.h5l.TYPE_EXTERNAL or None, info=True
+                    )[0]
+                )
+
+    def prepare(self, spaces: Spaces, env_spec: str | None) -> None:
+        """Creates the dataset, or checks that the existing one is of this kind."""
+        self._paths = stored_paths(spaces)
+        serialize = layout.library("minari.serialization").serialize_space
+        described = {key: serialize(space) for key, space in zip(SPACE_KEYS, spaces, strict=True)}
+        if env_spec is not None:
+            described["env_spec"] = env_spec
+        if "data_format" in self.metadata:
+            self._require_alike(spaces, described)
+        else:
+            self._create(described)
+
+    def _create(self, described: dict[str, Any]) -> None:
+        name = re.sub(r"[^-\w]", "_", self._path.resolve().name)
+        metadata = {
+            **self.metadata,
+            "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+            "minari_version": _LAYOUT_VERSION,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "dataset_size": 0.0,
+            **described,
+        }
+        staged = self._path / f".{DATA}{_PARTIAL}"
+        staged.mkdir(exist_ok=True)
+        _replace(staged / INDEX, Part(0, []).finish())
+        _replace(staged / METADATA, json.dumps(metadata).encode())
+        staged.rename(self._folder)
+        _sync(self._path)
+        self.metadata = metadata
+
+    def _require_alike(self, spaces: Spaces, described: dict[str, Any]) -> None:
+        folder, remedy = self._folder, "Choose another folder."
+        is_image = layout.library("minari.dataset.minari_storage").is_image_space
+        for key, space, prefix in zip(SPACE_KEYS, spaces, (OBSERVATION, ACTION), strict=True):
+            stored = layout.read_space(self.metadata, key, folder)
+            if stored is None or json.loads(self.metadata[key]) != json.loads(described[key]):
+                raise ValueError(f"{folder} has the {key} {stored}, not {space}. {remedy}")
+            has_images = any(is_image(leaf.space) for leaf in leaves(space, prefix))
+            if has_images and self.metadata.get("jpeg_encoding", True):
+                raise ValueError(f"{folder} holds images as JPEG, which is lossy. {remedy}")
+        old, new = layout.read_env_spec(self.metadata), layout.read_env_spec(described)
+        if old and new and old.get("id") != new["id"]:
+            raise ValueError(f"{folder} holds {old.get('id')}, not {new['id']}. {remedy}")
+        fields = "kwargs", "max_episode_steps", "additional_wrappers"
+        if old and any(old.get(name) != new.get(name) for name in fields):
+            warnings.warn(
+                f"{folder} was recorded from an env with other arguments or wrappers, and its "
+                "env_spec will not describe the new episodes.",
+                RuntimeWarning,
+                4,
+            )
+
+    def has_seed(self, seed: int) -> bool:
+        return seed in self.metadata.get(_SEEDS, ())
+
+    def note_seed(self, seed: int) -> None:
+        """For the next save."""
+        self._new_seeds.append(seed)
+
+    def add(self, episode: WholeEpisode, attributes: Mapping[str, int]) -> None:
+        if self.part is None:
+            self.part = Part(self.metadata["total_episodes"], self._paths)
+            self._steps_before = self.metadata["total_steps"]
+        self.part.add(episode, attributes)
+
+    def save(self) -> None:
+        """May be tried again after a failure or an interrupt at any point."""
+        part, folder = self.part, self._folder
+        if part is None or not part.lengths:
+            return
+        name, total = f"episodes-{part.first:09}.hdf5", part.first + len(part.lengths)
+        with part.finish() as content:
+            _replace(folder / name, content)
+        _replace(folder / INDEX, self._index_with(name, range(part.first, total)))
+        self._index_holds_episodes = False
+        metadata = {
+            **self.metadata,
+            "total_episodes": total,
+            "total_steps": self._steps_before + sum(part.lengths),
+            "dataset_size": round(sum(file.stat().st_size for file in folder.iterdir()) / 1e6, 1),
+            _SEEDS: sorted({*self.metadata.get(_SEEDS, ()), *self._new_seeds}),
+        }
+        _replace(folder / METADATA, json.dumps(metadata).encode())
+        self.metadata = metadata
+        self.part = None
+
+    def _index_with(self, file_name: str, numbers: range) -> memoryview:
+        h5py = layout.library("h5py")
+        is_kept = numbers.start > 0 and not self._index_holds_episodes
+        content = io.BytesIO((self._folder / INDEX).read_bytes() if is_kept else b"")
+        with h5py.File(content, "r+" if is_kept else "w", track_order=True) as index:
+            if self._index_holds_episodes:
+                self._set_aside(index, numbers.start)
+            links, target = index.id.links, file_name.encode()
+            later = (episode_name(number).encode() for number in count(numbers.start))
+            for name in takewhile(links.exists, later):  # from a save that did not finish
+                index.id.unlink(name)
+            for number in numbers:
+                name = episode_name(number).encode()
+                links.create_external(name, target, name)
+        return content.getbuffer()
+
+    def _set_aside(self, index: Any, total: int) -> None:
+        """Minari puts episodes in the index itself. That file lives on under another name."""
+        h5py = layout.library("h5py")
+        old, aside = self._folder / INDEX, self._folder / f"before-{total:09}.hdf5"
+        with layout.open_hdf5(old) as file, layout.reading(old):
+            links = {name: file.get(name, getlink=True) for name in map(episode_name, range(total))}
+        if inside := {n for n, link in links.items() if not isinstance(link, h5py.ExternalLink)}:
+            aside.unlink(missing_ok=True)
+            try:
+                os.link(old, aside)
+            except OSError:  # a file system without hard links
+                shutil.copyfile(old, aside)
+                _sync(aside)
+        for name, link in links.items():
+            index[name] = h5py.ExternalLink(aside.name, name) if name in inside else link
+
+    def close(self) -> None:
+        if self._lock.closed or os.getpid() != self._owner:  # a fork's copy is out of date
+            return
+        try:
+            self.save()
+        finally:
+            if self.part is not None:
+                self.part.finish()
+                self.part = None
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
+            self._lock.close()
+
+
+def _lock(path: Path) -> io.BufferedWriter:
+    """The system drops the lock when the process ends, however it ends."""
+    file = (path / ".lock").open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ValueError(
+            f"Another writer is appending to {path}. Wait for it, or choose another folder."
+        ) from None
+    return file
+
+
+def _replace(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(_PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        problem = f"{error.strerror}, writing {path}. The episodes saved before are safe"
+        raise OSError(error.errno, problem) from None
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    """For a folder, this keeps its renames in order if the power fails."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # not every file system can
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,155 @@
+"""Records a collector's episodes as a Minari dataset."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from gymnasium import Space
+from tensordict import TensorDictBase
+from typing_extensions import Self
+
+from rollstream.common.arrays import numpy_dtype
+from rollstream.common.checks import refuse
+from rollstream.common.keys import OBSERVATION
+from rollstream.common.spaces import leaves
+from rollstream.datasets.episodes import Assembler, WholeEpisode, require_lossless
+from rollstream.datasets.following import Follower
+from rollstream.datasets.layout import PathLike, Spaces, library
+from rollstream.datasets.store import Store
+
+# Each save makes a file, so the pause between them grows with the run.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _SHARE_OF_RUN = 1.0, 60.0, 0.05
+_MOST_UNSAVED_BYTES = 64 * 2**20
+
+
+class DatasetWriter:
+    """Appends whole episodes to the Minari dataset in a folder, which it creates if need be.
+
+    Args:
+        path: The dataset's folder. Minari opens `path / "data"`.
+        collector: Where the batches come from. Or call `follow` before the first.
+        spaces: The observation and action spaces, for envs that have no Gymnasium spaces.
+
+    Raises:
+        ValueError: Another writer has the folder, or it holds something else.
+    """
+
+    def __init__(
+        self, path: PathLike, collector: Any = None, *, spaces: Spaces | None = None
+    ) -> None:
+        is_pair = isinstance(spaces, (tuple, list)) and len(spaces) == 2
+        if spaces is not None and not (is_pair and all(isinstance(s, Space) for s in spaces)):
+            raise refuse("spaces", spaces, "an observation space and an action space", TypeError)
+        library("h5py"), library("minari")
+        self._spaces = spaces
+        self._store = Store(Path(path).absolute())
+        self._close_store = weakref.finalize(self, self._store.close)
+        self._lock = threading.RLock()  # after collector.start(), extend runs in another thread
+        self._follower: Follower | None = None
+        self._seed: int | None = None
+        self._started = self._last_save = monotonic()
+        if collector is not None:
+            try:
+                self.follow(collector)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def episodes(self) -> int:
+        """How many are safe on disk, those of earlier runs included."""
+        return int(self._store.metadata["total_episodes"])
+
+    @property
+    def frames(self) -> int:
+        """The steps in those episodes."""
+        return int(self._store.metadata["total_steps"])
+
+    def follow(self, collector: Any) -> None:
+        """Takes batches from this collector from now on, and drops another's unfinished episodes.
+
+        Raises:
+            ValueError: The collector rounds observations, or its envs do not fit the dataset.
+        """
+        follower = Follower(collector, self._spaces)
+        space, rounding = follower.spaces[0], follower.float_dtype
+        collected = leaves(space, OBSERVATION, None if rounding is None else numpy_dtype(rounding))
+        for own, stored in zip(leaves(space, OBSERVATION), collected, strict=True):
+            require_lossless(own, stored.dtype)
+        with self._lock:
+            self._require_open()
+            self._store.prepare(follower.spaces, follower.env_spec)
+            if self._follower is not None:
+                self._follower.stop()
+            follower.listen()
+            self._follower, self._assembler, self._seed = follower, Assembler(follower), None
+
+    def extend(self, batch: TensorDictBase) -> None:
+        """Takes the collector's next batch, and saves the finished episodes if a save is due."""
+        with self._lock:
+            self._require_open()
+            if self._follower is None:
+                raise RuntimeError(
+                    "Only the collector knows which episodes are whole. Call "
+                    "writer.follow(collector) before the first batch."
+                )
+            self._check_seed(self._follower.repeatable_seed())
+            for episode in self._assembler.add(batch):
+                if (attributes := self._attributes(episode)) is not None:
+                    self._store.add(episode, attributes)
+            if self._is_save_due():
+                self.flush()
+
+    def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
+        """What to store as the episode's metadata, or `None` to leave the episode out."""
+        return {"env_index": episode.env_index}
+
+    def _check_seed(self, seed: int | None) -> None:
+        if seed is None or seed == self._seed:
+            return
+        if self._store.has_seed(seed):
+            warnings.warn(
+                f"This dataset already has episodes that were collected with seed={seed}, so the "
+                "same policy will record them again. Give the collector another seed.",
+                RuntimeWarning,
+                3,
+            )
+        self._seed = seed
+        self._store.note_seed(seed)
+
+    def _is_save_due(self) -> bool:
+        if (part := self._store.part) is None:
+            return False
+        now = monotonic()
+        pause = min(max(_SHORTEST_PAUSE, _SHARE_OF_RUN * (now - self._started)), _LONGEST_PAUSE)
+        return now - self._last_save >= pause or part.size >= _MOST_UNSAVED_BYTES
+
+    def flush(self) -> None:
+        """Saves every finished episode now. After an `OSError` it may be called again."""
+        with self._lock:
+            self._require_open()
+            self._store.save()
+            self._last_save = monotonic()
+
+    def close(self) -> None:
+        """Saves the finished episodes, drops the unfinished ones, and frees the folder."""
+        with self._lock:
+            if self._follower is not None:
+                self._follower.stop()
+                self._assembler = Assembler(self._follower)
+            self._close_store()
+
+    def _require_open(self) -> None:
+        if not self._close_store.alive:
+            raise RuntimeError("This writer is closed. Make another to append to the dataset.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
