@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import rollstream
+from rollstream.cli import dataset_commands
 from rollstream.cli.streams import stdout_to_stderr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -105,3 +106,7 @@ def bench(
         view.print_report(report)
     if plot is not None:
         chart.draw({env: report["results"]}, plot)
+
+
+app.command()(dataset_commands.collect)
+app.command()(dataset_commands.inspect)

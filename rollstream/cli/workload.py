@@ -28,15 +28,20 @@ class Workload:
 
     @classmethod
     def load(cls, env_name: str, policy_name: str | None) -> Workload:
-        # "module:Name-v0" is Gymnasium's own way to import a module before looking an id up.
-        module, _, attribute = env_name.rpartition(":")
-        is_factory = module and all(part.isidentifier() for part in attribute.split("."))
-        env = _import(env_name, "ENV") if is_factory else env_name
+        env = load_env(env_name)
         both_spaces = spaces(env)
         torch.manual_seed(0)
         if policy_name is None:
             return cls(env_name, env, default_policy(*both_spaces))
-        return cls(env_name, env, _policy(_import(policy_name, "--policy"), both_spaces))
+        return cls(env_name, env, load_named_policy(policy_name, both_spaces))
+
+
+def load_env(name: str) -> Any:
+    """A Gymnasium id as it is, or what `module:factory` names."""
+    # "module:Name-v0" is Gymnasium's own way to import a module before looking an id up.
+    module, _, attribute = name.rpartition(":")
+    is_factory = module and all(part.isidentifier() for part in attribute.split("."))
+    return _import(name, "ENV") if is_factory else name
 
 
 def _import(reference: str, flag: str) -> Any:
@@ -52,8 +57,9 @@ def _import(reference: str, flag: str) -> Any:
     return found
 
 
-def _policy(found: Any, both_spaces: tuple[Any, Any]) -> Any:
+def load_named_policy(reference: str, both_spaces: tuple[Any, Any]) -> Any:
     """A module, or a function of one TensorDict, is a policy. Other callables build one."""
+    found = _import(reference, "--policy")
     if not callable(found):
         raise ValueError(f"--policy names {found!r}, which is neither a policy nor builds one.")
     if inspect.isfunction(found) or inspect.isclass(found):

@@ -1,0 +1,106 @@
+"""The flags of `collect` and `inspect`. Torch is imported only once a command runs."""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def collect(
+    env: Annotated[str, typer.Argument(help="A Gymnasium id, or module:factory.")],
+    out: Annotated[Path, typer.Option(help="The dataset's folder; an existing one is added to.")],
+    episodes: Annotated[int | None, typer.Option(min=1, help="Record exactly this many.")] = None,
+    frames: Annotated[
+        int | None, typer.Option(min=1, help="Record whole episodes with at least this many steps.")
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(
+            help="module:attr: a policy, or what builds one from no arguments or the two spaces.",
+            show_default="uniform actions",
+        ),
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="Act with the policy in a PPO or SAC checkpoint.")
+    ] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Take the policy's likeliest action.")
+    ] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Worker processes.", show_default="one a core")
+    ] = None,
+    num_envs: Annotated[
+        int | None, typer.Option(min=1, help="Envs in all.", show_default="up to 8 a worker")
+    ] = None,
+    max_frames_per_traj: Annotated[
+        int | None, typer.Option(min=1, help="Truncate an episode after this many steps.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the run repeatable.")] = None,
+) -> None:
+    """Record episodes as a Minari dataset."""
+    if (episodes is None) == (frames is None):
+        raise typer.BadParameter("give one of the two.", param_hint="'--episodes' / '--frames'")
+    if policy is not None and checkpoint is not None:
+        raise typer.BadParameter("give one at most.", param_hint="'--policy' / '--checkpoint'")
+    if deterministic and policy is None and checkpoint is None:
+        raise typer.BadParameter(
+            "it needs --policy or --checkpoint.", param_hint="'--deterministic'"
+        )
+    sys.path.insert(0, os.getcwd())  # for module:attr, as under `python -m`
+    from rollstream.workers.launcher import warm_up
+
+    warm_up(["rollstream.cli.recorded_envs"])  # it imports torch while we do
+    from rollstream.cli import recording
+
+    request = recording.Request(
+        episodes, frames, workers, num_envs, max_frames_per_traj, seed, deterministic
+    )
+    with _plain_messages():
+        recording.collect(env, out, policy, checkpoint, request)
+
+
+def inspect(
+    path: Annotated[Path, typer.Argument(help="A Minari dataset's folder, or a D4RL file.")],
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw returns, actions and observations into this file.")
+    ] = None,
+    max_episode_steps: Annotated[
+        int | None, typer.Option(min=1, help="The time limit, for a D4RL file that marks none.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Describe a dataset: its spaces, episodes, returns and size."""
+    from rollstream.cli import chart
+
+    if plot is not None:
+        chart.require_writable(plot)
+    from rollstream.cli import describing
+    from rollstream.datasets import summarize
+
+    with _plain_messages():
+        summary = summarize(path, max_episode_steps=max_episode_steps)
+    report = describing.report(summary)
+    print(json.dumps(report, indent=2) if as_json else describing.as_text(report))
+    if plot is not None:
+        summary.figure().savefig(plot)
+
+
+@contextlib.contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Warnings get one line each. A missing file or extra, or a full disk, is no bug of ours."""
+
+    def show(message: object, *_: object) -> None:
+        print(f"rollstream: {message}", file=sys.stderr)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = show  # type: ignore[assignment]
+        try:
+            yield
+        except (OSError, ImportError) as error:
+            raise ValueError(str(error)) from error

@@ -1,0 +1,55 @@
+"""What `inspect` prints."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rollstream.common.arrays import Array
+from rollstream.datasets import Summary
+
+
+def report(summary: Summary) -> dict[str, Any]:
+    return {
+        "format": summary.format,
+        "env": summary.env_id,
+        "observation_space": " ".join(str(summary.observation_space).split()),
+        "action_space": " ".join(str(summary.action_space).split()),
+        "episodes": summary.episodes,
+        "terminated": int(summary.terminated.sum()),
+        "frames": summary.frames,
+        "returns": _spread(summary.returns),
+        "lengths": _spread(summary.lengths),
+        "bytes": summary.size,
+    }
+
+
+def _spread(values: Array) -> dict[str, float] | None:
+    if not len(values):
+        return None
+    found = values.mean(), values.std(), values.min(), np.median(values), values.max()
+    return dict(zip(("mean", "std", "min", "median", "max"), map(float, found), strict=True))
+
+
+def as_text(report: dict[str, Any]) -> str:
+    count, terminated = report["episodes"], report["terminated"]
+    lines = {
+        "format": report["format"],
+        "env": report["env"],
+        "observations": report["observation_space"],
+        "actions": report["action_space"],
+        "episodes": f"{count:,} ({terminated:,} terminated, {count - terminated:,} truncated)",
+        "frames": f"{report['frames']:,}",
+        **{
+            key: ", ".join(f"{name} {value:,.5g}" for name, value in (report[key] or {}).items())
+            for key in ("returns", "lengths")
+        },
+        "size": f"{report['bytes'] / 1e6:,.2f} MB",
+    }
+    return "\n".join(f"{name:<14}{_printable(text)}" for name, text in lines.items() if text)
+
+
+def _printable(text: object) -> str:
+    """Names come from others' files, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in str(text))

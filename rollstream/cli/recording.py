@@ -1,0 +1,244 @@
+"""The work of `collect`: which episodes to keep, how to seed them, and the progress bar."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from rollstream.cli.recorded_envs import make_seeded, with_float32_inputs
+from rollstream.cli.streams import stdout_to_stderr
+from rollstream.cli.workload import load_env, load_named_policy
+from rollstream.collectors import MultiSyncDataCollector
+from rollstream.collectors.ledger import Episode
+from rollstream.common.arrays import to_tensor
+from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.seeding import derive, fresh_entropy, seed_chain
+from rollstream.common.spaces import leaves, sample
+from rollstream.datasets import DatasetWriter
+from rollstream.datasets.episodes import WholeEpisode
+from rollstream.datasets.layout import Spaces
+from rollstream.envs.adapt import adapt
+from rollstream.envs.base import EnvSettings
+from rollstream.envs.gymnasium import GymnasiumEnvs
+from rollstream.envs.recipes import EnvRecipe, close_envs
+from rollstream.policies.calling import make_caller
+from rollstream.policies.parts import evaluating
+from rollstream.training import load_policy
+from rollstream.workers.resources import default_workers
+
+_ENVS_PER_WORKER = 8
+_FRAMES_PER_ENV = 2000  # by default at least: each env's last episode goes beyond --frames
+_MOST_STEPS, _BATCH_BYTES = 256, 2**23
+
+
+class Request(NamedTuple):
+    """The flags, with `None` for those that were not given."""
+
+    episodes: int | None = None
+    frames: int | None = None
+    workers: int | None = None
+    num_envs: int | None = None
+    max_frames_per_traj: int | None = None
+    seed: int | None = None
+    deterministic: bool = False
+
+    def workers_and_envs(self) -> tuple[int, int]:
+        if self.num_envs is not None:
+            if self.num_envs < (self.workers or 1):
+                raise ValueError(
+                    f"--num-envs {self.num_envs} is too few for --workers {self.workers}."
+                )
+            return self.workers or default_workers(self.num_envs), self.num_envs
+        useful = self.episodes or max(1, (self.frames or 0) // _FRAMES_PER_ENV)
+        workers = self.workers or min(useful, default_workers(None))
+        return workers, workers * min(max(1, useful // workers), _ENVS_PER_WORKER)
+
+
+class Subject(NamedTuple):
+    """The env, as one that was built for a look turned out.
+
+    Attributes:
+        members: How many envs one factory call gives.
+        is_plain: Whether it is a single Gymnasium env, whose resets can be given seeds.
+    """
+
+    recipe: EnvRecipe
+    spaces: Spaces
+    members: int
+    is_plain: bool
+
+
+def collect(
+    env_name: str, out: Path, policy_name: str | None, checkpoint: Path | None, request: Request
+) -> None:
+    """Says what was written, even after a failure or Ctrl-C."""
+    with stdout_to_stderr():
+        subject, policy = load(env_name, policy_name, checkpoint, request.seed)
+    recorder = Recorder(out, request, subject)
+    try:
+        with recorder, stdout_to_stderr(), recorder.collector(policy) as collector:
+            recorder.follow(collector)
+            with _progress_bar() as show:
+                recorder.run(collector, show)
+    finally:
+        if report := recorder.report():
+            print(report)
+
+
+def load(
+    env_name: str, policy_name: str | None, checkpoint: Path | None, seed: int | None
+) -> tuple[Subject, Any]:
+    """The env, and the policy or `None`."""
+    recipe = EnvRecipe(load_env(env_name))
+    if recipe.is_instance:
+        raise ValueError(f"ENV must be an id or build an env, but {env_name!r} is an env already.")
+    env = recipe.make()
+    try:
+        adapted = adapt([env], EnvSettings())
+        subject = Subject(
+            recipe, adapted.spaces(), adapted.num_envs, type(adapted) is GymnasiumEnvs
+        )
+        if getattr(adapted, "groups", None):
+            raise ValueError(f"{env_name} has several agents, for which Minari has no layout.")
+    finally:
+        close_envs([env])
+    if seed is not None:
+        torch.manual_seed(seed)  # for a policy that is built here
+    if policy_name is not None:
+        policy = load_named_policy(policy_name, subject.spaces)
+    elif checkpoint is not None:
+        policy = load_policy(checkpoint)
+        _require_fit(policy, subject.spaces, f"The policy in {checkpoint} does not fit {env_name}")
+    else:
+        return subject, None
+    has_doubles = any(leaf.dtype == np.float64 for leaf in leaves(subject.spaces[0], OBSERVATION))
+    return subject, with_float32_inputs(policy) if has_doubles else policy
+
+
+def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
+    generator = np.random.default_rng(0)
+    observed = leaves(spaces[0], OBSERVATION, np.dtype(np.float32))
+    inputs = {leaf.key: to_tensor(sample(leaf, 1, generator)) for leaf in observed}
+    try:
+        with torch.no_grad(), evaluating(policy):
+            shape = make_caller(policy, (1,))(inputs)[ACTION].shape[1:]
+    except (RuntimeError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{problem}: it was trained on other observations.") from error
+    if shape != spaces[1].shape:
+        raise ValueError(f"{problem}: it was trained on other actions than {spaces[1]}.")
+
+
+class Recorder(DatasetWriter):
+    """Keeps each env's first episodes, up to a share that is fixed beforehand.
+
+    Keeping whichever end first would favour short ones.
+    """
+
+    def __init__(self, out: Path, request: Request, subject: Subject) -> None:
+        self._workers, self._num_envs = request.workers_and_envs()
+        super().__init__(out, spaces=subject.spaces)
+        self._out, self._request, self._subject = out, request, subject
+        self._before = self.episodes, self.frames
+        # It depends on what is there already, so that the same --seed adds new episodes.
+        entropy = fresh_entropy() if request.seed is None else request.seed
+        self._collector_seed = derive(entropy, self.episodes)
+        self._first_seed = derive(self._collector_seed, 0) % 2**30  # some envs take only 32 bits
+        self._wanted = request.episodes or request.frames or 0
+        total = self._num_envs * subject.members
+        each, extra = divmod(self._wanted, total)
+        #: For each env, the episodes or frames that it still owes.
+        self._owed = [each + (env < extra) for env in range(total)]
+        self._chosen: set[int] = set()
+
+    def collector(self, policy: Any) -> MultiSyncDataCollector:
+        """Lockstep, unlike async, gives the same dataset for the same seed."""
+        subject, request, total = self._subject, self._request, len(self._owed)
+        env: Any = subject.recipe.source
+        if subject.is_plain:
+            chain, _ = seed_chain(self._collector_seed, total)
+            env = partial(make_seeded, subject.recipe, self._first_seed, chain)
+        observed = leaves(subject.spaces[0], OBSERVATION)
+        frame_bytes = sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in observed)
+        steps = min(_MOST_STEPS, max(8, _BATCH_BYTES // (total * max(1, frame_bytes))))
+        return MultiSyncDataCollector(
+            env,
+            policy,
+            num_workers=self._workers,
+            num_envs=self._num_envs,
+            frames_per_batch=total * steps,
+            seed=self._collector_seed,
+            float_dtype=None,
+            max_frames_per_traj=request.max_frames_per_traj,
+            exploration_type="deterministic" if request.deterministic else "random",
+        )
+
+    def run(self, collector: MultiSyncDataCollector, show: Callable[[float, str], None]) -> None:
+        """Writes a batch while the workers collect the next. Ctrl-C reaches only this thread."""
+        writing, stepped = None, 0
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                while sum(self._owed):
+                    batch = next(collector)
+                    self._choose(collector.pop_episodes())
+                    if writing is not None:
+                        writing.result()
+                    writing = thread.submit(self.extend, batch)
+                    stepped += batch.numel()
+                    done = 1 - sum(self._owed) / self._wanted
+                    show(done, f"{stepped:,} steps, {self.episodes:,} episodes saved")
+            finally:
+                if writing is not None:
+                    writing.result()
+
+    def _choose(self, ended: list[Episode]) -> None:
+        for episode in ended:
+            if owed := self._owed[episode.env_index]:
+                paid = 1 if self._request.episodes else episode.length
+                self._owed[episode.env_index] = max(0, owed - paid)
+                self._chosen.add(episode.traj_id)
+
+    def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
+        if episode.traj_id not in self._chosen:
+            return None
+        self._chosen.remove(episode.traj_id)
+        if not self._subject.is_plain:
+            return super()._attributes(episode)
+        return {"seed": self._first_seed + episode.traj_id}
+
+    def report(self) -> str | None:
+        if self._follower is None:
+            return None
+        episodes, frames = self.episodes - self._before[0], self.frames - self._before[1]
+        text = f"Wrote {episodes:,} episodes ({frames:,} frames) to {self._out}"
+        if self._before[0]:
+            text += f", which now has {self.episodes:,} ({self.frames:,} frames)"
+        return f"{text}."
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[float, str], None]]:
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    with Progress(
+        *columns,
+        console=console,
+        refresh_per_second=4,
+        transient=True,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task("starting", total=1)
+        yield lambda done, text: bar.update(task, completed=done, description=text)
