@@ -131,8 +131,10 @@ def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
     try:
         with torch.no_grad(), evaluating(policy):
             shape = make_caller(policy, (1,))(inputs)[ACTION].shape[1:]
-    except (RuntimeError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{problem}: it was trained on other observations.") from error
+    except Exception as error:
+        raise ValueError(
+            f"{problem}: it was trained on other observations than {spaces[0]}."
+        ) from error
     if shape != spaces[1].shape:
         raise ValueError(f"{problem}: it was trained on other actions than {spaces[1]}.")
 
