@@ -18,13 +18,13 @@ from rollstream.training.optim_hooks import positive
 def mask_batch(batch: TensorDictBase) -> TensorDictBase:
     """The real rows of a padded batch, flat. A batch without a mask is returned as it is."""
     mask = batch.get(MASK, None)
-    return batch if mask is None else batch[mask]  # type: ignore[return-value]
+    return batch if mask is None else batch[mask]
 
 
 def real_values(batch: TensorDictBase, key: Any) -> torch.Tensor:
     """An entry, without its padding."""
-    values, mask = batch[key], batch.get(MASK, None)
-    return values if mask is None else values[mask]  # type: ignore[return-value]
+    values: torch.Tensor = batch[key]
+    return values if (mask := batch.get(MASK, None)) is None else values[mask]
 
 
 def _rows(batch: TensorDictBase) -> TensorDictBase:
@@ -72,7 +72,7 @@ class MiniBatches(TrainerHookBase):
         order = torch.randperm(len(rows))
         if self.drop_last and len(rows) > self.batch_size:
             order = order[: len(rows) - len(rows) % self.batch_size]
-        return rows[order].split(self.batch_size) if len(rows) else []  # type: ignore[return-value]
+        return rows[order].split(self.batch_size) if len(rows) else []
 
 
 class BatchSubSampler(TrainerHookBase):
@@ -201,7 +201,7 @@ def _padded(batch: TensorDictBase, max_dims: Sequence[int]) -> TensorDictBase:
     batch = batch.copy()
     if batch.get(MASK, None) is None:
         batch.set(MASK, torch.ones(batch.shape, dtype=torch.bool))
-    padded: TensorDictBase = batch.new_zeros(sizes)
+    padded: TensorDictBase = batch.new_zeros(torch.Size(sizes))
     padded[tuple(slice(size) for size in batch.shape)] = batch
     return padded
 
@@ -239,8 +239,9 @@ class RewardNormalizer(TrainerHookBase):
 
     def update_reward_stats(self, batch: TensorDictBase) -> None:
         rewards = real_values(batch, self.reward_key).detach().cpu().double()
-        new = {"count": rewards.numel(), "sum": rewards.sum(), "squares": rewards.square().sum()}
-        self._sums = {name: self.decay * old + float(new[name]) for name, old in self._sums.items()}
+        total, squares = float(rewards.sum()), float(rewards.square().sum())
+        new = {"count": rewards.numel(), "sum": total, "squares": squares}
+        self._sums = {name: self.decay * old + new[name] for name, old in self._sums.items()}
 
     def normalize_reward(self, batch: TensorDictBase) -> TensorDictBase:
         count, total, squares = (self._sums[name] for name in ("count", "sum", "squares"))

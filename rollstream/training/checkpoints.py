@@ -9,7 +9,11 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollstream.training.state import all_parameters
+from torch.nn.parameter import is_lazy
+
+from rollstream.training.checkpoint_files import choose_backend, write_checkpoint
+from rollstream.training.checkpoint_files_values import savable
+from rollstream.training.state import all_parameters, is_buffer
 
 if TYPE_CHECKING:
     from rollstream.training.trainer import Trainer
@@ -31,7 +35,11 @@ class Checkpoints:
         unit: str,
         backend: str | None,
     ) -> None:
-        self._trainer, self._interval, self._unit, self._backend = trainer, interval, unit, backend
+        self._trainer, self._interval, self._unit = trainer, interval, unit
+        try:
+            self._backend = None if file is None and backend is None else choose_backend(backend)
+        except ValueError as error:
+            raise ValueError(f"checkpoint_{error}" if backend else error) from None
         self.file = None if file is None else Path(file).absolute()  # the run may change directory
         self.mid_step = self.best_is_due = False
         self._saved_at = 0
@@ -50,10 +58,14 @@ class Checkpoints:
         return trainer.collected_frames if self._unit == "frames" else trainer.optim_count
 
     def prepare(self) -> None:
-        """Fails now, and not after hours, if there is nowhere to write."""
-        if self.file is not None:
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.file.parent).close()
+        """Fails now, and not after hours, if there is nowhere to write or a state cannot be."""
+        if self.file is None:
+            return
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self.file.parent).close()
+        if not any(map(is_lazy, all_parameters(self._trainer))):
+            modules = self._trainer.modules.items()
+            savable({name: each.state_dict() for name, each in modules if not is_buffer(each)})
 
     def after_load(self) -> None:
         self._saved_at, self.mid_step, self.best_is_due = self._position(), False, False
@@ -64,13 +76,10 @@ class Checkpoints:
         return self._position() // self._interval > self._saved_at // self._interval
 
     def save(self, name: str | None = None) -> Path:
-        from rollstream.training.checkpoint_files import write_checkpoint
-
         path, doubt = self.path(name), self._doubt()
         if name is None:
             self._saved_at = self._position()
         written = path if doubt is None else self.path("failed")
-        written.parent.mkdir(parents=True, exist_ok=True)
         write_checkpoint(self._trainer.state_dict(), written, self._backend)
         if doubt is not None:
             message = f"{doubt}, so the state went to {written}, and {path} is as it was."
@@ -91,6 +100,8 @@ class Checkpoints:
     def _doubt(self) -> str | None:
         if self.mid_step:
             return "An optimizer step was cut short"
-        if not all(parameter.isfinite().all() for parameter in all_parameters(self._trainer)):
+        if not all(
+            is_lazy(each) or each.isfinite().all() for each in all_parameters(self._trainer)
+        ):
             return "The weights are not finite"
         return None

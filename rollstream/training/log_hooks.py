@@ -115,18 +115,29 @@ class LogTiming(TrainerHookBase):
 class UTDRHook(TrainerHookBase):
     """Logs `utd_ratio`, the rows that the loss has seen for each row that was collected."""
 
-    name, stage = "utdr_hook", "pre_steps_log"
+    name = "utdr_hook"
 
     def __init__(self, trainer: Any = None) -> None:
-        if trainer is not None:
-            self.trainer = trainer
+        self.trainer, self._rows_seen = trainer, 0
+
+    def ops(self) -> Mapping[Stage, Op]:
+        return {"pre_steps_log": self, "post_loss": self._count}
+
+    def _count(self, sample: Batch) -> None:
+        self._rows_seen += count_rows(sample)
 
     def __call__(self, batch: Batch = None) -> dict[str, float]:
         trainer = self.trainer
         if not (rows := trainer.collected_frames // trainer.frame_skip):
             return {}
-        ratio = trainer.optimized_rows / rows
+        ratio = self._rows_seen / rows
         return {"utd_ratio": ratio, "write_count": rows, "update_count": trainer.optim_count}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rows_seen": self._rows_seen}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._rows_seen = state_dict["rows_seen"]
 
 
 class LogHistograms(TrainerHookBase):

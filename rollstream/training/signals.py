@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,19 @@ class Signalled(BaseException):
     """Unwinds to `train`, past any `except Exception` in user code."""
 
 
+def warn_quietly(message: str) -> None:
+    """A warning that cannot take the place of an error, even under `-W error`."""
+    with contextlib.suppress(Warning):
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _deliver(number: int) -> None:
+    fatal = signal.getsignal(number) == signal.SIG_DFL
+    signal.raise_signal(number)
+    if fatal:  # a container's first process is not ended by a signal's default action
+        raise SystemExit(128 + number)
+
+
 class Signals:
     """Does nothing outside the main thread, where Python runs no handlers.
 
@@ -26,6 +41,7 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
+        self._owner = os.getpid()
         self._previous: dict[int, Any] = {}
         self._interruptible = self._from_timer = False
         self._timer: threading.Timer | None = None
@@ -34,29 +50,41 @@ class Signals:
     def deferred(self) -> Iterator[None]:
         """On the way out, gives a signal that came to the handler that would have got it."""
         self.received, self._from_timer, self._previous = None, False, {}
+        self._owner = os.getpid()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 # None is a handler that was set in C, which could not be put back.
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._handle)
         try:
-            with contextlib.suppress(Signalled):
-                yield
+            yield
+        except Signalled:
+            pass
+        except Exception as error:
+            if self.received is not None:  # which may end the process before it is seen
+                warn_quietly(f"The run was being ended by a signal, and failed: {error!r}")
+            raise
+        except BaseException:
+            self.received = None  # the process is on its way out already
+            raise
         finally:
             if self._timer is not None:
                 self._timer.cancel()
                 self._timer.join()
-            for number, handler in self._previous.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, handler)
-        if self.received is not None:
-            fatal = signal.getsignal(self.received) == signal.SIG_DFL
-            signal.raise_signal(self.received)
-            if fatal:  # a container's first process is not ended by a signal's default action
-                raise SystemExit(128 + self.received)
+            self._restore()
+            if self.received is not None:
+                _deliver(self.received)
+
+    def _restore(self) -> None:
+        for number, handler in self._previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self.received is None:
+        if os.getpid() != self._owner:  # a fork, such as a pool's worker, which nobody would stop
+            self._restore()
+            _deliver(number)
+        elif self.received is None:
             self.received = number
             self._timer = threading.Timer(PATIENCE, self._insist, [number])
             self._timer.start()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from rollstream.training.trainer import Trainer
 
 FORMAT_VERSION = 1
-_COUNTERS = ("collected_frames", "batches", "optim_count", "optimized_rows")
+_COUNTERS = ("collected_frames", "batches", "optim_count")
 _RETURNS = ("latest_return", "best_return")
 
 
@@ -58,8 +58,8 @@ def load_state(trainer: Trainer, state: Any) -> None:
         with _blaming("the generators"):
             _set_generators(state["generators"])
         # Buffers are too large to copy, so they come last. They check a state before they take it.
-        for name, module in sorted(trainer.modules.items(), key=lambda item: _is_buffer(item[1])):
-            if not _is_buffer(module):
+        for name, module in sorted(trainer.modules.items(), key=lambda item: is_buffer(item[1])):
+            if not is_buffer(module):
                 undo.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             with _blaming(repr(name)):
                 module.load_state_dict(state["modules"][name])
@@ -97,7 +97,7 @@ def _check(trainer: Trainer, state: Mapping[str, Any]) -> None:
     trainer._feed.check_state(state["collector"])
 
 
-def _is_buffer(module: Stateful) -> bool:
+def is_buffer(module: Stateful) -> bool:
     held = getattr(module, "replay_buffer", module)
     return isinstance(held, Sized) and hasattr(held, "sample")
 
@@ -118,8 +118,7 @@ def _loose_parameters(trainer: Trainer) -> list[Tensor]:
 
 
 def all_parameters(trainer: Trainer) -> list[Tensor]:
-    found = _owned_parameters(trainer) + _loose_parameters(trainer)
-    return [parameter for parameter in found if not nn.parameter.is_lazy(parameter)]
+    return _owned_parameters(trainer) + _loose_parameters(trainer)
 
 
 def _generator_states() -> dict[str, Any]:

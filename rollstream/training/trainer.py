@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -18,12 +16,13 @@ from rollstream.common.checks import flag, integer, one_of, optional, such_that
 from rollstream.common.seeding import seed_streams
 from rollstream.loggers import Logger
 from rollstream.training import hooks
+from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.checkpoints import Checkpoints
 from rollstream.training.feed import Feed, count_rows
 from rollstream.training.hooks import Batch, Stateful
 from rollstream.training.optim_hooks import OptimizerHook, positive
 from rollstream.training.reporter import Reporter
-from rollstream.training.signals import Signalled, Signals
+from rollstream.training.signals import Signalled, Signals, warn_quietly
 from rollstream.training.state import load_state, write_state
 
 _END = object()
@@ -51,7 +50,6 @@ class Trainer:
         collected_frames: Real rows times `frame_skip`.
         batches: Taken so far.
         optim_count: Optimiser steps so far.
-        optimized_rows: Rows that the loss has been given.
         latest_return: The last that `report_evaluation` has been given.
         best_return: The highest.
         finished: Whether the run has ended without an error or a signal.
@@ -97,7 +95,7 @@ class Trainer:
         if async_collection and not (feed.ours and feed.replay_buffer is not None):
             raise ValueError("async_collection needs a rollstream collector with a replay_buffer.")
         self.optimizer, self.logger = optimizer, logger
-        self.collected_frames = self.batches = self.optim_count = self.optimized_rows = 0
+        self.collected_frames = self.batches = self.optim_count = 0
         self.latest_return: float | None = None
         self.best_return: float | None = None
         self.finished = self._stopped = False
@@ -111,7 +109,7 @@ class Trainer:
             save_trainer_file,
             optional(integer(1))("save_trainer_interval", save_trainer_interval),
             one_of("frames", "optim_steps")("save_interval_unit", save_interval_unit),
-            optional(one_of("torch", "memmap"))("checkpoint_backend", checkpoint_backend),
+            checkpoint_backend,
         )
         if hasattr(loss_module, "state_dict"):
             self.register_module("loss_module", self.loss_module)
@@ -272,7 +270,6 @@ class Trainer:
                 "Return {'loss': value}."
             )
         losses = dict(output.items())
-        self.optimized_rows += count_rows(batch)
         batch = ops.transform("post_loss", batch)
         for op in ops["backward"]:
             op(losses)
@@ -302,8 +299,7 @@ class Trainer:
                 if failure is None:
                     failure, self.finished = later, False
                 elif not isinstance(later, Signalled):
-                    with contextlib.suppress(Warning):  # under -W error it would be raised
-                        warnings.warn(f"While the run was ending: {later!r}", RuntimeWarning, 3)
+                    warn_quietly(f"While the run was ending: {later!r}")
         if failure is not None and error is None:
             raise failure
 
@@ -319,8 +315,6 @@ class Trainer:
 
     def load_from_file(self, file: str | os.PathLike[str]) -> Trainer:
         """Loads a checkpoint of either backend. Register all hooks first."""
-        from rollstream.training.checkpoint_files import read_checkpoint
-
         self.load_state_dict(read_checkpoint(file))
         return self
 

@@ -10,6 +10,7 @@ from rollstream import SyncDataCollector
 from rollstream.loggers import Logger
 from rollstream.testing import CountingEnv
 from rollstream.training import Trainer
+from rollstream.training.checkpoint_files import read_checkpoint
 
 
 class Regression(nn.Module):
@@ -105,3 +106,7 @@ def fail():
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def saved_steps(trainer, name=None):
+    return read_checkpoint(trainer.checkpoint_path(name))["counters"]["optim_count"]

@@ -242,7 +242,7 @@ def test_a_data_loader_of_tuples_is_a_source():
     assert net.weight.item() == pytest.approx(2, abs=1e-3)
 
 
-def test_a_torchrl_loss_learns_and_resumes():
+def test_a_torchrl_loss_learns_and_resumes(tmp_path):
     from torchrl.modules import QValueActor
     from torchrl.objectives import DQNLoss, HardUpdate
 
@@ -254,7 +254,7 @@ def test_a_torchrl_loss_learns_and_resumes():
             action_space="categorical",
         )
         loss = DQNLoss(actor, action_space="categorical")
-        trainer = make(counting(), loss, total_frames=40)
+        trainer = make(counting(), loss, total_frames=40, save_trainer_file=tmp_path / "x")
         MiniBatches(5).register(trainer)
         TargetNetUpdaterHook(HardUpdate(loss, value_network_update_interval=5)).register(trainer)
         return trainer
@@ -264,7 +264,10 @@ def test_a_torchrl_loss_learns_and_resumes():
     first.train()
     targets = first.loss_module.target_value_network_params.to_tensordict()
     assert (targets != before).any()
-    second.load_state_dict(first.state_dict())
+    second.load_from_file(tmp_path / "x")
+    optimised = [trainer.optimizer.param_groups[0]["params"] for trainer in (first, second)]
+    torch.testing.assert_close(*optimised, rtol=0, atol=0)
+    assert [*map(id, optimised[1])] == [*map(id, second.loss_module.parameters())]
     assert (second.loss_module.target_value_network_params.to_tensordict() == targets).all()
     assert second.modules["target_net_updater"].target_params_updater.counter == 8 % 5
     second.collector.shutdown()

@@ -1,0 +1,171 @@
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+
+from rollstream import MultiSyncDataCollector, SyncDataCollector
+from rollstream.testing import CountingEnv
+from rollstream.training import LogValidationReward
+from tests.support.scripts import run_python
+from tests.training.support import (
+    Memory,
+    assert_same_weights,
+    at_step,
+    counting,
+    fail,
+    make,
+    saved_steps,
+)
+
+
+class Handled(Exception):
+    pass
+
+
+def handler(number, frame):
+    raise Handled
+
+
+@pytest.fixture(autouse=True)
+def own_handlers(monkeypatch):
+    monkeypatch.setattr("rollstream.training.signals.PATIENCE", 0.05)
+    term = signal.signal(signal.SIGTERM, handler)
+    interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGTERM, term) is handler
+    assert signal.signal(signal.SIGINT, interrupt) is signal.default_int_handler
+
+
+class Stalling(CountingEnv):
+    """Sends the trainer's process SIGTERM in the third batch, and then takes its time."""
+
+    def __init__(self, pid, seconds):
+        super().__init__()
+        self.pid, self.seconds, self.calls = pid, seconds, 0
+
+    def step(self, action):
+        self.calls += 1
+        if self.calls == 25:
+            os.kill(self.pid, signal.SIGTERM)
+            time.sleep(self.seconds)
+        return super().step(action)
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGTERM, Handled), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_in_mid_step_waits_for_its_end(tmp_path, number, error):
+    trainer = make(save_trainer_file=tmp_path / "x", optim_steps_per_batch=2, logger=Memory())
+
+    def send():
+        signal.raise_signal(number)
+        time.sleep(0.1)  # past the patience, which must not cut a step
+
+    trainer.register_op(
+        "optimizer", lambda *_: send() if trainer.optim_count == 2 else None, priority=-1
+    )
+    with pytest.raises(error):
+        trainer.train()
+    expected = make(optim_steps_per_batch=2)
+    at_step(expected, 3, expected.stop)
+    expected.train()
+    assert_same_weights(make().load_from_file(tmp_path / "x").loss_module, expected.loss_module)
+    assert (trainer.logger.closed, trainer.finished) == (1, False)
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollstream.training.signals.PATIENCE", 1000)
+    trainer = make(save_trainer_file=tmp_path / "x", save_trainer_interval=16)
+    at_step(trainer, 3, lambda: [signal.raise_signal(signal.SIGINT) for _ in "12"], "optimizer")
+    with pytest.warns(RuntimeWarning, match="cut short"), pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert saved_steps(trainer) == 2
+
+
+@pytest.mark.filterwarnings("ignore:At shutdown")
+@pytest.mark.parametrize(
+    "kind", [SyncDataCollector, partial(MultiSyncDataCollector, num_workers=1)]
+)
+def test_a_stuck_collector_is_not_waited_for(tmp_path, kind):
+    pid = os.getpid()
+    trainer = make(
+        counting(None, kind, lambda: Stalling(pid, 3600)), save_trainer_file=tmp_path / "x"
+    )
+    with pytest.raises(Handled):
+        trainer.train()
+    assert saved_steps(trainer) == 2
+
+
+def test_a_batch_that_is_nearly_done_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollstream.training.signals.PATIENCE", 1000)
+    trainer = make(counting(env=lambda: Stalling(os.getpid(), 0)), save_trainer_file=tmp_path / "x")
+    with pytest.raises(Handled):
+        trainer.train()
+    resumed = make(counting()).load_from_file(tmp_path / "x")
+    assert resumed.collected_frames == resumed.collector.stats()["frames"] == 30
+
+
+@pytest.mark.parametrize(("interval", "steps"), [(16, 2), (1000, 4)], ids=["periodic", "last"])
+def test_a_long_evaluation_is_given_up(tmp_path, interval, steps):
+    trainer = make(save_trainer_file=tmp_path / "x")
+    LogValidationReward(
+        environment=lambda: Stalling(os.getpid(), 3600),
+        policy_exploration=None,
+        record_interval=interval,
+        interval_unit="frames",
+    ).register(trainer)
+    with pytest.raises(Handled):
+        trainer.train()
+    assert saved_steps(trainer) == steps
+
+
+def test_an_error_does_not_swallow_the_signal():
+    trainer = make()
+    at_step(trainer, 1, lambda: (signal.raise_signal(signal.SIGTERM), fail()))
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"), pytest.raises(Handled):
+        trainer.train()
+
+
+def test_a_signal_that_is_ignored_stays_so():
+    trainer = make()
+    at_step(trainer, 1, lambda: signal.raise_signal(signal.SIGTERM))
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    trainer.train()
+    assert signal.signal(signal.SIGTERM, handler) == signal.SIG_IGN
+    assert trainer.optim_count == 4
+
+
+def test_it_trains_and_saves_outside_the_main_thread(tmp_path):
+    trainer, threads = make(save_trainer_file=tmp_path / "x"), []
+    trainer.register_op("setup", lambda: threads.append(threading.current_thread()))
+    at_step(trainer, 3, fail)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ZeroDivisionError):
+        pool.submit(trainer.train).result()
+    assert threads != [threading.main_thread()]
+    assert saved_steps(trainer) == 3
+
+
+def test_by_default_sigterm_ends_the_process_after_the_save_and_a_fork_at_once(tmp_path):
+    script = """
+        import os, signal
+        from tests.training.support import at_step, make
+
+        def fork():
+            if not (pid := os.fork()):
+                signal.raise_signal(signal.SIGTERM)
+                os._exit(0)
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+
+        trainer = make(save_trainer_file="x")
+        at_step(trainer, 1, fork)
+        at_step(trainer, 2, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        trainer.train()
+        print("went on")
+    """
+    result = run_python(script, tmp_path, check=False)
+    assert (result.returncode, result.stdout) == (-signal.SIGTERM, "-15\n"), result.stderr
+    assert make().load_from_file(tmp_path / "x").optim_count == 2
