@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tensordict import TensorDictBase
@@ -13,6 +13,9 @@ from rollstream.common.checks import flag, integer, refuse, share
 from rollstream.common.keys import MASK
 from rollstream.training.hooks import Op, Stage, TrainerHookBase
 from rollstream.training.optim_hooks import positive
+
+if TYPE_CHECKING:
+    from rollstream.training.trainer import Trainer
 
 
 def mask_batch(batch: TensorDictBase) -> TensorDictBase:
@@ -83,7 +86,7 @@ class BatchSubSampler(TrainerHookBase):
 
     Args:
         sub_traj_len: By default `T`. With padding, at most the shortest trajectory's length.
-        min_sub_traj_len: With padding, shorter trajectories are left out and do not shorten runs.
+        min_sub_traj_len: Runs never shrink below this; shorter trajectories are left out.
     """
 
     name, stage = "batch_subsampler", "process_optim_batch"
@@ -162,11 +165,14 @@ class ReplayBufferTrainer(TrainerHookBase):
         self.flatten_tensordicts = flag("flatten_tensordicts", flatten_tensordicts)
 
     def ops(self) -> Mapping[Stage, Op]:
-        return {
-            "batch_process": self.extend,
-            "process_optim_batch": self.sample,
-            "post_loss": self.update_priority,
-        }
+        return {"batch_process": self.extend, "post_loss": self.update_priority}
+
+    def register(
+        self, trainer: Trainer, name: str | None = None, *, priority: float | None = None
+    ) -> None:
+        super().register(trainer, name, priority=priority)
+        # A sample replaces the batch, and with it the work of any hook that came before.
+        trainer.register_op("process_optim_batch", self.sample, priority=-math.inf)
 
     def extend(self, batch: TensorDictBase) -> None:
         if self.max_dims is not None:
@@ -209,7 +215,7 @@ def _padded(batch: TensorDictBase, max_dims: Sequence[int]) -> TensorDictBase:
 class RewardNormalizer(TrainerHookBase):
     """Standardises the rewards that the loss sees, by a moving mean and deviation over batches.
 
-    It follows the hooks that sample, so a replay buffer keeps the true rewards.
+    A replay buffer keeps the true rewards.
 
     Args:
         decay: The weight that all earlier batches keep when one more comes.
@@ -217,7 +223,7 @@ class RewardNormalizer(TrainerHookBase):
         eps: The least variance.
     """
 
-    name, priority = "reward_normalizer", 1
+    name = "reward_normalizer"
 
     def __init__(
         self,

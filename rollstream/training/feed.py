@@ -108,6 +108,11 @@ class Feed:
             from_factory = bool(self._setting("policy_factory"))
             read_state(state, self.ours._source, self.ours._inline, from_factory)
 
+    def cut_off(self) -> None:
+        """Ends a wait for workers, from another thread. `state_dict` then gives what is known."""
+        if self.ours:
+            self.ours._lifecycle.close()
+
     def close(self, error: BaseException | None) -> None:
         if self.ours:  # which then hides no error, and does not hold Ctrl-C up
             self.ours.__exit__(type(error) if error else None, error, None)

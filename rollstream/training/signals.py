@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 #: Seconds that a batch or an evaluation gets to finish. A collector that is cut off can no longer
@@ -45,11 +45,12 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._interruptible = self._from_timer = False
         self._timer: threading.Timer | None = None
+        self._give_up: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         """On the way out, gives a signal that came to the handler that would have got it."""
-        self.received, self._from_timer, self._previous = None, False, {}
+        self._from_timer, self._previous = False, {}
         self._owner = os.getpid()
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -72,8 +73,9 @@ class Signals:
                 self._timer.cancel()
                 self._timer.join()
             self._restore()
-            if self.received is not None:
-                _deliver(self.received)
+            received, self.received = self.received, None
+            if received is not None:
+                _deliver(received)
 
     def _restore(self) -> None:
         for number, handler in self._previous.items():
@@ -86,8 +88,7 @@ class Signals:
             _deliver(number)
         elif self.received is None:
             self.received = number
-            self._timer = threading.Timer(PATIENCE, self._insist, [number])
-            self._timer.start()
+            self._start_timer(number)
         elif self._interruptible:
             self._interruptible = False
             raise Signalled
@@ -95,9 +96,29 @@ class Signals:
             raise KeyboardInterrupt
         self._from_timer = False
 
+    def _start_timer(self, number: int) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = threading.Timer(PATIENCE, self._insist, [number])
+        self._timer.start()
+
     def _insist(self, number: int) -> None:
-        self._from_timer = True
-        signal.pthread_kill(threading.main_thread().ident or 0, number)
+        if (give_up := self._give_up) is not None:
+            give_up()
+        else:
+            self._from_timer = True
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+    @contextlib.contextmanager
+    def bounded(self, give_up: Callable[[], None]) -> Iterator[None]:
+        """Marks a wait whose result is needed, and that `give_up` ends from another thread."""
+        self._give_up = give_up
+        try:
+            if self.received is not None:
+                self._start_timer(self.received)
+            yield
+        finally:
+            self._give_up = None
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:

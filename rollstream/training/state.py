@@ -28,11 +28,13 @@ _RETURNS = ("latest_return", "best_return")
 
 def write_state(trainer: Trainer) -> dict[str, Any]:
     feed = trainer._feed
+    with trainer._signals.bounded(feed.cut_off):  # a busy worker answers only after its batch
+        collector = feed.source.state_dict() if feed.has_state else None
     return {
         "format_version": FORMAT_VERSION,
         "counters": {name: getattr(trainer, name) for name in _COUNTERS},
         "returns": {name: getattr(trainer, name) for name in _RETURNS},
-        "collector": feed.source.state_dict() if feed.has_state else None,
+        "collector": collector,
         "modules": {name: module.state_dict() for name, module in trainer.modules.items()},
         "parameters": [parameter.detach() for parameter in _loose_parameters(trainer)],
         "generators": _generator_states(),

@@ -78,7 +78,7 @@ def test_rewards_are_normalised_after_sampling_whichever_hook_came_first():
     trainer = make(batches)
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(50), batch_size=8)
     ours.RewardNormalizer().register(trainer)
-    ours.ReplayBufferTrainer(buffer).register(trainer)
+    ours.ReplayBufferTrainer(buffer).register(trainer, priority=100)
     seen = watch(trainer, "post_loss")
     trainer.train()
     assert torch.cat(seen)[REWARD].abs().max() < 5

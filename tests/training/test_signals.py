@@ -7,9 +7,10 @@ from functools import partial
 
 import pytest
 
-from rollstream import MultiSyncDataCollector, SyncDataCollector
+from rollstream import MultiSyncDataCollector, SyncDataCollector, aSyncDataCollector
+from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.testing import CountingEnv
-from rollstream.training import LogValidationReward
+from rollstream.training import LogValidationReward, ReplayBufferTrainer
 from tests.support.scripts import run_python
 from tests.training.support import (
     Memory,
@@ -98,6 +99,34 @@ def test_a_stuck_collector_is_not_waited_for(tmp_path, kind):
     with pytest.raises(Handled):
         trainer.train()
     assert saved_steps(trainer) == 2
+
+
+@pytest.mark.filterwarnings("ignore:At shutdown", "ignore:The collector had failed")
+@pytest.mark.parametrize("started", [False, True])
+def test_a_worker_that_is_stuck_ahead_does_not_hold_the_save_up(tmp_path, started):
+    class Stuck(CountingEnv):
+        calls = 0
+
+        def step(self, action):
+            self.calls += 1
+            if self.calls == 15:
+                (tmp_path / "stuck").touch()
+                time.sleep(3600)
+            return super().step(action)
+
+    def send():
+        while not (tmp_path / "stuck").exists():
+            time.sleep(0.01)
+        signal.raise_signal(signal.SIGTERM)
+
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(50), batch_size=4)
+    collector = counting(None, aSyncDataCollector, Stuck, replay_buffer=buffer)
+    trainer = make(collector, save_trainer_file=tmp_path / "x", async_collection=started)
+    ReplayBufferTrainer(buffer).register(trainer)
+    at_step(trainer, 1, send)
+    with pytest.raises(Handled):
+        trainer.train()
+    assert saved_steps(trainer) == 1
 
 
 def test_a_batch_that_is_nearly_done_is_kept(tmp_path, monkeypatch):

@@ -273,6 +273,22 @@ def test_a_torchrl_loss_learns_and_resumes(tmp_path):
     second.collector.shutdown()
 
 
+@pytest.mark.parametrize("fills", [False, True])
+def test_torchrls_collector_and_buffer_serve_too(fills):
+    from torchrl import data
+    from torchrl.collectors import Collector
+    from torchrl.envs import GymEnv
+
+    buffer = data.TensorDictReplayBuffer(storage=data.LazyTensorStorage(50), batch_size=4)
+    options = {"init_random_frames": 20, "replay_buffer": buffer if fills else None}
+    collector = Collector(GymEnv("Pendulum-v1"), frames_per_batch=10, total_frames=40, **options)
+    trainer = make(collector)
+    ReplayBufferTrainer(buffer).register(trainer)
+    trainer.train()
+    assert (trainer.collected_frames, trainer.optim_count, len(buffer)) == (40, 3, 40)
+    assert collector.closed
+
+
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
