@@ -17,7 +17,7 @@ from rollstream.common.arrays import Array
 from rollstream.common.checks import integer, one_of, optional, refuse, such_that
 from rollstream.common.keys import Key, as_key, show
 from rollstream.replay import state as stored
-from rollstream.replay.priorities import Priorities
+from rollstream.replay.priorities import Priorities, require_valid
 from rollstream.replay.rows import Rows, to_rows
 from rollstream.replay.storages import Storage
 from rollstream.replay.table import Table
@@ -29,8 +29,8 @@ _REDUCTIONS: dict[str, Callable[[Array], Array]] = {
     "min": lambda values: values.min(axis=1),
     "mean": lambda values: values.mean(axis=1),
     "sum": lambda values: values.sum(axis=1),
-    # The lower of the middle two, as in torch. Adding the zeros keeps a NaN from hiding.
-    "median": lambda values: np.sort(values)[:, (values.shape[1] - 1) // 2] + 0 * values.max(1),
+    # The lower of the middle two, as in torch.
+    "median": lambda values: np.sort(values)[:, (values.shape[1] - 1) // 2],
 }
 _STORAGE = such_that(
     lambda value: isinstance(value, Storage),
@@ -105,7 +105,7 @@ class TensorDictReplayBuffer:
             leaves = self._table.read(slots.ravel())
         rows = self._deliver(nesting.build(leaves, slots.size))
         if slots.ndim == 0:
-            return rows[0]  # type: ignore[return-value]
+            return rows[0]
         return rows if slots.ndim == 1 else rows.reshape(*slots.shape, *nesting.row_shape)
 
     def add(self, row: TensorDictBase) -> int:
@@ -329,12 +329,13 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
     def _one_for_each(self, priority: Any, count: int) -> Array:
         values = _numpy(priority).astype(np.float64)
         if values.size in (1, count):
-            return values.ravel().repeat(count // values.size)
+            return values.ravel() if values.size == count else values.repeat(count)
         if not values.size or count not in np.cumprod(values.shape):
             raise ValueError(
                 f"There are {count} rows, but priorities of shape {list(values.shape)}. "
                 "Give one number, or make rows the first dimension."
             )
+        require_valid(values)  # before a reduction can hide one
         return self._reduce(values.reshape(count, -1))
 
     def _sampler_state(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,12 +13,13 @@ from rollstream.common.arrays import Array
 _BITS = 4
 _WIDTH = 1 << _BITS
 _TOP = 4096
+_BLOCK_BITS = 10
 #: So that no sum of masses overflows.
 _LARGEST_MASS = 1e290
 
 
 class Priorities:
-    """A wide tree of sums and minima. Level 0 holds the masses, filled from slot 0 on.
+    """A wide tree of sums. Level 0 holds the masses, filled from slot 0 on.
 
     Nodes are always computed afresh from their children, so rounding errors never build up.
 
@@ -33,7 +34,8 @@ class Priorities:
             depth, top = depth + 1, -(-top // _WIDTH)
         sizes = [top * _WIDTH**level for level in range(depth, -1, -1)]
         self._sums = [np.zeros(size) for size in sizes]
-        self._minima = [np.full(size, np.inf) for size in sizes]
+        # For each block of slots, a mass that none of them is below. It is made exact on demand.
+        self._floors = np.full((capacity >> _BLOCK_BITS) + 1, np.inf)
 
     def masses(self, length: int) -> Array:
         return self._sums[0][:length].copy()
@@ -42,13 +44,7 @@ class Priorities:
         """Checks priorities. What it returns sets them, and may be repeated."""
         if priorities is None:
             priorities = np.array([self.highest])
-        lowest, highest = priorities.min(), priorities.max()
-        if not 0 <= lowest <= highest < np.inf:
-            raise ValueError(
-                f"Priorities must be finite and not negative, but one is "
-                f"{highest if lowest >= 0 else lowest}. Pass the error's absolute value, and check "
-                "that the loss has not diverged."
-            )
+        lowest, highest = require_valid(priorities)
         with np.errstate(over="ignore", under="ignore"):
             masses = (priorities + self.eps) ** self.alpha
         if not are_usable(masses):
@@ -59,20 +55,29 @@ class Priorities:
 
         def commit() -> None:
             self.set_masses(slots, masses)
-            self.highest = max(self.highest, float(highest))
+            self.highest = max(self.highest, highest)
 
         return commit
 
     def set_masses(self, slots: Array, masses: Array) -> None:
         """Where a slot is named twice, the last one counts."""
-        sums, minima = self._sums, self._minima
-        sums[0][slots] = masses
-        minima[0][slots] = sums[0][slots]
+        self._sums[0][slots] = masses
+        np.minimum.at(self._floors, slots >> _BLOCK_BITS, masses)
         nodes = slots
-        for level in range(1, len(sums)):
+        for below, level in pairwise(self._sums):
             nodes = _without_runs(nodes >> _BITS)
-            sums[level][nodes] = _children(sums[level - 1], nodes).sum(axis=0)
-            minima[level][nodes] = _children(minima[level - 1], nodes).min(axis=0)
+            level[nodes] = np.einsum(
+                "ij->i", _children(below, nodes)
+            )  # sum() is slow on short rows
+
+    def _lowest_mass(self, length: int) -> float:
+        filled = self._sums[0][:length]
+        while True:
+            block = int(self._floors.argmin())
+            lowest = float(filled[block << _BLOCK_BITS : (block + 1) << _BLOCK_BITS].min())
+            if lowest == self._floors[block]:
+                return lowest
+            self._floors[block] = lowest
 
     def draw(self, uniforms: Array, length: int, beta: float) -> tuple[Array, Array]:
         """The slots at these fractions of the total mass, and their importance weights."""
@@ -83,14 +88,25 @@ class Priorities:
         nodes = ends[:-1].searchsorted(rest, side="right")
         rest -= np.where(nodes, ends[nodes - 1], 0)
         for sums in self._sums[-2::-1]:
-            starts = np.zeros((_WIDTH, len(nodes)))
-            _running_totals(_children(sums, nodes), starts)
-            child = (starts[1:] <= rest).sum(axis=0)
+            starts = _starts(_children(sums, nodes))
+            child = (starts[1:] <= rest).sum(axis=0, dtype=np.uint8)
             rest -= starts[child, np.arange(len(nodes))]
             nodes = (nodes << _BITS) + child
         slots = np.minimum(nodes, length - 1)
-        weights = (self._minima[-1].min() / self._sums[0][slots]) ** beta
+        weights = (self._lowest_mass(length) / self._sums[0][slots]) ** beta
         return slots, weights.astype(np.float32)
+
+
+def require_valid(priorities: Array) -> tuple[float, float]:
+    """Returns the lowest and the highest."""
+    lowest, highest = float(priorities.min()), float(priorities.max())
+    if not 0 <= lowest <= highest < np.inf:
+        raise ValueError(
+            f"Priorities must be finite and not negative, but one is "
+            f"{highest if lowest >= 0 else lowest}. Pass the error's absolute value, and check "
+            "that the loss has not diverged."
+        )
+    return lowest, highest
 
 
 def are_usable(masses: Array) -> bool:
@@ -98,13 +114,18 @@ def are_usable(masses: Array) -> bool:
 
 
 def _children(level: Array, nodes: Array) -> Array:
-    """As `[_WIDTH, nodes]`, because numpy is slow to reduce along a short last axis."""
-    return np.ascontiguousarray(level.reshape(-1, _WIDTH).take(nodes, axis=0).T)
+    return level.reshape(-1, _WIDTH).take(nodes, axis=0)
 
 
-def _running_totals(children: Array, starts: Any) -> None:
-    for child in range(1, _WIDTH):  # quicker than cumsum, which is not vectorised
-        np.add(starts[child - 1], children[child - 1], out=starts[child])
+def _starts(children: Array) -> Array:
+    """The mass that lies before each child, as `[_WIDTH, nodes]`."""
+    starts = np.zeros((_WIDTH, len(children)))
+    if len(children) < 200:
+        children.T[:-1].cumsum(axis=0, out=starts[1:])
+    else:  # more calls, but vectorised ones
+        for child in range(1, _WIDTH):
+            np.add(starts[child - 1], children[:, child - 1], out=starts[child])
+    return starts
 
 
 def _without_runs(nodes: Array) -> Array:

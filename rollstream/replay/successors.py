@@ -12,6 +12,7 @@ that no later row starts from (an episode's last, or one whose row is still to c
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -121,4 +122,5 @@ class Successors:
 
 def _as_bytes(frames: Array) -> Array:
     """As bytes, NaN equals itself and the two zeros differ."""
-    return np.ascontiguousarray(frames).reshape(len(frames), -1).view(np.uint8)
+    flat = np.ascontiguousarray(frames).reshape(len(frames), math.prod(frames.shape[1:]))
+    return flat.view(np.uint8)

@@ -35,7 +35,8 @@ class Table:
 
     def generations(self, slots: Array) -> Array:
         """How often each of these filled slots has been overwritten."""
-        return (self.written - 1 - slots) // self.storage.max_size
+        laps: Array = (self.written - 1 - slots) // self.storage.max_size
+        return laps
 
     def read(self, slots: Array) -> dict[Key, Array]:
         """Copies of these rows."""
@@ -114,9 +115,8 @@ class Table:
                 "single steps, always pass batch.reshape(-1)."
             )
         if new != held:
-            changed = (new.shapes.items() ^ held.shapes.items()) or (
-                new.stacks.items() ^ held.stacks.items()
-            )
+            ours, theirs = ({*each.shapes.items(), *each.stacks.items()} for each in (held, new))
+            changed = ours ^ theirs
             raise ValueError(
                 f"The batch's {show(min(key for key, _ in changed))} is absent, new, or has other "
                 "batch dimensions than in the buffer. Build every batch as the first was built."

@@ -37,7 +37,7 @@ def map_data(value: Any, function: Callable[[Any, str], Any], where: str = "stat
             f"{where} is {name}, which a checkpoint could not load back. Use tensors, Python's "
             "numbers, text, bytes and None, in plain dicts, lists and tuples."
         )
-    copy = kind()
+    copy: Any = kind()
     for key, item in value.items():
         if isinstance(key, Tensor):
             raise TypeError(f"A key of {where} is a tensor, which no loaded one would equal.")

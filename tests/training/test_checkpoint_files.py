@@ -363,7 +363,8 @@ def check_every_kill(path, old, new):
 @every_change
 def test_a_kill_at_any_step_leaves_a_whole_checkpoint(old, new, path):
     is_always_there = check_every_kill(path, old, new)
-    assert is_always_there or old != new
+    if old == new or (old and sys.platform == "linux"):
+        assert is_always_there
 
 
 @pytest.mark.parametrize(
