@@ -1,6 +1,7 @@
 """Replay buffers for TensorDicts. docs/replay.md is their manual."""
 
-from rollstream.replay.buffers import TensorDictPrioritizedReplayBuffer, TensorDictReplayBuffer
+from rollstream.replay.buffers import TensorDictReplayBuffer
+from rollstream.replay.prioritized import TensorDictPrioritizedReplayBuffer
 from rollstream.replay.storages import LazyMemmapStorage, LazyTensorStorage, ListStorage
 
 __all__ = [

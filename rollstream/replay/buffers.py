@@ -1,12 +1,11 @@
-"""The two replay buffers. One lock makes every method safe beside a thread that writes."""
+"""The uniform replay buffer. One lock makes every method safe beside a thread that writes."""
 
 from __future__ import annotations
 
 import math
-import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,24 +13,15 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 
 from rollstream.common.arrays import Array
-from rollstream.common.checks import integer, one_of, optional, refuse, such_that
-from rollstream.common.keys import Key, as_key, show
+from rollstream.common.checks import integer, optional, such_that
+from rollstream.common.keys import as_key
 from rollstream.replay import state as stored
-from rollstream.replay.priorities import Priorities, require_valid
 from rollstream.replay.rows import Rows, to_rows
 from rollstream.replay.storages import Storage
 from rollstream.replay.table import Table
 
-INDEX, WEIGHT, GENERATION = "index", "priority_weight", "index_generation"
+INDEX = "index"
 
-_REDUCTIONS: dict[str, Callable[[Array], Array]] = {
-    "max": lambda values: values.max(axis=1),
-    "min": lambda values: values.min(axis=1),
-    "mean": lambda values: values.mean(axis=1),
-    "sum": lambda values: values.sum(axis=1),
-    # The lower of the middle two, as in torch.
-    "median": lambda values: np.sort(values)[:, (values.shape[1] - 1) // 2],
-}
 _STORAGE = such_that(
     lambda value: isinstance(value, Storage),
     "a LazyTensorStorage, LazyMemmapStorage or ListStorage from rollstream.replay",
@@ -101,7 +91,7 @@ class TensorDictReplayBuffer:
             if isinstance(index, slice):
                 slots = np.arange(*index.indices(length))
             else:
-                slots = _slots(index, -length, length) % max(length, 1)
+                slots = as_slots(index, -length, length) % max(length, 1)
             leaves = self._table.read(slots.ravel())
         rows = self._deliver(nesting.build(leaves, slots.size))
         if slots.ndim == 0:
@@ -110,7 +100,7 @@ class TensorDictReplayBuffer:
 
     def add(self, row: TensorDictBase) -> int:
         """Stores a copy of one row, and returns its slot."""
-        return int(self.extend(_tensordict(row).unsqueeze(0)))
+        return int(self.extend(require_tensordict(row).unsqueeze(0)))
 
     def extend(self, batch: TensorDictBase) -> torch.Tensor:
         """Stores a copy of each `batch[i]`, or of none if it raises, and returns their slots.
@@ -118,7 +108,7 @@ class TensorDictReplayBuffer:
         Only the first dimension counts rows. For the single steps of an `[envs, T]` batch, pass
         `batch.reshape(-1)`.
         """
-        if _tensordict(batch).ndim == 0:
+        if require_tensordict(batch).ndim == 0:
             raise ValueError("extend needs a batch of rows. Set its batch_size, or use add(row).")
         if batch.shape[0] == 0:
             return torch.zeros(0, dtype=torch.int64)
@@ -133,7 +123,7 @@ class TensorDictReplayBuffer:
                 )
         with self._lock:
             slots, commits = self._prepare(batch, rows)
-            _complete(commits)
+            complete(commits)
         return torch.from_numpy(slots)
 
     def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
@@ -205,7 +195,7 @@ class TensorDictReplayBuffer:
         return {
             "max_size": self.storage.max_size,
             "compact_keys": list(self._table.compact_keys),
-            "prioritized": isinstance(self, TensorDictPrioritizedReplayBuffer),
+            "prioritized": False,
         }
 
     def _sampler_state(self) -> dict[str, Any]:
@@ -215,142 +205,7 @@ class TensorDictReplayBuffer:
         return {}
 
 
-class _Drawn(NamedTuple):
-    thread: int
-    slots: Array
-    generations: Array
-
-
-class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """Samples each row in proportion to `(priority + eps) ** alpha`.
-
-    Samples also hold "priority_weight", which is `(lowest probability / probability) ** beta`, and
-    "index_generation", which counts how often the slot had been overwritten. New rows get the
-    highest priority so far, unless they hold `priority_key`.
-
-    Args:
-        priority_key: Where `extend` and `update_tensordict_priority` find priorities.
-        reduction: What makes one priority of several for a row: "max", "min", "mean", "median" or
-            "sum".
-    """
-
-    _added_keys = (INDEX, WEIGHT, GENERATION)
-
-    def __init__(
-        self,
-        *,
-        alpha: float,
-        beta: float,
-        storage: Storage,
-        eps: float = 1e-8,
-        priority_key: NestedKey = "td_error",
-        reduction: str = "max",
-        batch_size: int | None = None,
-        generator: torch.Generator | None = None,
-        compact_keys: list[NestedKey] | None = None,
-    ) -> None:
-        alpha, self.beta = _not_negative("alpha", alpha), beta
-        if _not_negative("eps", eps) == 0:
-            raise refuse("eps", eps, "above 0, so that every row can be drawn")
-        self.priority_key = priority_key
-        self._reduce = _REDUCTIONS[one_of(*_REDUCTIONS)("reduction", reduction)]
-        super().__init__(
-            storage=storage, batch_size=batch_size, generator=generator, compact_keys=compact_keys
-        )
-        self._priorities = Priorities(storage.max_size, alpha, float(eps))
-        self._drawn: _Drawn | None = None
-
-    @property
-    def alpha(self) -> float:
-        return self._priorities.alpha
-
-    @property
-    def beta(self) -> float:
-        """May be assigned, to anneal it."""
-        return self._beta
-
-    @beta.setter
-    def beta(self, value: float) -> None:
-        self._beta = _not_negative("beta", value)
-
-    def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
-        given = batch.get(self.priority_key, None)
-        priorities = None if given is None else self._one_for_each(given, rows.length)
-        slots, commits = super()._prepare(batch, rows)
-        if self._drawn is not None and self._drawn.thread == threading.get_ident():
-            self._drawn = None  # the indices that this thread has next may be those returned here
-        return slots, [*commits, self._priorities.prepare(slots, priorities)]
-
-    def _draw(self, count: int) -> dict[str, Array]:
-        uniforms = torch.rand(count, dtype=torch.float64, generator=self._generator, device="cpu")
-        slots, weights = self._priorities.draw(uniforms.numpy(), len(self), self._beta)
-        generations = self._table.generations(slots)
-        self._drawn = _Drawn(threading.get_ident(), slots.copy(), generations.copy())
-        return {INDEX: slots, WEIGHT: weights, GENERATION: generations}
-
-    def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
-        """Sets priorities, or none if it raises. Of a slot that is named twice, the last counts.
-
-        Args:
-            index: Slots. As in TorchRL, a negative one is skipped.
-            priority: One for all, or one or several for each slot.
-            generation: The sample's "index_generation": slots that have been overwritten since are
-                then skipped. For the latest sample's whole "index", it is known.
-        """
-        slots = _slots(index, -math.inf, len(self)).ravel()
-        if not len(slots):
-            return
-        priorities = self._one_for_each(priority, len(slots))
-        generations = None if generation is None else _numpy(generation).ravel()
-        if generations is not None and generations.shape != slots.shape:
-            raise ValueError(f"There are {len(slots)} indices, but {len(generations)} generations.")
-        with self._lock:
-            if generations is None and self._drawn and np.array_equal(self._drawn.slots, slots):
-                generations = self._drawn.generations
-            current = slots >= 0
-            if generations is not None:
-                current &= generations == self._table.generations(slots)
-            if current.any():
-                _complete([self._priorities.prepare(slots[current], priorities[current])])
-
-    def update_tensordict_priority(self, sample: TensorDictBase) -> None:
-        """Sets the priorities of a sample's rows from its `priority_key`, which a loss writes."""
-        if _tensordict(sample).ndim == 0:
-            sample = sample.unsqueeze(0)
-        index, priority = (_entry(sample, as_key(key)) for key in (INDEX, self.priority_key))
-        generation = sample.get(GENERATION, None)
-        if index.ndim > 1:  # rows of several steps, which all name the row's slot
-            index = index.flatten(1)
-            if (index == index[:, :1]).all():
-                index = index[:, 0]
-                generation = None if generation is None else generation.flatten(1)[:, 0]
-        self.update_priority(index, priority, generation)
-
-    def _one_for_each(self, priority: Any, count: int) -> Array:
-        values = _numpy(priority).astype(np.float64)
-        if values.size in (1, count):
-            return values.ravel() if values.size == count else values.repeat(count)
-        if not values.size or count not in np.cumprod(values.shape):
-            raise ValueError(
-                f"There are {count} rows, but priorities of shape {list(values.shape)}. "
-                "Give one number, or make rows the first dimension."
-            )
-        require_valid(values)  # before a reduction can hide one
-        return self._reduce(values.reshape(count, -1))
-
-    def _sampler_state(self) -> dict[str, Any]:
-        priorities = stored.write_priorities(self._priorities, len(self))
-        return {"priorities": priorities, "beta": self._beta}
-
-    def _read_sampler_state(self, state: Mapping[str, Any], table: Table) -> dict[str, Any]:
-        return {
-            "_priorities": stored.read_priorities(state["priorities"], table),
-            "_beta": _not_negative("beta", state["beta"]),
-            "_drawn": None,
-        }
-
-
-def _complete(commits: Sequence[Callable[[], None]]) -> None:
+def complete(commits: Sequence[Callable[[], None]]) -> None:
     try:
         for commit in commits:
             commit()
@@ -361,7 +216,7 @@ def _complete(commits: Sequence[Callable[[], None]]) -> None:
         raise
 
 
-def _tensordict(value: Any) -> TensorDictBase:
+def require_tensordict(value: Any) -> TensorDictBase:
     if not isinstance(value, TensorDictBase):
         raise TypeError(
             f"The buffer takes a TensorDict, not a {type(value).__name__}. "
@@ -370,34 +225,17 @@ def _tensordict(value: Any) -> TensorDictBase:
     return value
 
 
-def _entry(sample: TensorDictBase, key: Key) -> Any:
-    if (value := sample.get(key, None)) is None:
-        raise KeyError(
-            f"The sample has no {show(key)}. Pass what sample() returned, after the loss has "
-            "written its errors under the buffer's priority_key."
-        )
-    return value
-
-
-def _numpy(value: Any) -> Array:
+def as_array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
 
 
-def _slots(index: Any, least: float, length: int) -> Array:
-    slots = _numpy(index)
+def as_slots(index: Any, least: float, length: int) -> Array:
+    slots = as_array(index)
     if slots.size and slots.dtype.kind not in "iu":
         raise TypeError(f"An index must hold whole numbers, not {slots.dtype}.")
     if slots.size and not least <= slots.min() <= slots.max() < length:
         wrong = slots.max() if slots.max() >= length else slots.min()
         raise IndexError(f"There is no slot {wrong}: the buffer holds {length} rows.")
     return slots.astype(np.int64)
-
-
-def _not_negative(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise refuse(name, value, "a number", TypeError)
-    if not 0 <= float(value) < math.inf:
-        raise refuse(name, value, "a finite number of at least 0")
-    return float(value)
