@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 
-from tests.support.scripts import ROOT
+from tests.support.scripts import ROOT, run
 
 
 def test_reinforce_learns(capsys):
@@ -13,6 +13,13 @@ def test_reinforce_learns(capsys):
     returns = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
     assert len(returns) == 20
     assert returns[-1] > 2 * returns[0]
+
+
+@pytest.mark.parametrize("name", ["ppo_by_hand", "ppo_with_torchrl"])
+def test_ppo_learns(name):
+    lines = run([ROOT / "examples" / f"{name}.py"]).stdout.splitlines()
+    returns = [float(line.split()[-1]) for line in lines if line.startswith("frames")]
+    assert returns[-1] > 3 * returns[0]
 
 
 def test_survive_crashes(capsys):

@@ -1,5 +1,4 @@
 import json
-import sys
 import time
 from contextlib import closing
 from functools import partial
@@ -7,11 +6,10 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium import spaces
 
 import rollstream
-from rollstream.cli import contenders, main
+from rollstream.cli import contenders
 from rollstream.cli.networks import default_policy
 from rollstream.cli.race import race, summarise
 from rollstream.cli.workload import Setup, Workload
@@ -19,20 +17,6 @@ from rollstream.testing import CountingEnv
 from tests.support.scripts import run
 
 QUICK = ["--seconds", "0.03", "--frames-per-batch", "16"]
-
-
-@pytest.fixture
-def cli(monkeypatch, capfd):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rollstream", *arguments])
-        monkeypatch.setattr(sys, "path", list(sys.path))
-        threads = torch.get_num_threads()
-        with pytest.raises(SystemExit) as stopped:
-            main()
-        torch.set_num_threads(threads)
-        return stopped.value.code or 0, *capfd.readouterr()
-
-    return call
 
 
 def test_the_table(cli):

@@ -61,7 +61,7 @@ class Echo(gymnasium.Env):
 
 
 def small(kind, env=Strict, **options):
-    sizes = dict(total_frames=40, frames_per_batch=20, batch_size=8, hidden_sizes=[8], seed=0)
+    sizes = dict(total_frames=40, frames_per_batch=20, batch_size=8, seed=0)
     if kind is PPOTrainer:
         sizes.update(num_envs=2, num_epochs=2)
     else:
@@ -224,6 +224,7 @@ def test_the_squashed_gaussian_agrees_with_torch():
         (SACTrainer, dict(env=lambda: Strict(IMAGE)), "no network for images"),
         (PPOTrainer, dict(env=lambda: Strict(actions=NESTED)), "no network for actions in Dict"),
         (PPOTrainer, dict(env=lambda: Strict(spaces.Text(3))), "text in 'observation'"),
+        (PPOTrainer, dict(env=lambda: Strict(IMAGE), hidden_sizes=[8]), "has no hidden_sizes"),
         (PPOTrainer, dict(gamma=1.5), "gamma must be a number from 0 to 1"),
         (PPOTrainer, dict(hidden_sizes=[0]), "hidden_sizes must be"),
         (PPOTrainer, dict(collector_options={"num_envs": 3}), "Give num_envs to the trainer"),

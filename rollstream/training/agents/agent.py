@@ -12,7 +12,7 @@ from torch import nn
 
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.options import check_device
-from rollstream.common.checks import integer, optional, such_that
+from rollstream.common.checks import integer, optional
 from rollstream.common.seeding import seed_streams
 from rollstream.envs import spaces
 from rollstream.training.agents.networks import Design, PPOPolicy, SACPolicy, design
@@ -48,14 +48,10 @@ class Setting:
                 f"{algorithm.upper()} cannot learn with the collector's {name}. Leave it out, or "
                 "build a Trainer of your own."
             )
-        such_that(lambda sizes: isinstance(sizes, (list, tuple)), "a list of layer widths")(
-            "hidden_sizes", hidden_sizes
-        )
-        sizes = [integer(1)("each of hidden_sizes", size) for size in hidden_sizes]
         self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
         self.env = _first(create_env_fn)
         self.env_kwargs = _first(self.options.get("create_env_kwargs"))
-        self.design = design(algorithm, *spaces(self.env, self.env_kwargs), sizes)
+        self.design = design(algorithm, *spaces(self.env, self.env_kwargs), hidden_sizes)
         if self.seed is not None:
             seed_streams(self.seed)
         self.policy: Any = _POLICIES[algorithm](self.design).to(self.device)

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rollstream.common.arrays import OBJECT
+from rollstream.common.checks import integer, refuse
 from rollstream.common.keys import OBSERVATION, show
 from rollstream.common.spaces import Leaf, leaves
 from rollstream.policies.images import NatureCNN, is_image
 from rollstream.policies.normalization import ObservationNorm
 
+_HIDDEN_SIZES = {"ppo": (64, 64), "sac": (256, 256)}
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 
@@ -46,9 +48,19 @@ class Design(TypedDict):
 
 
 def design(
-    algorithm: str, observations: Space[Any], actions: Space[Any], hidden_sizes: Sequence[int]
+    algorithm: str,
+    observations: Space[Any],
+    actions: Space[Any],
+    hidden_sizes: Sequence[int] | None,
 ) -> Design:
     inputs = leaves(observations, OBSERVATION)
+    image = len(inputs) == 1 and is_image(inputs[0])
+    if hidden_sizes is None:
+        hidden_sizes = () if image else _HIDDEN_SIZES[algorithm]
+    elif image:
+        raise ValueError("An image gets the Nature CNN, which has no hidden_sizes. Leave them out.")
+    elif not isinstance(hidden_sizes, (list, tuple)):
+        raise refuse("hidden_sizes", hidden_sizes, "a list of layer widths", TypeError)
     if isinstance(actions, spaces.Discrete):
         low, high = actions.start, actions.start + actions.n - 1
     elif isinstance(actions, spaces.MultiDiscrete):
@@ -65,8 +77,8 @@ def design(
     return Design(
         algorithm=algorithm,
         parts=[_part(leaf) for leaf in inputs],
-        image=len(inputs) == 1 and is_image(inputs[0]),
-        hidden_sizes=list(hidden_sizes),
+        image=image,
+        hidden_sizes=[integer(1)("each of hidden_sizes", size) for size in hidden_sizes],
         discrete=not isinstance(actions, spaces.Box),
         low=low.tolist(),
         high=high.tolist(),

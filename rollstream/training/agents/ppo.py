@@ -117,7 +117,7 @@ class PPOTrainer(Trainer):
         clip_epsilon: float = 0.2,
         entropy_coeff: float = 0.0,
         clip_norm: float | None = 0.5,
-        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_sizes: Sequence[int] | None = None,
         device: torch.device | str = "cpu",
         eval_interval: int | None = None,
         eval_episodes: int = 10,

@@ -95,7 +95,7 @@ class SACTrainer(Trainer):
         lr: float = 1e-3,
         gamma: float = 0.99,
         tau: float = 0.005,
-        hidden_sizes: Sequence[int] = (256, 256),
+        hidden_sizes: Sequence[int] | None = None,
         device: torch.device | str = "cpu",
         eval_interval: int | None = None,
         eval_episodes: int = 10,
