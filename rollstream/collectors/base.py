@@ -142,7 +142,8 @@ class BaseCollector(ABC):
         parts = self._source.collect(self._progress)
         rows, chunks = self._batches.join(parts), [part.chunk for part in parts]
         finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
-        return rows, self._progress.record_rollouts(chunks, asked_at), finished_ids
+        frames = self._progress.record_rollouts(chunks, asked_at, self._source.policy_version)
+        return rows, frames, finished_ids
 
     def update_policy_weights_(self, weights: Any = None) -> None:
         """Has later rollouts act with new weights. Never waits for a worker.

@@ -24,6 +24,8 @@ class Stats(TypedDict):
         frames: Handed over so far, without padding, and counting on from a loaded state.
         frames_per_second: Stepped by this object, from its first request to its latest batch.
         mean_return: Over the last 100 episodes; `None` until one has ended.
+        policy_lag: By how many weight updates the latest rollout was behind when it arrived;
+            `None` until the policy has acted.
         env_seconds: In `step` and `reset`, averaged over the workers.
         policy_seconds: In the policy, averaged over the workers.
         wait_seconds: That the caller has spent waiting for batches.
@@ -35,6 +37,7 @@ class Stats(TypedDict):
     mean_return: float | None
     restarts: int
     policy_version: int
+    policy_lag: int | None
     env_seconds: float
     policy_seconds: float
     wait_seconds: float
@@ -61,6 +64,7 @@ class Progress:
         )
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._timed_frames = 0
+        self._policy_lag: int | None = None
         self._first_request = self._last_batch = math.nan
         self._env_seconds = self._policy_seconds = self._wait_seconds = 0.0
 
@@ -82,13 +86,15 @@ class Progress:
             )
         return self.batches + max(0, -((self.frames - int(self._total)) // self._batch_frames))
 
-    def record_rollouts(self, chunks: Sequence[Chunk], asked_at: float) -> int:
+    def record_rollouts(self, chunks: Sequence[Chunk], asked_at: float, version: int) -> int:
         """Returns the number of frames in them."""
         frames = sum(chunk.steps_taken * len(chunk.episode_counts) for chunk in chunks)
         episodes = [episode for chunk in chunks for episode in chunk.episodes]
         with self._lock:
             self.frames_stepped += frames
             self._timed_frames += frames
+            acted = chunks[0].policy_version
+            self._policy_lag = None if acted is None else version - acted
             self._episodes.extend(episodes)
             self._recent.extend(episode[0] for episode in episodes)
             self._env_seconds += sum(chunk.env_seconds for chunk in chunks)
@@ -119,6 +125,7 @@ class Progress:
                 mean_return=sum(self._recent) / len(self._recent) if self._recent else None,
                 restarts=restarts,
                 policy_version=policy_version,
+                policy_lag=self._policy_lag,
                 env_seconds=self._env_seconds / self._workers,
                 policy_seconds=self._policy_seconds / self._workers,
                 wait_seconds=self._wait_seconds,

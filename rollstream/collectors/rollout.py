@@ -82,6 +82,8 @@ class Chunk(NamedTuple):
     episode_counts: list[int]
     env_seconds: float
     policy_seconds: float
+    #: `None` in the random warm-up.
+    policy_version: int | None
     warning: str | None = None
     resident: Mapping[Key, torch.Tensor] | None = None
 
@@ -232,6 +234,7 @@ class Rollout:
             self._ledger.counts.tolist(),
             steps.env_seconds,
             steps.policy_seconds,
+            None if random else version,
             self._compiler.warning if self._compiler else None,
             block.resident,
         )

@@ -36,9 +36,10 @@ def test_episodes_match_gymnasiums_own_count():
     assert memory.closes == 0
 
 
-def test_an_async_collector_lags_by_one_update():
+@pytest.mark.parametrize("tracked", [False, True])
+def test_an_async_collector_lags_by_one_update(tracked):
     memory = Memory()
-    options = dict(frames_per_batch=8, total_frames=32, track_policy_version=True)
+    options = dict(frames_per_batch=8, total_frames=32, track_policy_version=tracked)
     with aSyncDataCollector("Pendulum-v1", torch.nn.Linear(3, 1), **options) as collector:
         for _ in CollectorMonitor(collector).follow(memory):
             collector.update_policy_weights_()
