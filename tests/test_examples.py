@@ -16,8 +16,8 @@ def test_reinforce_learns(capsys):
 
 
 @pytest.mark.parametrize("name", ["ppo_by_hand", "ppo_with_torchrl"])
-def test_ppo_learns(name):
-    lines = run([ROOT / "examples" / f"{name}.py"]).stdout.splitlines()
+def test_ppo_learns(name, tmp_path):
+    lines = run([ROOT / "examples" / f"{name}.py"], tmp_path).stdout.splitlines()
     returns = [float(line.split()[-1]) for line in lines if line.startswith("frames")]
     assert returns[-1] > 3 * returns[0]
 

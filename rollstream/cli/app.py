@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import rollstream
-from rollstream.cli import dataset_commands
+from rollstream.cli import dataset_commands, train_command
 from rollstream.cli.streams import stdout_to_stderr
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -108,5 +108,6 @@ def bench(
         chart.draw({env: report["results"]}, plot)
 
 
+app.command()(train_command.train)
 app.command()(dataset_commands.collect)
 app.command()(dataset_commands.inspect)

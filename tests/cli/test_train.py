@@ -45,7 +45,7 @@ def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
         "    return gymnasium.make('Pendulum-v1', max_episode_steps=5)\n"
     )
     flags = ["--total-frames", "200", "--logger", "console", "--json"]
-    finished = run(["-m", "rollstream", "train", "sac", "mine:make", *flags], cwd=tmp_path)
+    finished = run(["-m", "rollstream", "train", "sac", "mine:make", *flags], tmp_path)
     result = json.loads(finished.stdout)
     assert result.keys() == {"eval_return", "frames", "seconds"}
     assert result["frames"] == 200 and result["eval_return"] < 0 < result["seconds"]
