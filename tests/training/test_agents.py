@@ -129,6 +129,14 @@ def test_a_run_resumes(kind, tmp_path):
         other.load_from_file(tmp_path / "run.pt")
 
 
+def test_sac_stores_the_rows_of_many_envs_one_by_one():
+    trainer = small(SACTrainer, num_envs=4, collector_options={"num_workers": 2})
+    trainer.train()
+    buffer = trainer.modules["replay_buffer"].replay_buffer
+    assert len(buffer) == 40
+    assert buffer.sample()["action"].shape == (8, 2)
+
+
 def test_the_learning_rate_falls_to_zero():
     trainer, rates = small(PPOTrainer, total_frames=80, lr=0.4), []
     trainer.register_op("post_steps", lambda: rates.append(trainer.optimizer.param_groups[0]["lr"]))

@@ -129,7 +129,8 @@ class SACTrainer(Trainer):
             )
             # Late, so that the user's hooks see whole batches and may change their rewards.
             SelectKeys(_STORED).register(self, priority=100)
-            ReplayBufferTrainer(buffer, device=setting.device).register(self, priority=100)
+            replay = ReplayBufferTrainer(buffer, device=setting.device, flatten_tensordicts=True)
+            replay.register(self, priority=100)
             for name, parameters in (
                 ("loss_actor", loss.policy.parameters()),
                 ("loss_qvalue", loss.critics.parameters()),
