@@ -46,13 +46,10 @@ def curve(kind, env, frames, seed):
             points.append((trainer.collected_frames, round(trainer.latest_return, 1)))
 
     trainer.register_op("post_steps_log", lambda batch: note(), priority=1)
-    began = time.perf_counter()
     trainer.train()
-    seconds = time.perf_counter() - began
     unseen = evaluate(env, trainer.policy, episodes=100, num_envs=20, seed=1000 + seed)
     return {
         "seed": seed,
-        "seconds": round(seconds, 1),
         "last_training_returns": round(trainer.collector.stats()["mean_return"], 1),
         "return_on_100_new_episodes": round(unseen.mean_return, 1),
         "points": points,
