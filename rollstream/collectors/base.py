@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import copy
 import warnings
 import weakref
@@ -62,7 +63,9 @@ class BaseCollector(ABC):
             source.begin(self._seeds.initial(source.sizes, _copies(shares)))
             self._batches = BatchMaker(geometry, settings, source.descriptions)
         # Made after the template process's finalizer, so that at exit it runs before that one.
-        weakref.finalize(self, self._lifecycle.close)
+        finalizer = weakref.finalize(self, self._lifecycle.close)
+        if settings["backend"] == "ray":  # and before Ray's own exit handler
+            atexit.register(finalizer)
         self._resets_due = True
         self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
         per_batch = settings["trajs_per_batch"]

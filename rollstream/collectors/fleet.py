@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
+from rollstream.collectors.backends import make_pool
 from rollstream.collectors.block import BlockReader
 from rollstream.collectors.devices import assign
 from rollstream.collectors.hosted import Ambient, Blueprint, HostedRollout, Refusal
@@ -22,7 +23,6 @@ from rollstream.policies.snapshots import Snapshot, SnapshotWriter
 from rollstream.policies.weights import Weights, WeightSpec
 from rollstream.workers.errors import WorkerError
 from rollstream.workers.pickling import Parcel
-from rollstream.workers.pool import Pool
 from rollstream.workers.shared import Arena
 from rollstream.workers.worker import Request
 
@@ -51,7 +51,7 @@ class Fleet(Source):
         require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
         self._blueprints = _blueprints(shares, policy, settings, seeds)
         self._snapshots = SnapshotWriter()
-        self.pool = Pool(settings["step_timeout"], settings["startup_timeout"], PRELOAD)
+        self.pool = make_pool(settings, len(shares), PRELOAD, self._snapshots.arena)
         self.tasks: dict[int, Task] = {}
         self._readers: dict[int, BlockReader] = {}
         self._placements: Sequence[Placement] = ()
@@ -114,7 +114,7 @@ class Fleet(Source):
             self._uncompiled.remove(worker)
             arguments = self._exports, max(self.sizes), snapshot
             self.pool.submit(worker, "compile", *arguments, startup=True)
-        request = self.pool.submit(worker, "collect", random, version, snapshot)
+        request = self.pool.submit(worker, "collect", random, version, snapshot, fetch=True)
         self.tasks[worker] = Task(request, random, snapshot)
 
     def take(self, worker: int) -> Part:
@@ -123,7 +123,9 @@ class Fleet(Source):
         chunk = task.request.result
         self.episode_counts[worker] = chunk.episode_counts
         self._warn_once(chunk.warning)
-        return Part(worker, chunk, self._readers[worker].read(chunk.block))
+        image = task.request.image
+        reader = self._readers[worker] if image is None else BlockReader(cast(Arena, image))
+        return Part(worker, chunk, reader.read(chunk.block))
 
     def wait(self, until: Callable[[], bool], idle_limit: int | None = None) -> None:
         """Waits, replacing workers that fail, for at most `idle_limit` seconds outside start-up."""
@@ -133,8 +135,9 @@ class Fleet(Source):
                     self.pool.wait(lambda: until() or not self.pool.starting())
                 if self.pool.wait(until, monotonic() + (idle_limit or math.inf)):
                     return
+                late = next(worker for worker, task in self.tasks.items() if not task.request.done)
                 self.pool.time_out(
-                    next(worker for worker, task in self.tasks.items() if not task.request.done),
+                    self.pool.workers[late],
                     f"Failed to gather all collector output within {idle_limit} seconds. If the "
                     "envs are slow and not stuck, raise max_idle_count or the MAX_IDLE_COUNT "
                     "variable.",

@@ -26,7 +26,6 @@ _GROUPS = {
     ("auto_register_policy_transforms",): "Leave it out: a policy's memory needs no set-up.",
     ("pre_collect_hook", "post_collect_hook"): "Use postproc, or the body of your loop.",
     ("compact_obs",): "Use postproc to drop ('next', 'observation').",
-    ("backend", "backend_options"): "Workers are local processes: leave it out.",
 }
 
 REMEDIES = {name: remedy for names, remedy in _GROUPS.items() for name in names}

@@ -13,7 +13,7 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.plain import UnsavableState
 from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start
 from rollstream.common.seeding import seed_streams
-from rollstream.common.transfers import make_current
+from rollstream.common.transfers import make_current, present_devices
 from rollstream.envs.recipes import export_registry, import_registry
 from rollstream.policies.compiled.compiler import Exports
 from rollstream.policies.moving import move_policy
@@ -78,6 +78,7 @@ class HostedRollout:
         torch.set_num_threads(1)
         seed_streams(blueprint.build_seed)
         wanted = blueprint.devices
+        _require_here(wanted)
         make_current([wanted.policy, wanted.env])
         policy = blueprint.policy.open_on(wanted.policy)
         if blueprint.is_factory:
@@ -138,6 +139,17 @@ class HostedRollout:
     ) -> None:
         self._use(snapshot)
         self._rollout.load_state(weights, env_state)
+
+
+def _require_here(wanted: Wanted) -> None:
+    """The options' own check cannot see the devices of a Ray node."""
+    for role, device in (("env", wanted.env), ("policy", wanted.policy)):
+        if device is not None and device.type != "cpu" and device not in present_devices():
+            raise ValueError(
+                f"The {role} is to be on {device}, but this worker has only "
+                f"{', '.join(map(str, present_devices()))}. On Ray, ask for a GPU with "
+                "backend_options={'num_gpus': 1}; each worker then calls its own 'cuda:0'."
+            )
 
 
 def build_policy(factory: Any) -> Any:

@@ -7,6 +7,7 @@ import difflib
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, cast, get_type_hints
 
 import torch
@@ -14,6 +15,7 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from typing_extensions import TypedDict
 
+from rollstream.collectors.backends import check_backend_options
 from rollstream.collectors.devices import require_present
 from rollstream.collectors.foreign_options import REMEDIES
 from rollstream.collectors.infos import check_info_keys
@@ -59,19 +61,28 @@ def _reset_when_done(name: str, value: Any) -> bool:
     return True
 
 
-def check_device(name: str, value: Any) -> torch.device:
+def _parse_device(name: str, value: Any) -> torch.device:
     try:
-        device = torch.device(f"cuda:{value}" if type(value) is int else value)
+        return torch.device(f"cuda:{value}" if type(value) is int else value)
     except (RuntimeError, TypeError):
         present = ", ".join(map(str, present_devices()))
         raise refuse(name, value, f"a device, of which there are: {present}") from None
-    return require_present(name, indexed(device), present_devices())
 
 
-def _devices(name: str, value: Any) -> Any:
+def check_device(name: str, value: Any) -> torch.device:
+    return require_present(name, indexed(_parse_device(name, value)), present_devices())
+
+
+def _remote_device(name: str, value: Any) -> torch.device:
+    """Only a Ray worker can tell whether it has this one, and its first GPU is its current one."""
+    device = _parse_device(name, value)
+    return indexed(torch.device(device.type, device.index or 0))
+
+
+def _devices(name: str, value: Any, check: Check = check_device) -> Any:
     if isinstance(value, (list, tuple)):
-        return [None if entry is None else check_device(name, entry) for entry in value]
-    return None if value is None else check_device(name, value)
+        return [None if entry is None else check(name, entry) for entry in value]
+    return None if value is None else check(name, value)
 
 
 def _is_kwargs(value: Any) -> bool:
@@ -138,6 +149,10 @@ class WorkerOptions(Options, total=False):
     startup_timeout: Annotated[float | None, Option(600, seconds)]
     max_idle_count: Annotated[int | None, _COUNT]
     max_restarts: Annotated[int, Option(0, integer(0))]
+    backend: Annotated[Literal["process", "ray"], Option("process", one_of("process", "ray"))]
+    backend_options: Annotated[
+        Mapping[str, Any] | None, Option(None, optional(check_backend_options), local=True)
+    ]
 
 
 class AsyncOptions(WorkerOptions, total=False):
@@ -166,10 +181,13 @@ def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Setting
     declared = _declared(accepted)
     for name in given.keys() - declared.keys():
         raise TypeError(f"{collector} has no option {name!r}. {_remedy(name, list(declared))}")
-    values = {
-        name: option.check(name, given.get(name, option.default))
-        for name, (_, option) in {**_ALL, **declared}.items()
-    }
+    options = {name: option for name, (_, option) in {**_ALL, **declared}.items()}
+    if options["backend"].check("backend", given.get("backend", "process")) == "ray":
+        remote = _DEVICES._replace(check=partial(_devices, check=_remote_device))
+        options.update(device=remote, env_device=remote, policy_device=remote)
+    elif given.get("backend_options"):
+        raise ValueError("backend_options has no effect without backend='ray'. Give both.")
+    values = {name: o.check(name, given.get(name, o.default)) for name, o in options.items()}
     if "max_idle_count" in declared and "max_idle_count" not in given:
         values["max_idle_count"] = _max_idle_count_variable()
     if values["cudagraph_policy"]:

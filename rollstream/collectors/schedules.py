@@ -21,14 +21,14 @@ class LockstepFleet(Fleet):
             # Rounded first, or 0.7 of 10 workers would be 8.
             quorum = math.ceil(round((self._settings["preemptive_threshold"] or 0) * quorum, 9))
         for worker in workers:
-            self.pool.workers[worker].pulse.hurry = quorum == 0
+            self.pool.workers[worker].hurry(quorum == 0)
             self.issue(worker, progress.warming_up())
 
         def all_done() -> bool:
             done = sum(task.request.done for task in self.tasks.values())
             if quorum <= done < len(workers):
                 for process in self.pool.workers:
-                    process.pulse.hurry = True
+                    process.hurry(True)
             return done == len(workers)
 
         self.wait(all_done, self._settings["max_idle_count"])

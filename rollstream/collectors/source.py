@@ -13,6 +13,7 @@ from rollstream.collectors.progress import Progress
 from rollstream.collectors.rollout import Chunk, Description, Placement, Start
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
+from rollstream.common.transfers import CPU, present_devices
 from rollstream.policies.weights import Weights
 
 #: One rollout's policy weights and env state.
@@ -54,6 +55,12 @@ class Source(ABC):
 
     def check_devices(self, settings: Settings) -> None:
         """Refuses, or warns of, what shows only once the policies are built."""
+        for device in {description.route.batch for description in self.descriptions}:
+            if settings["backend"] == "ray" and device not in (None, CPU, *present_devices()):
+                raise ValueError(
+                    f"Batches would be on {device}, like the workers' envs and policy, but this "
+                    "machine does not have that device. Give storing_device='cpu'."
+                )
         if choice := settings["compile_policy"]:
             for description in self.descriptions:
                 engine_for(choice, description.route.policy)

@@ -10,25 +10,23 @@ import itertools
 import math
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from rollstream.policies.weights import Weights
-from rollstream.workers.shared import Arena, Region
+from rollstream.workers.shared import Arena, Edition, Region
 
 _ALIGNMENT = 64
 
 _Entries = tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
 
 
-class Snapshot(NamedTuple):
+@dataclass(frozen=True)
+class Snapshot(Edition):
     """Names one set of weights. `stamp` is never reused, which the user's version may be."""
 
-    stamp: int
-    region: Region
     entries: _Entries
 
 
@@ -36,6 +34,7 @@ class Snapshot(NamedTuple):
 class _Slot:
     snapshot: Snapshot
     tensors: Weights
+    capacity: int
     leases: int = 0
 
 
@@ -74,22 +73,23 @@ class SnapshotWriter:
             slot = self._free_slot(entries)
             for name, tensor in slot.tensors.items():
                 tensor.copy_(weights[name])
-            slot.snapshot = slot.snapshot._replace(stamp=next(self._stamps))
+            slot.snapshot = replace(slot.snapshot, stamp=next(self._stamps))
             self._latest, self._version = slot, version
 
     def _free_slot(self, entries: _Entries) -> _Slot:
         needed = max(_extents(entries)[-1], _ALIGNMENT)
         for slot in self._slots:
-            region = slot.snapshot.region
             # Never the latest, so that an update that fails halfway leaves whole weights.
-            if slot is not self._latest and not slot.leases and region.shape[0] >= needed:
+            if slot is not self._latest and not slot.leases and slot.capacity >= needed:
                 if slot.snapshot.entries != entries:
+                    region = slot.snapshot.region._replace(shape=(needed,))
                     slot.snapshot = Snapshot(0, region, entries)
                     slot.tensors = _view(self.arena, region, entries)
                 return slot
         # Room to spare costs nothing until it is used, and lets a growing buffer reuse slots.
-        region = self.arena.allocate((2 * needed,), np.uint8)
-        self._slots.append(_Slot(Snapshot(0, region, entries), _view(self.arena, region, entries)))
+        region = self.arena.allocate((2 * needed,), np.uint8)._replace(shape=(needed,))
+        tensors = _view(self.arena, region, entries)
+        self._slots.append(_Slot(Snapshot(0, region, entries), tensors, 2 * needed))
         return self._slots[-1]
 
     def lease(self) -> tuple[Snapshot | None, int]:
@@ -130,7 +130,7 @@ class SnapshotReader:
 
     def read(self, snapshot: Snapshot) -> Weights:
         """Views that are valid only until the task that named the snapshot is answered."""
-        _, region, entries = snapshot
+        region, entries = snapshot.region, snapshot.entries
         if region.offset not in self._views or self._views[region.offset][0] != entries:
             self._views[region.offset] = entries, _view(self._arena, region, entries)
         return self._views[region.offset][1]

@@ -17,11 +17,12 @@ from rollstream.workers.template import python_command, run_template
 
 
 class _TemplateHandle:
-    def __init__(self, preload: Sequence[str]) -> None:
+    def __init__(self, preload: Sequence[str], shielded: bool) -> None:
         self.control, theirs = Channel.pair()
-        arguments = (theirs.fileno(), os.getpid(), list(preload))
+        arguments = (theirs.fileno(), None if shielded else os.getpid(), list(preload))
+        shield = ["/bin/sh", "-c", '"$@"; exit', "sh"] if shielded else []
         self.process = subprocess.Popen(
-            python_command(run_template.__module__, "run_template", *arguments),
+            shield + python_command(run_template.__module__, "run_template", *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
@@ -55,8 +56,13 @@ def _spawns() -> bool:
     return method == "spawn"
 
 
-def warm_up(preload: Sequence[str]) -> Channel:
-    """Starts the template unless it runs, without waiting for it. Returns its control channel."""
+def warm_up(preload: Sequence[str], shielded: bool = False) -> Channel:
+    """Starts the template unless it runs, without waiting for it. Returns its control channel.
+
+    Args:
+        shielded: Put a shell between us. A Ray actor kills its own children as it ends, and the
+            template must outlive it to clean up.
+    """
     if os.name != "posix":
         raise NotImplementedError(
             "Worker processes need Linux or macOS. On Windows use WSL, or SyncDataCollector."
@@ -64,7 +70,7 @@ def warm_up(preload: Sequence[str]) -> Channel:
     pid = os.getpid()
     with _locks.setdefault(pid, threading.Lock()):
         if pid not in _templates or _templates[pid].process.poll() is not None:
-            _templates[pid] = _TemplateHandle(() if _spawns() else preload)
+            _templates[pid] = _TemplateHandle(() if _spawns() else preload, shielded)
         return _templates[pid].control
 
 

@@ -7,30 +7,35 @@ import math
 import os
 import select
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from rollstream.workers.channel import Channel
 from rollstream.workers.errors import WorkerError
-from rollstream.workers.worker import Limit, Request, Worker
+from rollstream.workers.serve import Surroundings
+from rollstream.workers.worker import Limit, ProcessWorker, Request, Worker
 
 #: Seconds that a worker gets to stop and close before it is killed.
 GRACE = 5.0
 #: The same when the user's process is on its way out, and everything must be gone in `GRACE`.
 SHORT_GRACE = 3.0
-_DUMP_SECONDS = 1.0
+#: Seconds that a stuck worker gets to write its stack.
+DUMP_SECONDS = 1.0
 _KILL_SECONDS = 2.0
 _LAUNCHES_AT_ONCE = 16  # descriptors on their way to a process count against `ulimit -n`
 _LONGEST_POLL = 3600.0
+
+_W = TypeVar("_W", bound=Worker)
 
 
 class Interrupted(RuntimeError):
     """A wait was ended by `Pool.interrupt` or `Pool.close`."""
 
 
-class Pool:
-    """Hosts objects in worker processes. Only `interrupt` may be called from a second thread.
+class Supervisor(ABC, Generic[_W]):
+    """Hosts objects in workers. Only `interrupt` may be called from a second thread.
 
     Args:
         step_timeout: Seconds that a method of a hosted object may go without a `Pulse.beat`.
@@ -38,17 +43,33 @@ class Pool:
         preload: Modules for the template to import, if this pool is the one that starts it.
     """
 
+    _dump_seconds = DUMP_SECONDS
+
     def __init__(
         self, step_timeout: float | None, startup_timeout: float | None, preload: Sequence[str]
     ) -> None:
-        self.workers: list[Worker] = []
+        self.workers: list[_W] = []
         self.closed = False
         self._step_limit = Limit(step_timeout, "step_timeout")
         self._startup_limit = Limit(startup_timeout, "startup_timeout")
         self._preload = preload
         self._owner = os.getpid()
         self._interrupted = False
-        self._bell, self._bell_end = Channel.pair()
+
+    @abstractmethod
+    def _launch(self, index: int) -> _W: ...
+
+    @abstractmethod
+    def _poll(self, workers: Iterable[_W], timeout: float, interruptible: bool = False) -> bool:
+        """Waits for news of some workers, and reads some. Returns whether more may be there."""
+
+    @abstractmethod
+    def _wake(self) -> None:
+        """Ends an interruptible `_poll` in another thread."""
+
+    @abstractmethod
+    def _release(self) -> None:
+        """Lets go of what the pool itself holds."""
 
     def start(self, index: int, build: Callable[..., Any], *args: object) -> Request:
         """Starts the next worker, or replaces a failed one, to host `build(pulse, *args)`.
@@ -57,18 +78,18 @@ class Pool:
         """
         if index < len(self.workers):
             self._retire([self.workers[index]], GRACE)
-        elif index and index % _LAUNCHES_AT_ONCE == 0:
-            self.wait(lambda: self.workers[-1].pid is not None)
-        worker = Worker(index, self._preload)
+        worker = self._launch(index)
         for replaced in self.workers[index : index + 1]:
             replaced.release()
         self.workers[index : index + 1] = [worker]
-        return worker.submit(build, args, self._startup_limit)
+        return worker.submit(build, args, Request(self._startup_limit))
 
-    def submit(self, index: int, method: str, *args: object, startup: bool = False) -> Request:
+    def submit(
+        self, index: int, method: str, *args: object, startup: bool = False, fetch: bool = False
+    ) -> Request:
         """Calls a method of a hosted object without waiting. Keep few requests outstanding."""
         limit = self._startup_limit if startup else self._step_limit
-        return self.workers[index].submit(method, args, limit)
+        return self.workers[index].submit(method, args, Request(limit, fetch))
 
     def starting(self) -> bool:
         """Whether any worker is still in a start-up request."""
@@ -89,7 +110,7 @@ class Pool:
         self._raise_fault()
         holds = until()
         while True:
-            nearest = min(deadline, *map(self._next_look, self.workers))
+            nearest = min(deadline, *[worker.next_look for worker in self.workers])
             timeout = 0 if holds else nearest - monotonic()
             unread = self._poll(self.workers, timeout, interruptible=True)
             if self._interrupted:
@@ -101,13 +122,6 @@ class Pool:
             if (holds := until()) or now >= deadline:
                 return holds
 
-    @staticmethod
-    def _next_look(worker: Worker) -> float:
-        if worker.pending and not worker.pulse.last_beat:
-            # The first beat brings the deadline forward, and wakes nobody.
-            return monotonic() + (worker.pending[0].limit.seconds or math.inf)
-        return worker.deadline
-
     def _take_stock(self) -> None:
         """Reads all there is: a fault may lie behind a reply, and a reply excuses silence."""
         now = monotonic()
@@ -117,16 +131,15 @@ class Pool:
             self._await_exit(dying, _KILL_SECONDS)
         for worker in self.workers:
             if worker.deadline <= now and not worker.failed:
-                self.time_out(worker.index)
+                self.time_out(worker)
 
-    def time_out(self, index: int, message: str | None = None) -> None:
+    def time_out(self, worker: _W, message: str | None = None) -> None:
         """Kills a worker as stuck. The next wait raises its `WorkerTimeout`."""
-        worker = self.workers[index]
         worker.time_out(message)
-        self._await_exit([worker], _DUMP_SECONDS)
+        self._await_exit([worker], self._dump_seconds)
         worker.kill()
 
-    def failures(self) -> list[Worker]:
+    def failures(self) -> list[_W]:
         """The workers that have failed by now. Does not wait, and raises nothing."""
         self._take_stock()
         return [worker for worker in self.workers if worker.failed]
@@ -136,8 +149,83 @@ class Pool:
             if worker.failed:
                 raise worker.report()
 
-    def _poll(self, workers: Iterable[Worker], timeout: float, interruptible: bool = False) -> bool:
-        """Reads one message from each worker that has one. Returns whether more may be there."""
+    def _await_exit(self, workers: Sequence[_W], seconds: float) -> None:
+        deadline = monotonic() + seconds
+        while not all(w.exited for w in workers) and (left := deadline - monotonic()) > 0:
+            self._poll(workers, left)
+
+    def _retire(self, workers: Sequence[_W], grace: float) -> None:
+        try:
+            for worker in workers:
+                worker.stop()
+            self._await_exit(workers, grace)
+            for worker in workers:
+                if not worker.exited:
+                    worker.time_out(
+                        f"Worker {worker.index} did not {{task}} within {grace:g} seconds, "
+                        "and was killed."
+                    )
+            self._await_exit(workers, self._dump_seconds)
+        finally:  # a second Ctrl-C skips the courtesy, not the kill
+            for worker in workers:
+                worker.kill()
+        self._await_exit(workers, _KILL_SECONDS)
+
+    def interrupt(self) -> None:
+        """Makes the current wait, and all later ones, raise `Interrupted`."""
+        if os.getpid() == self._owner:
+            self._interrupted = True
+            self._wake()
+
+    def close(self, grace: float = GRACE, *, strict: bool = False) -> None:
+        """Ends every worker. A fault that the user has not been told of becomes a warning.
+
+        Args:
+            grace: Seconds after which a worker is killed.
+            strict: Raise, and not only warn, if a hosted object failed to close.
+        """
+        if self.closed or os.getpid() != self._owner:
+            return
+        self.closed = self._interrupted = True
+        try:
+            launched = [w for w in self.workers if w.launched]
+            for worker in self.workers:
+                if worker not in launched:  # it has built nothing that needs closing
+                    worker.kill()
+            self._retire(launched, grace)
+            if any(worker.pid for worker in self.workers):  # else the template is still importing
+                self._await_exit(self.workers, _KILL_SECONDS)
+            # One bug often fails every worker alike, and need not be told twice.
+            news = {w.symptom: w for w in reversed(launched) if w.failed}
+            for worker in launched:
+                if worker.reported:
+                    news.pop(worker.symptom, None)
+            faults = [(w.error(), w.fault.closing) for w in news.values() if w.fault]
+        finally:
+            for worker in self.workers:
+                worker.release()
+            self._release()
+        _report(sorted(faults, key=lambda fault: fault[0].worker), strict)
+
+
+class Pool(Supervisor[ProcessWorker]):
+    """Hosts objects in processes on this machine."""
+
+    def __init__(
+        self, step_timeout: float | None, startup_timeout: float | None, preload: Sequence[str]
+    ) -> None:
+        super().__init__(step_timeout, startup_timeout, preload)
+        self._bell, self._bell_end = Channel.pair()
+
+    def _launch(self, index: int) -> ProcessWorker:
+        if index == len(self.workers) > 0 and index % _LAUNCHES_AT_ONCE == 0:
+            self.wait(lambda: self.workers[-1].pid is not None)
+        return ProcessWorker(index, self._preload, Surroundings.current())
+
+    def _poll(
+        self, workers: Iterable[ProcessWorker], timeout: float, interruptible: bool = False
+    ) -> bool:
+        """Reads one message from each worker that has one."""
         poll = select.poll()
         if interruptible:
             poll.register(self._bell.fileno(), select.POLLIN)
@@ -159,66 +247,13 @@ class Pool:
             unread = unread or has_news
         return unread
 
-    def _await_exit(self, workers: Sequence[Worker], seconds: float) -> None:
-        deadline = monotonic() + seconds
-        while not all(w.exited for w in workers) and (left := deadline - monotonic()) > 0:
-            self._poll(workers, left)
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._bell_end.fileno(), b"!")
 
-    def _retire(self, workers: Sequence[Worker], grace: float) -> None:
-        try:
-            for worker in workers:
-                worker.stop()
-            self._await_exit(workers, grace)
-            for worker in workers:
-                if not worker.exited:
-                    task = "close" if worker.pulse.closing else "stop"
-                    worker.time_out(
-                        f"Worker {worker.index} did not {task} within {grace:g} seconds, "
-                        "and was killed."
-                    )
-            self._await_exit(workers, _DUMP_SECONDS)
-        finally:  # a second Ctrl-C skips the courtesy, not the kill
-            for worker in workers:
-                worker.kill()
-        self._await_exit(workers, _KILL_SECONDS)
-
-    def interrupt(self) -> None:
-        """Makes the current wait, and all later ones, raise `Interrupted`."""
-        if os.getpid() == self._owner:
-            self._interrupted = True
-            with contextlib.suppress(OSError):
-                os.write(self._bell_end.fileno(), b"!")
-
-    def close(self, grace: float = GRACE, *, strict: bool = False) -> None:
-        """Ends every worker. A fault that the user has not been told of becomes a warning.
-
-        Args:
-            grace: Seconds after which a worker is killed.
-            strict: Raise, and not only warn, if a hosted object failed to close.
-        """
-        if self.closed or os.getpid() != self._owner:
-            return
-        self.closed = self._interrupted = True
-        try:
-            launched = [w for w in self.workers if w.pulse.last_beat or w.exited]
-            for worker in self.workers:
-                if worker not in launched:  # it has built nothing that needs closing
-                    worker.kill()
-            self._retire(launched, grace)
-            if any(worker.pid for worker in self.workers):  # else the template is still importing
-                self._await_exit(self.workers, _KILL_SECONDS)
-            # One bug often fails every worker alike, and need not be told twice.
-            news = {w.symptom: w for w in reversed(launched) if w.failed}
-            for worker in launched:
-                if worker.reported:
-                    news.pop(worker.symptom, None)
-            faults = [(worker.error(), worker.failed_closing) for worker in news.values()]
-        finally:
-            for worker in self.workers:
-                worker.release()
-            self._bell.close()
-            self._bell_end.close()
-        _report(sorted(faults, key=lambda fault: fault[0].worker), strict)
+    def _release(self) -> None:
+        self._bell.close()
+        self._bell_end.close()
 
 
 def _report(faults: list[tuple[WorkerError, bool]], strict: bool) -> None:

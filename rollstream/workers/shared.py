@@ -9,6 +9,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,20 @@ class Region(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+
+
+@dataclass(frozen=True)
+class Edition:
+    """Bytes in the supervisor's arena that stay as they are while any request names them.
+
+    As an argument of a request, it reaches a worker that does not share our memory too.
+
+    Attributes:
+        stamp: Never reused for other bytes.
+    """
+
+    stamp: int
+    region: Region
 
 
 class Arena:
@@ -48,8 +63,11 @@ class Arena:
     def view(self, region: Region) -> NDArray[Any]:
         """Maps a region. Keep the result: each call maps it again."""
         memory = np.asarray(_Mapping(self._file.fileno(), region.offset, _mapped_size(region)))
-        nbytes = math.prod(region.shape) * region.dtype.itemsize
-        return memory[:nbytes].view(region.dtype).reshape(region.shape)
+        return _typed(memory, region)
+
+    def whole(self) -> Region:
+        """All that has been allocated, by any process, as bytes."""
+        return Region(0, (os.fstat(self._file.fileno()).st_size,), np.dtype(np.uint8))
 
     @property
     def file(self) -> Descriptor:
@@ -57,6 +75,27 @@ class Arena:
 
     def close(self) -> None:
         self._file.close()
+
+
+class Image:
+    """A copy of a whole `Arena` from another machine. Its views must not be written."""
+
+    def __init__(self, memory: NDArray[np.uint8]) -> None:
+        # Torch warns of a read-only array, even as the source of a copy to a device.
+        alias: Any = (ctypes.c_uint8 * len(memory)).from_address(memory.ctypes.data)
+        alias.owner = memory
+        self._memory = np.frombuffer(alias, np.uint8)
+
+    def view(self, region: Region) -> NDArray[Any]:
+        return _typed(self._memory[region.offset :], region)
+
+    def close(self) -> None:
+        pass
+
+
+def _typed(memory: NDArray[np.uint8], region: Region) -> NDArray[Any]:
+    nbytes = math.prod(region.shape) * region.dtype.itemsize
+    return memory[:nbytes].view(region.dtype).reshape(region.shape)
 
 
 def _mapped_size(region: Region) -> int:

@@ -51,8 +51,9 @@ def python_command(module: str, function: str, *args: object) -> list[str]:
     return [sys.executable, "-c", code]
 
 
-def run_template(control_fd: int, parent: int, preload: list[str]) -> NoReturn:
+def run_template(control_fd: int, parent: int | None, preload: list[str]) -> NoReturn:
     """Serves fork requests until the parent has gone, then ends every worker and itself."""
+    parent = parent or os.getppid()
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _preload(preload, parent)

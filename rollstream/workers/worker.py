@@ -1,4 +1,4 @@
-"""The supervisor's record of one worker process. Nothing here blocks; `Pool` does the waiting."""
+"""The supervisor's record of one worker. Nothing here blocks; `Pool` does the waiting."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import os
 import re
 import signal
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +18,10 @@ from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
 from rollstream.workers.launcher import launch
 from rollstream.workers.pulse import DUMP_SIGNAL, Pulse
 from rollstream.workers.serve import ERROR, RESULT, Surroundings
+from rollstream.workers.shared import Image
 
-_LAUNCH_SECONDS = 600.0  # for the imports before a worker's first beat, which are not user code
+#: For the imports before a worker's first beat, which are not user code.
+LAUNCH_SECONDS = 600.0
 
 
 class Limit(NamedTuple):
@@ -30,35 +33,119 @@ class Limit(NamedTuple):
 
 @dataclass(eq=False)
 class Request:
-    """A call that was sent to a worker."""
+    """A call that was sent to a worker.
+
+    Attributes:
+        fetch: Whether the result refers to what the worker has written in its arena.
+        image: That arena as the call left it, if we do not share the worker's memory.
+    """
 
     limit: Limit
+    fetch: bool = False
     sent_at: float = field(default_factory=monotonic)
     done: bool = False
     result: Any = None
+    image: Image | None = None
 
 
-class Worker:
-    """A process that hosts one object and answers requests in order."""
+class Fault(NamedTuple):
+    """`closing` says whether it came from closing the hosted object."""
 
-    def __init__(self, index: int, preload: Sequence[str]) -> None:
+    kind: type[WorkerError]
+    text: str
+    closing: bool = False
+
+
+class Worker(ABC):
+    """Hosts one object and answers requests in order."""
+
+    def __init__(self, index: int) -> None:
         self.index = index
         self.pid: int | None = None
         self.pending: deque[Request] = deque()
+        self.listening = True
         self.exited = False
         self.stopping = False
-        self.pulse = Pulse.shared()
-        self.channel, self.lifeline = launch(self.pulse, preload)
-        self.listening = True
-        #: Whether the fault, if there is one, came from closing the hosted object.
-        self.failed_closing = False
         self.reported = False
         self.failed = False
-        self._fault: tuple[type[WorkerError], str] | None = None
-        self._send(Surroundings.current())
+        self.fault: Fault | None = None
 
-    def submit(self, target: str | Callable[..., Any], args: object, limit: Limit) -> Request:
-        request = Request(limit)
+    @abstractmethod
+    def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request: ...
+
+    @abstractmethod
+    def hurry(self, wanted: bool) -> None:
+        """Sets `Pulse.hurry`, for the pending requests and later ones."""
+
+    @property
+    @abstractmethod
+    def launched(self) -> bool:
+        """Whether it may have built something that needs closing."""
+
+    @property
+    @abstractmethod
+    def deadline(self) -> float:
+        """When the call that the worker is in becomes overdue."""
+
+    @property
+    def next_look(self) -> float:
+        return self.deadline
+
+    @abstractmethod
+    def time_out(self, message: str | None = None) -> None:
+        """Declares the worker stuck, and has it die with a record of its stack.
+
+        Args:
+            message: For a limit other than `deadline`. "{task}" in it becomes "stop" or "close".
+        """
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Asks the worker to leave what it is doing, close its object and exit."""
+
+    @abstractmethod
+    def kill(self) -> None: ...
+
+    @abstractmethod
+    def last_words(self) -> str:
+        """The stacks that the worker wrote as it died, if any."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def _fail(self, kind: type[WorkerError], text: str, closing: bool = False) -> None:
+        if self.fault is None:  # what follows the first fault is only its consequence
+            self.fault, self.failed = Fault(kind, text, closing), True
+
+    @property
+    def symptom(self) -> str:
+        """The fault without what tells workers apart."""
+        return re.sub(r"0x\w+|\d+", "", self.fault.text) if self.fault else ""
+
+    def report(self) -> WorkerError:
+        """The fault, for the caller to raise."""
+        self.reported = True
+        return self.error()
+
+    def error(self) -> WorkerError:
+        """The fault as a new exception, so that no traceback stays attached to this record."""
+        assert self.fault is not None
+        kind, text, _ = self.fault
+        if kind is not WorkerError and (stack := self.last_words()):
+            text += f"\n\nIn the worker:\n{stack}"
+        return kind(text, self.index)
+
+
+class ProcessWorker(Worker):
+    """A process on this machine, forked from the template."""
+
+    def __init__(self, index: int, preload: Sequence[str], surroundings: Surroundings) -> None:
+        super().__init__(index)
+        self.pulse = Pulse.shared()
+        self.channel, self.lifeline = launch(self.pulse, preload)
+        self._send(surroundings)
+
+    def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
         self._send((target, args))
         self.pending.append(request)
         return request
@@ -106,30 +193,42 @@ class Worker:
             text = f"Worker {self.index} (pid {self.pid}) died{when}: {_exit_reason(number)}."
             self._fail(WorkerDied, text, closing=closing)
 
+    def hurry(self, wanted: bool) -> None:
+        self.pulse.hurry = wanted
+
+    @property
+    def launched(self) -> bool:
+        return bool(self.pulse.last_beat) or self.exited
+
     @property
     def deadline(self) -> float:
-        """When the call that the worker is in becomes overdue."""
         if not self.pending or (seconds := self.pending[0].limit.seconds) is None:
             return math.inf
         last_beat = self.pulse.last_beat
         if not last_beat:
-            seconds = max(seconds, _LAUNCH_SECONDS)
+            seconds = max(seconds, LAUNCH_SECONDS)
         return max(last_beat, self.pending[0].sent_at) + seconds
 
+    @property
+    def next_look(self) -> float:
+        if self.pending and not self.pulse.last_beat:
+            # The first beat brings the deadline forward, and wakes nobody.
+            return monotonic() + (self.pending[0].limit.seconds or math.inf)
+        return self.deadline
+
     def time_out(self, message: str | None = None) -> None:
-        """Declares the worker stuck, and has it die with a record of its stack."""
         if message is None:
             seconds, option = self.pending[0].limit
             message = (
                 f"Worker {self.index} spent more than {seconds:g} seconds in one call. If it is "
                 f"slow and not stuck, raise {option}, or set it to None."
             )
-        self._fail(WorkerTimeout, message, closing=self.pulse.closing)
+        closing = self.pulse.closing
+        self._fail(WorkerTimeout, message.format(task="close" if closing else "stop"), closing)
         self._signal(DUMP_SIGNAL)
         self._signal(signal.SIGCONT)
 
     def stop(self) -> None:
-        """Asks the worker to leave what it is doing, close its object and exit."""
         self.stopping = True
         self.pulse.stop()
         self.channel.hang_up()
@@ -144,28 +243,8 @@ class Worker:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(-self.pid if group else self.pid, signum)
 
-    def _fail(self, kind: type[WorkerError], text: str, closing: bool = False) -> None:
-        if self._fault is None:  # what follows the first fault is only its consequence
-            self._fault = kind, text
-            self.failed, self.failed_closing = True, closing
-
-    @property
-    def symptom(self) -> str:
-        """The fault without what tells workers apart."""
-        return re.sub(r"0x\w+|\d+", "", self._fault[1]) if self._fault else ""
-
-    def report(self) -> WorkerError:
-        """The fault, for the caller to raise."""
-        self.reported = True
-        return self.error()
-
-    def error(self) -> WorkerError:
-        """The fault as a new exception, so that no traceback stays attached to this record."""
-        assert self._fault is not None
-        kind, text = self._fault
-        if kind is not WorkerError and (stack := self.pulse.last_words()):
-            text += f"\n\nIn the worker:\n{stack}"
-        return kind(text, self.index)
+    def last_words(self) -> str:
+        return self.pulse.last_words()
 
     def release(self) -> None:
         self.pending.clear()
