@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-all test-gpu lint bench
+.PHONY: run test test-all test-ray test-gpu lint bench
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -13,6 +13,11 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "" $(ARGS)
+	$(MAKE) test-ray
+
+test-ray: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.offline $(BIN)/python -m pytest --backend ray \
+		tests/collectors tests/faults tests/policies tests/ray_backend $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
@@ -30,6 +35,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.distributed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -4,10 +4,14 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks import offline
 from tests.support import leftovers
+
+pytest_plugins = ["tests.support.backends"]
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("MAX_IDLE_COUNT", None)
+offline.forbid_ray()
 
 settings.register_profile(
     "seeded",

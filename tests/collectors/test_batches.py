@@ -112,6 +112,7 @@ def test_frames_per_batch_is_rounded_up_with_a_warning():
 
 
 @over(*ALL)
+@pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_the_user_owns_each_batch(kind):
     gc.collect()
     before = leftovers.shared_mappings()

@@ -108,6 +108,7 @@ def test_workers_default_to_a_divisor_of_num_envs():
 
 
 @over(*ALL)
+@pytest.mark.on_ray("MultiSyncDataCollector")
 def test_each_env_is_made_once_where_it_steps_and_closed_once(kind, tmp_path):
     def log(event):
         with open(tmp_path / "log", "a") as file:
@@ -142,6 +143,7 @@ def test_sync_uses_the_users_own_objects_and_leaves_an_instance_open():
 
 
 @pytest.mark.parametrize("through_factory", [False, True])
+@pytest.mark.on_ray("False")
 def test_ids_registered_at_run_time_and_local_classes(through_factory):
     class Local(CountingEnv):
         pass

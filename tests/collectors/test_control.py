@@ -42,6 +42,7 @@ def wrapped(length=5):
 
 
 @over(MultiSync, MultiAsync)
+@pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_results_come_in_env_order(kind):
     with make(kind, [partial(wrapped, 2), partial(wrapped, 3)], steps=1, num_envs=4) as collector:
         assert collector.get_attr("length") == [2, 2, 3, 3]
@@ -58,6 +59,7 @@ def test_set_attr_reaches_the_env_through_wrappers(kind):
 
 
 @over(Sync, MultiSync, Async)
+@pytest.mark.on_ray("aSyncDataCollector")
 def test_no_batch_is_lost_even_to_a_bad_request(kind):
     with make(kind, wrapped, steps=3, seed=0) as collector:
         expected = take(collector, 5)
@@ -108,6 +110,7 @@ def test_replay_buffer_gets_flat_real_rows(kind, split):
 
 
 @over(MultiSync, MultiAsync, Async)
+@pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_start_fills_the_buffer_while_the_collector_stays_usable(kind):
     buffer, policy = Buffer(), Stamped()
     with make(kind, wrapped, policy, steps=2, replay_buffer=buffer) as collector:

@@ -80,6 +80,7 @@ def test_any_run_matches_the_reference(kind, examples):
 
 
 @over(*ALL)
+@pytest.mark.on_ray("MultiSyncDataCollector", "MultiaSyncDataCollector")
 def test_cartpole(kind):
     compare(kind, "CartPole-v1", Lean(), num_envs=4, steps=40, batches=2, seed=3)
 

@@ -23,6 +23,7 @@ def versions(batch):
     return set(batch["next", "policy_version"].unique().tolist())
 
 
+@pytest.mark.on_ray
 def test_workers_keep_their_snapshot_until_the_update():
     policy = Stamped()
     with make(MultiSync, CountingEnv, policy, steps=2, track_policy_version=True) as collector:
@@ -43,6 +44,7 @@ def test_sync_acts_with_the_module_itself():
 
 
 @over(MultiAsync, Async)
+@pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_no_rollout_mixes_versions_under_rapid_updates(kind):
     policy, version = Stamped(100_000), 0
     options = dict(steps=5, track_policy_version=True, track_env_index=True)
@@ -237,6 +239,7 @@ class Awkward(nn.Module):
         }
 
 
+@pytest.mark.on_ray
 def test_tied_late_growing_and_bfloat16_weights():
     policy = Awkward()
     with make(MultiSync, CountingEnv, policy, steps=1) as collector, torch.no_grad():

@@ -58,6 +58,14 @@ def policy_that_fails_on_the_marked_env(how):
 
 
 @pytest.mark.parametrize(("how", "place", "kind"), list(cells()))
+@pytest.mark.on_ray(
+    "raise-init-MultiSyncDataCollector",
+    "raise-step-MultiaSyncDataCollector",
+    "segfault-policy-MultiSyncDataCollector",
+    "exit-idle-MultiaSyncDataCollector",
+    "raise-close-MultiSyncDataCollector",
+    "freeze_in_c-reset-MultiaSyncDataCollector",
+)
 def test_crash_table(how, place, kind):
     error_type, text = OUTCOMES[how]
     limit = "startup_timeout" if place == "init" else "step_timeout"
@@ -190,6 +198,7 @@ def test_a_failure_to_close_does_not_hide_the_users_error(kind):
 @pytest.mark.parametrize(
     "call", ["next", "update_policy_weights_", "stats", "pop_episodes", "reset"]
 )
+@pytest.mark.on_ray("stats")
 def test_a_fault_is_raised_by_the_next_call_ahead_of_waiting_batches(call):
     collector = make(MultiAsync, CountingEnv, steps=2)
     collector.next()
@@ -216,6 +225,7 @@ def test_a_fault_that_nobody_asked_about_is_a_warning_at_shutdown():
             os.kill(collector.worker_pids[0], signal.SIGKILL)
 
 
+@pytest.mark.on_ray
 def test_shutdown_stops_a_long_rollout_at_its_next_step(recwarn):
     envs = [CountingEnv, partial(CountingEnv, step_seconds=0.05)]
     with MultiAsync(envs, frames_per_batch=2000) as collector:
@@ -223,6 +233,7 @@ def test_shutdown_stops_a_long_rollout_at_its_next_step(recwarn):
     assert not [warning for warning in recwarn if "killed" in str(warning.message)]
 
 
+@pytest.mark.on_ray
 def test_shutdown_from_another_thread_ends_a_wait():
     collector = make(MultiSync, partial(CountingEnv, step_seconds=0.05), steps=10_000)
     timer = threading.Timer(0.3, collector.shutdown)
@@ -233,6 +244,7 @@ def test_shutdown_from_another_thread_ends_a_wait():
 
 
 @pytest.mark.parametrize("background", [False, True])
+@pytest.mark.on_ray("False")
 def test_a_signal_handler_can_save_and_shut_down(background):
     env = partial(CountingEnv, step_seconds=0.05)
     collector = make(MultiSync, env, steps=10_000, replay_buffer=[])
@@ -259,6 +271,7 @@ def test_a_signal_handler_can_save_and_shut_down(background):
     assert states[0]["frames"] == 0
 
 
+@pytest.mark.process_only
 def test_a_killed_template_is_reported_and_replaced():
     collector = make(MultiSync, CountingEnv, steps=2)
     pids = collector.worker_pids

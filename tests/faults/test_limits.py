@@ -24,6 +24,7 @@ IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
 
 
 @over(MultiSync, MultiAsync)
+@pytest.mark.on_ray("MultiSyncDataCollector")
 def test_max_idle_count_of_3_fails(kind, monkeypatch):
     monkeypatch.setenv("MAX_IDLE_COUNT", "3")
     collector = make(kind, one_second_a_step, steps=5)
@@ -60,6 +61,7 @@ def test_slow_start_up_and_a_pausing_learner_are_no_fault(kind):
         assert_counting(torch.cat(take(collector, 3)))
 
 
+@pytest.mark.on_ray
 def test_limits_are_for_one_call_not_for_a_batch_or_a_vector_step():
     def slow():
         time.sleep(0.3)
@@ -96,6 +98,7 @@ def test_a_worker_stuck_with_no_limit_is_killed_at_shutdown():
             time.sleep(1)
 
 
+@pytest.mark.on_ray
 def test_preemption_cuts_a_straggler_short_and_loses_none_of_its_rows():
     envs = [partial(CountingEnv, 10_000), partial(CountingEnv, 10_000, step_seconds=0.1)]
     options = dict(preemptive_threshold=0.5, set_truncated=True, total_frames=1200)
@@ -117,6 +120,7 @@ def test_preemption_cuts_a_straggler_short_and_loses_none_of_its_rows():
     assert collector.stats()["frames"] == 500 * len(batches) + len(slow) >= 1200
 
 
+@pytest.mark.on_ray
 def test_preemption_at_zero_takes_one_step():
     with make(MultiSync, CountingEnv, steps=4, preemptive_threshold=0) as collector:
         assert collector.next()[MASK].int().tolist() == [[1, 0, 0, 0]] * 2

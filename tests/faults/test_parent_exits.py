@@ -23,6 +23,7 @@ def cells():
 
 
 @pytest.mark.parametrize(("ending", "state"), list(cells()))
+@pytest.mark.process_only
 def test_nothing_outlives_the_parent(ending, state, tmp_path):
     outcome = scenario(ending, state, tmp_path)
     assert outcome.survivors == []

@@ -21,7 +21,7 @@ def counts(pids):
     """Descriptors and mappings of shared memory: these must not move at all."""
     maps = [psutil.Process(pid).memory_maps(grouped=False) for pid in pids]
     shared = [sum("rollstream" in m.path and "memfd" in m.path for m in each) for each in maps]
-    return [psutil.Process(pid).num_fds() for pid in pids], shared
+    return [leftovers.descriptors(pid) for pid in pids], shared
 
 
 @pytest.mark.parametrize("batches", [300, pytest.param(10_000, marks=pytest.mark.exhaustive)])
@@ -82,6 +82,7 @@ class Pixels(gymnasium.Env):
         return self.reset()[0], 0.0, False, False, {}
 
 
+@pytest.mark.process_only
 def test_batches_larger_than_dockers_dev_shm_do_not_live_there():
     with make(MultiSync, Pixels, steps=25) as collector:
         assert collector.next()["next", "observation"].all()
@@ -91,6 +92,7 @@ def test_batches_larger_than_dockers_dev_shm_do_not_live_there():
             assert sum(m.size for m in maps if m.path.startswith("/dev/shm")) < 1_000_000
 
 
+@pytest.mark.process_only
 def test_without_memfd_a_file_is_used_and_a_full_disk_is_refused_with_the_size(monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
     arena = Arena()

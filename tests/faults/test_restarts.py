@@ -35,6 +35,7 @@ def assert_one_history(batches):
 
 @over(MultiSync, MultiAsync)
 @pytest.mark.parametrize("how", ["raise", "segfault", "freeze"])
+@pytest.mark.on_ray("segfault-MultiSyncDataCollector")
 def test_a_failed_worker_is_replaced_and_batches_stay_whole(kind, how, tmp_path):
     envs = [CountingEnv, partial(FailingEnv, how, after=7, once=tmp_path / "failed")]
     limit = 2 if how == "freeze" else None
@@ -54,6 +55,7 @@ def test_a_failed_worker_is_replaced_and_batches_stay_whole(kind, how, tmp_path)
 @pytest.mark.filterwarnings("ignore:Restarting")
 @over(MultiSync, Async)
 @pytest.mark.parametrize("factory", [False, True])
+@pytest.mark.on_ray("False-aSyncDataCollector")
 def test_a_replacement_has_the_weights_and_attributes_and_new_seeds(kind, factory):
     options = {"policy_factory": Stamped} if factory else {"policy": Stamped()}
     with make(kind, CountingEnv, steps=2, seed=0, max_restarts=3, **options) as collector:

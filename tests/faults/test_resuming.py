@@ -43,6 +43,7 @@ def ids(batches):
 
 
 @over(*ALL)
+@pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_counting_goes_on_with_new_ids_and_new_randomness(kind):
     options = dict(steps=4, batches=7, seed=0, max_frames_per_traj=3, track_policy_version=True)
     with make(kind, wide, Stamped(), init_random_frames=1, **options) as collector:

@@ -41,6 +41,7 @@ PRINTED = "started\n" + "[[2.0, 4.0], [2.0, 4.0]]\n" * 2
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+@pytest.mark.process_only
 def test_a_script_with_no_main_guard_runs_once(method, tmp_path):
     (tmp_path / "script.py").write_text(PROGRAM)
     result = run(
@@ -49,6 +50,7 @@ def test_a_script_with_no_main_guard_runs_once(method, tmp_path):
     assert (result.stdout, result.stderr) == (PRINTED, "")
 
 
+@pytest.mark.process_only
 def test_spawned_workers(monkeypatch):
     monkeypatch.setenv("ROLLSTREAM_START_METHOD", "spawn")
     with MultiSync([CountingEnv], Sampling(), frames_per_batch=9) as collector:
@@ -56,6 +58,7 @@ def test_spawned_workers(monkeypatch):
         assert_counting(collector.next())
 
 
+@pytest.mark.process_only
 def test_importing_changes_no_global_state(tmp_path):
     script = """
         import multiprocessing, os, random, signal, threading, warnings
@@ -73,12 +76,13 @@ def test_importing_changes_no_global_state(tmp_path):
         before = state()
         from rollstream import *
         import sys, rollstream.envs, rollstream.policies, rollstream.testing
-        optional = {"pytest", "torchrl", "onnxruntime", "envpool", "pettingzoo", "ale_py"}
+        optional = {"pytest", "torchrl", "onnxruntime", "envpool", "pettingzoo", "ale_py", "ray"}
         print(state() == before, optional & set(sys.modules))
     """
     assert run_python(script, tmp_path).stdout == "True set()\n"
 
 
+@pytest.mark.process_only
 def test_a_real_ipython_kernel(tmp_path):
     script = f"""
         from jupyter_client import KernelManager
@@ -110,6 +114,7 @@ def test_several_at_once_after_torch_has_used_its_threads():
         collectors[closed].shutdown()
 
 
+@pytest.mark.process_only
 def test_a_collector_outlives_the_thread_that_made_it():
     (template,) = leftovers.templates()
     template.terminate()  # so that the thread starts the template too
@@ -137,6 +142,7 @@ class Reports(CountingEnv):
         return os.getcwd(), *found, torch.get_num_threads(), torch.get_default_dtype()
 
 
+@pytest.mark.on_ray
 def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypatch):
     for name, dtype in (("a", torch.float32), ("b", torch.float64)):
         (folder := tmp_path / name).mkdir()
@@ -152,6 +158,7 @@ def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypa
             torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.process_only
 def test_what_a_worker_prints_goes_where_ours_goes(capfd):
     def chatty():
         print("out")

@@ -1,0 +1,155 @@
+"""What only Ray has, on the Ray that the whole run shares."""
+
+import os
+import signal
+import threading
+from functools import partial
+
+import psutil
+import pytest
+import ray
+import torch
+
+from rollstream import WorkerDied, WorkerError
+from rollstream.cli import bench
+from rollstream.cli.workload import Request, Workload
+from rollstream.collectors import base
+from rollstream.collectors.options import resolve
+from rollstream.testing import CountingEnv
+from tests.support import leftovers
+from tests.support.backends import live_actors
+from tests.support.collectors import MultiAsync, MultiSync, assert_counting, assert_same, make, take
+from tests.support.models import Sampling, Stamped, stamps
+
+
+def test_the_same_data_as_in_processes():
+    policy, batches = Sampling(inputs=4, choices=2), {}
+    for backend in ("process", "ray"):
+        options = dict(steps=100, num_envs=4, seed=3, backend=backend)
+        with make(MultiSync, "CartPole-v1", policy, **options) as collector:
+            assert len(live_actors()) == 2 * (backend == "ray")
+            batches[backend] = take(collector, 2)
+    assert_same(torch.cat(batches["ray"]), torch.cat(batches["process"]))
+
+
+def test_a_batch_is_copied_out_of_the_object_store():
+    with MultiAsync(["CartPole-v1"], frames_per_batch=4000) as collector:
+        batch = collector.next()
+    maps = psutil.Process().memory_maps(grouped=False)
+    store = [range(*(int(x, 16) for x in m.addr.split("-"))) for m in maps if "plasma" in m.path]
+    assert store
+    assert not [
+        leaf for leaf in batch.values(True, True) if any(leaf.data_ptr() in s for s in store)
+    ]
+
+
+def test_one_put_for_each_version(monkeypatch):
+    sizes, put, policy = [], ray.put, Stamped(100_000)
+    monkeypatch.setattr(ray, "put", lambda value: sizes.append(value.nbytes) or put(value))
+    with make(MultiSync, CountingEnv, policy, steps=2, num_envs=3, num_workers=3) as collector:
+        for version in range(1, 4):
+            collector.update_policy_weights_(policy.stamp(version))
+            for batch in take(collector, 2):
+                assert stamps(batch) == {version}
+    assert sizes == [3 * 100_000 * 4] * 3
+
+
+def test_async_has_its_next_task_before_it_yields(tmp_path):
+    class Logged(CountingEnv):
+        def step(self, action):
+            with open(tmp_path / "steps", "a") as file:
+                file.write("x")
+            return super().step(action)
+
+    with MultiAsync([Logged], frames_per_batch=3) as collector:
+        collector.next()
+        leftovers.wait_until(lambda: (tmp_path / "steps").read_text() == "x" * 6)
+
+
+def test_a_lost_actor_is_replaced_and_then_raised():
+    def kill_the_actor():
+        (actor,), (worker,) = live_actors(), collector.worker_pids
+        os.kill(actor, signal.SIGKILL)
+        leftovers.wait_until(lambda: leftovers.is_reported(collector, 0))
+        leftovers.wait_until(lambda: not leftovers.is_alive(worker))
+
+    collector = MultiSync([CountingEnv], frames_per_batch=3, max_restarts=1)
+    kill_the_actor()
+    with pytest.warns(RuntimeWarning, match="Restarting worker 0"):
+        assert_counting(collector.next())
+    kill_the_actor()
+    with pytest.raises(WorkerDied, match="Worker 0 was lost with its Ray actor"):
+        collector.next()
+
+
+class Reports(CountingEnv):
+    def held(self):
+        return os.environ.get("MY_SETTING"), torch.get_num_threads()
+
+
+def test_each_worker_gets_its_resources_and_runtime_env():
+    needs = {"num_cpus": [0.25, 0.5], "runtime_env": [{"env_vars": {"MY_SETTING": "a"}}, None]}
+    with make(MultiSync, Reports, steps=1, backend_options=needs) as collector:
+        assert collector.call("held") == [("a", 1), (None, 1)]
+        free = ray.cluster_resources()["CPU"] - 0.75
+        leftovers.wait_until(lambda: ray.available_resources()["CPU"] == free)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "dask"}, "backend must be 'process' or 'ray'"),
+        ({"backend": "process", "backend_options": {"num_cpus": 1}}, "without backend='ray'"),
+        ({"backend_options": "auto"}, "must be a dict"),
+        ({"backend_options": {"cpus": 1}}, "no key 'cpus'. Its keys are address, num_cpus"),
+        ({"backend_options": {"num_cpus": -1}}, r"\['num_cpus'\] must be a number"),
+        ({"backend_options": {"num_gpus": [0]}}, "lists 1 values, but the number of workers is 2"),
+        ({"backend_options": {"resources": {"CPU": 1}}}, "Ray refuses.*num_cpus"),
+        ({"backend_options": {"resources": {"disk": "1"}}}, r"\['disk'\] must be a number"),
+        ({"backend_options": {"scheduling_strategy": "far"}}, "must be 'DEFAULT', 'SPREAD'"),
+        ({"backend_options": {"runtime_env": {"env_vars": {"A": 1}}}}, "Ray refuses.*env_vars"),
+        ({"backend_options": {"runtime_env": {"working_dir": "."}}}, "Ray refuses.*ray.init"),
+        ({"backend_options": {"address": "ray://127.0.0.1:9"}}, "not Ray Client"),
+        ({"backend_options": {"address": "127.0.0.1:9"}}, "connected to the one at"),
+        ({"backend_options": {"num_cpus": 5000}}, "need 10000 CPU in all, but"),
+        ({"backend_options": {"resources": {"lidar": 1}}}, "need 2 lidar in all.* has 0"),
+        ({"storing_device": "cuda:99"}, "storing_device names cuda:99"),
+    ],
+)
+def test_bad_options_fail_at_construction(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make(MultiSync, CountingEnv, steps=1, **options)
+
+
+def test_the_policys_device_is_looked_for_on_the_node():
+    with pytest.raises(WorkerError, match=r"policy is to be on cuda:99.*num_gpus"):
+        MultiSync([CountingEnv], Stamped(), frames_per_batch=1, policy_device="cuda:99")
+
+
+def test_garbage_collection_in_a_thread_of_rays_shuts_down(recwarn):
+    @ray.remote(num_cpus=0)
+    def gate(pid):
+        leftovers.wait_until(lambda: not psutil.pid_exists(pid))
+
+    held = [MultiAsync([partial(CountingEnv, step_seconds=0.01)], frames_per_batch=20)]
+    held[0].next()
+    threads = []
+    with psutil.Popen(["sleep", "60"]) as latch:
+        future = gate.remote(latch.pid).future()
+        future.add_done_callback(
+            lambda _: threads.append(threading.current_thread()) or held.clear()
+        )
+        latch.kill()
+    leftovers.wait_until(lambda: threads and not live_actors())
+    assert threads != [threading.current_thread()]
+    assert not recwarn
+
+
+def test_bench_passes_its_backend_on(monkeypatch):
+    actors, race = [], bench.race
+    monkeypatch.setattr(bench, "race", lambda *args: actors.extend(live_actors()) or race(*args))
+    monkeypatch.setattr(base, "resolve", resolve)  # without this run's default
+    request = Request(["multisync"], 1, 2, 8, None, 0.01)
+    report = bench.run(Workload.load("CartPole-v1", None), request, lambda *_: None, "ray")
+    assert (len(actors), report["backend"]) == (1, "ray")
+    assert report["results"][1]["frames_per_second"] > 0
