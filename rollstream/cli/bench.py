@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from rollstream.cli.contenders import COLLECTORS, Bare, Ours, processes
+from rollstream.cli.contenders import COLLECTORS, Bare, Ours, processes, require_workers
 from rollstream.cli.race import Contender, Show, race, summarise
 from rollstream.cli.workload import Request, Workload
 
 
-def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
+def run(
+    workload: Workload, request: Request, show: Show, backend: str = "process"
+) -> dict[str, Any]:
     torch.set_num_threads(1)  # as in a worker, so that SyncDataCollector is one core's work too
     setup, kinds = request.setup(), request.kinds or list(COLLECTORS)
     if "multiasync" in kinds and setup.num_envs % setup.workers:
@@ -21,6 +23,7 @@ def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
             f"multiasync needs --num-envs ({setup.num_envs}) to be a multiple of --workers "
             f"({setup.workers}). Change one of them, or choose another --collector."
         )
+    require_workers(kinds, backend)
     contenders: dict[str, Contender] = {}
     baselines: dict[str, tuple[str, int]] = {}
     with ExitStack() as stack:
@@ -34,7 +37,7 @@ def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
             show(f"starting {name}", 0)
             setup = request.setup(bare.members)
             contenders[name] = stack.enter_context(
-                closing(Ours(kind, workload, setup, bare.members))
+                closing(Ours(kind, workload, setup, bare.members, backend))
             )
             baselines[baseline] = baselines[name] = baseline, count
         rates = race(contenders, request.seconds, show)
@@ -54,5 +57,6 @@ def run(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
         "compile_policy": setup.engine,
         "policy_device": setup.policy_device,
         "storing_device": setup.storing_device,
+        "backend": backend,
         "results": results,
     }

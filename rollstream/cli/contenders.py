@@ -35,7 +35,14 @@ def processes(kind: str, setup: Setup) -> int:
     return setup.workers if kind.startswith("multi") else 1
 
 
-def arguments(kind: str, setup: Setup, members: int = 1) -> dict[str, Any]:
+def require_workers(kinds: list[str], backend: str) -> None:
+    if backend != "process" and kinds == ["sync"]:
+        raise ValueError(f"--backend {backend} needs workers, which --collector sync has none of.")
+
+
+def arguments(
+    kind: str, setup: Setup, members: int = 1, backend: str = "process"
+) -> dict[str, Any]:
     """A collector's options for a setup, where each factory call gives `members` envs."""
     envs_in_batch = setup.num_envs // (setup.workers if kind == "multiasync" else 1)
     options = {
@@ -45,6 +52,7 @@ def arguments(kind: str, setup: Setup, members: int = 1) -> dict[str, Any]:
         "compile_policy": setup.engine,
         "policy_device": setup.policy_device,
         "storing_device": setup.storing_device,
+        "backend": None if backend == "process" or kind == "sync" else backend,
     }
     return {name: value for name, value in options.items() if value is not None}
 
@@ -122,11 +130,20 @@ class Ours:
         first_batch_seconds: From calling the constructor.
     """
 
-    def __init__(self, kind: str, workload: Workload, setup: Setup, members: int = 1) -> None:
+    def __init__(
+        self,
+        kind: str,
+        workload: Workload,
+        setup: Setup,
+        members: int = 1,
+        backend: str = "process",
+    ) -> None:
         self._works_ahead = kind.endswith("async")
         self._workers = processes(kind, setup)
         self._total_envs = setup.num_envs * members
-        options = arguments(kind, setup, members)
+        options = arguments(kind, setup, members, backend)
+        if "backend" in options:  # rivals take turns, so they must not reserve each other's cores
+            options["backend_options"] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
         started = monotonic()
         self._collector = COLLECTORS[kind](workload.env, workload.policy, seed=0, **options)
         self._collector.next()

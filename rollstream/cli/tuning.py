@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rollstream.cli.contenders import COLLECTORS, Bare, Ours, arguments, processes
+from rollstream.cli.contenders import COLLECTORS, Bare, Ours, arguments, processes, require_workers
 from rollstream.cli.race import Contender, Show, race, summarise
 from rollstream.cli.workload import Request, Setup, Workload
 from rollstream.workers.resources import usable_cores
@@ -22,17 +22,20 @@ _CUDA_ENGINES = (None, "cudagraph")
 _GOOD_ENOUGH = 0.95
 
 
-def tune(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
+def tune(
+    workload: Workload, request: Request, show: Show, backend: str = "process"
+) -> dict[str, Any]:
     """What the flags fix stays fixed."""
     if len(request.kinds) > 1:
         raise ValueError("--tune searches for one collector at a time. Give one --collector.")
     torch.set_num_threads(1)
     kind = request.kinds[0] if request.kinds else "multisync"
+    require_workers([kind], backend)
     first = request.setup()
     show("starting the bare loop", 0)
     device = request.policy_device
     with closing(Bare(workload, first.num_envs, processes(kind, first), device)) as bare:
-        search = _Search(kind, workload, request, show, bare)
+        search = _Search(kind, workload, request, show, bare, backend)
         best = request.setup(bare.members)
         if request.num_envs is None:
             best = search.best([search.sized(best, best.workers * n) for n in _ENVS_PER_WORKER])
@@ -44,7 +47,7 @@ def tune(workload: Workload, request: Request, show: Show) -> dict[str, Any]:
             best = search.best([replace(best, workers=n) for n in counts if best.num_envs % n == 0])
         if not search.results:
             search.best([best])
-    options = arguments(kind, best, bare.members)
+    options = arguments(kind, best, bare.members, backend)
     env = repr(workload.env) if isinstance(workload.env, str) else workload.env_name.split(":")[1]
     listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
     return {
@@ -59,10 +62,10 @@ class _Search:
     """Shares are all of one bare loop, with the default setup, so that they can be compared."""
 
     def __init__(
-        self, kind: str, workload: Workload, request: Request, show: Show, bare: Bare
+        self, kind: str, workload: Workload, request: Request, show: Show, bare: Bare, backend: str
     ) -> None:
         self._kind, self._workload, self._request, self._show = kind, workload, request, show
-        self._bare = bare
+        self._bare, self._backend = bare, backend
         self.results: dict[str, dict[str, Any]] = {}
 
     def sized(self, setup: Setup, num_envs: int) -> Setup:
@@ -78,7 +81,9 @@ class _Search:
                 name = f"workers {setup.workers}, envs {setup.num_envs}, {setup.engine or 'eager'}"
                 self._show(f"starting {name}", 0)
                 try:
-                    ours = Ours(self._kind, self._workload, setup, self._bare.members)
+                    ours = Ours(
+                        self._kind, self._workload, setup, self._bare.members, self._backend
+                    )
                 except Exception as error:
                     failure, reason = error, str(error).partition("\n")[0]
                     print(f"Skipped {name}: {reason}", file=sys.stderr)
