@@ -59,7 +59,7 @@ def ours(subject, request, folder):
 
 def collecting_alone(subject, request, folder, batches):
     """The same collector for as many steps, but with no new seed for each episode."""
-    subject = subject._replace(is_plain=False)
+    request = request._replace(seed_once=True)
     with recording.Recorder(folder, request, subject) as idle, idle.collector(None) as collector:
         collector.get_attr("action_space")  # the first resets
         started = time.perf_counter()

@@ -42,6 +42,9 @@ def collect(
         int | None, typer.Option(min=1, help="Truncate an episode after this many steps.")
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the run repeatable.")] = None,
+    seed_once: Annotated[
+        bool, typer.Option("--seed-once", help="Seed each env, not each episode: quicker on Atari.")
+    ] = False,
 ) -> None:
     """Record episodes as a Minari dataset."""
     if (episodes is None) == (frames is None):
@@ -59,7 +62,7 @@ def collect(
     from rollstream.cli import recording
 
     request = recording.Request(
-        episodes, frames, workers, num_envs, max_frames_per_traj, seed, deterministic
+        episodes, frames, workers, num_envs, max_frames_per_traj, seed, seed_once, deterministic
     )
     with _plain_messages():
         recording.collect(env, out, policy, checkpoint, request)

@@ -49,6 +49,7 @@ class Request(NamedTuple):
     num_envs: int | None = None
     max_frames_per_traj: int | None = None
     seed: int | None = None
+    seed_once: bool = False
     deterministic: bool = False
 
     def workers_and_envs(self) -> tuple[int, int]:
@@ -156,6 +157,7 @@ class Recorder(DatasetWriter):
         self._first_seed = derive(self._collector_seed, 0) % 2**30  # some envs take only 32 bits
         self._wanted = request.episodes or request.frames or 0
         total = self._num_envs * subject.members
+        self._env_seeds, _ = seed_chain(self._collector_seed, total)
         each, extra = divmod(self._wanted, total)
         #: For each env, the episodes or frames that it still owes.
         self._owed = [each + (env < extra) for env in range(total)]
@@ -165,9 +167,8 @@ class Recorder(DatasetWriter):
         """Lockstep, unlike async, gives the same dataset for the same seed."""
         subject, request, total = self._subject, self._request, len(self._owed)
         env: Any = subject.recipe.source
-        if subject.is_plain:
-            chain, _ = seed_chain(self._collector_seed, total)
-            env = partial(make_seeded, subject.recipe, self._first_seed, chain)
+        if subject.is_plain and not request.seed_once:
+            env = partial(make_seeded, subject.recipe, self._first_seed, self._env_seeds)
         observed = leaves(subject.spaces[0], OBSERVATION)
         frame_bytes = sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in observed)
         steps = min(_MOST_STEPS, max(8, _BATCH_BYTES // (total * max(1, frame_bytes))))
@@ -212,9 +213,11 @@ class Recorder(DatasetWriter):
         if episode.traj_id not in self._chosen:
             return None
         self._chosen.remove(episode.traj_id)
-        if not self._subject.is_plain:
-            return super()._attributes(episode)
-        return {"seed": self._first_seed + episode.traj_id}
+        if self._subject.is_plain and not self._request.seed_once:
+            return {"seed": self._first_seed + episode.traj_id}
+        if episode.traj_id == episode.env_index:  # the env's first
+            return {"env_index": episode.env_index, "seed": self._env_seeds[episode.env_index]}
+        return super()._attributes(episode)
 
     def report(self) -> str | None:
         if self._follower is None:

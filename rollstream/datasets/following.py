@@ -43,7 +43,7 @@ class Follower:
         flags = settings["set_truncated"] and not settings["reset_at_each_iter"]
         self.flags_episode_ends = bool(flags and settings["trajs_per_batch"])
         self.flags_batch_ends = bool(flags)
-        self.spaces = spaces or _spaces(collector, is_torchrl)
+        self.spaces = _spaces(collector, spaces, is_torchrl)
         self.env_spec = _env_spec(collector)
         self._seeds = collector._seeds
         self._lengths: OrderedDict[int, int] = OrderedDict()
@@ -98,11 +98,16 @@ def _ask(collector: Any, name: str) -> list[Any] | None:
     return found
 
 
-def _spaces(collector: Any, is_torchrl: bool) -> Spaces:
+def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
+    """Given spaces are checked too, since other bounds would clip the stored actions wrongly."""
     both = []
-    for key in SPACE_KEYS:
-        each = _ask(collector, f"single_{key}") or _ask(collector, key)
-        if is_torchrl or not each or not isinstance(each[0], Space):
+    for position, key in enumerate(SPACE_KEYS):
+        # What a TorchRL env passes on from a Gymnasium env is from before its transforms.
+        found = None if is_torchrl else _ask(collector, f"single_{key}") or _ask(collector, key)
+        each = [space for space in found or () if isinstance(space, Space)]
+        if given is not None:
+            each.append(given[position])
+        if not each:
             raise ValueError(
                 f"The collector's envs have no Gymnasium {key}. For a TorchRL env, pass "
                 "spaces=rollstream.envs.spaces(create_env_fn). Minari has no layout for several "
@@ -110,8 +115,8 @@ def _spaces(collector: Any, is_torchrl: bool) -> Spaces:
             )
         if other := [space for space in each if space != each[0]]:
             raise ValueError(
-                f"A dataset has one {key}, but the collector's envs have {each[0]} and {other[0]}. "
-                "Use a collector and a dataset for each."
+                f"A dataset has one {key}, but there are both {each[0]} and {other[0]}. Use a "
+                "collector and a dataset for each kind of env."
             )
         both.append(each[0])
     return both[0], both[1]

@@ -145,8 +145,8 @@ class Store:
 
     def add(self, episode: WholeEpisode, attributes: Mapping[str, int]) -> None:
         if self.part is None:
-            self.part = Part(self.metadata["total_episodes"], self._paths)
             self._steps_before = self.metadata["total_steps"]
+            self.part = Part(self.metadata["total_episodes"], self._paths)
         self.part.add(episode, attributes)
 
     def save(self) -> None:

@@ -16,7 +16,7 @@ from rollstream.cli import recording
 from rollstream.datasets import summarize
 from rollstream.datasets.picture import project
 from tests.cli.test_bench import cli  # noqa: F401
-from tests.datasets.envs import Sampled
+from tests.datasets.envs import Sampled, counting
 from tests.datasets.support import (
     assert_whole,
     load,
@@ -80,9 +80,15 @@ def test_frames_are_rounded_up_to_whole_episodes(collect, tmp_path):
         assert_whole(episode, limit=4)
 
 
-def test_a_batched_env(collect, tmp_path):
-    collect(f"{ENVS}:vector", "--episodes", 7, "--num-envs", 1)
+@pytest.mark.parametrize(
+    "env, flags", [("vector", ["--num-envs", 1]), ("counting", ["--num-envs", 3, "--seed-once"])]
+)
+def test_envs_that_are_seeded_once_replay_in_order(collect, tmp_path, env, flags):
+    collect(f"{ENVS}:{env}", "--episodes", 7, *flags)
     assert sorted(about["env_index"] for about in metadata(tmp_path)) == [0, 0, 0, 1, 1, 2, 2]
+    envs = [counting() for _ in range(3)]
+    for episode, about in zip(load(tmp_path), metadata(tmp_path), strict=True):
+        replay(envs[about["env_index"]], episode, about.get("seed"))
 
 
 @pytest.mark.parametrize("policy", ["linear", "module", "function"])

@@ -302,6 +302,10 @@ def test_envs_that_cannot_be_stored(tmp_path):
     bounds = iter([1, 2])
     with pytest.raises(ValueError, match="one action_space"):
         record(tmp_path, lambda: Sampled(action_space=spaces.Box(0, next(bounds))), num_envs=2)
+    with SyncDataCollector("Pendulum-v1", frames_per_batch=1) as collector:
+        narrower = collector.env.observation_space, spaces.Box(-1, 1)
+        with pytest.raises(ValueError, match="one action_space"):
+            DatasetWriter(tmp_path, collector, spaces=narrower)
 
 
 def test_misuse(tmp_path, monkeypatch):
@@ -386,6 +390,16 @@ def test_minari_and_we_append_in_turn(tmp_path):
     for episode in episodes:
         assert_whole(episode)
     assert original in contents(tmp_path).values()
+
+
+def test_minari_loads_it_by_name_from_inside_another_dataset(tmp_path, monkeypatch):
+    """Both have files of the same names, and HDF5 also looks for those in the current folder."""
+    record(tmp_path / "fives-v0", CountingEnv, frames=10)
+    record(tmp_path / "twos", partial(CountingEnv, 2), frames=10)
+    monkeypatch.chdir(tmp_path / "twos" / "data")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    dataset = minari.load_dataset("fives-v0", download=False)
+    assert dataset.id == "fives-v0" and list(map(len, dataset)) == [5, 5]
 
 
 def test_a_jpeg_dataset_is_not_appended_to(tmp_path):
