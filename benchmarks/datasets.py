@@ -22,9 +22,9 @@ from rollstream.cli import recording
 ROUNDS = 5
 #: The env, and the frames of one run. All act at random, which leaves the writer the least time.
 CASES = {
-    "cartpole": ("CartPole-v1", 50_000),
+    "cartpole": ("CartPole-v1", 32_000),
     "half_cheetah": ("HalfCheetah-v5", 32_000),
-    "pong": ("benchmarks.factories:pong", 8_000),
+    "pong": ("benchmarks.factories:pong", 4_000),
     "quick_pixels": ("benchmarks.datasets:QuickPixels", 12_000),
 }
 

@@ -157,13 +157,8 @@ class Assembler:
             real = mask
 
         def get(key: Key, leaf: Leaf | None = None) -> Array:
-            array = _column(batch, key)
-            if leaf is not None and array.shape[1:] != leaf.shape:
-                raise ValueError(
-                    f"The batch has {show(key)} with the shape {array.shape[1:]}, which does not "
-                    f"fit {leaf.space}. Give the writer batches as they were collected."
-                )
-            return array[real]
+            array = _column(batch, key)[real]
+            return array if leaf is None else _fitted(array, key, leaf)
 
         now = [get(leaf.key, leaf) for leaf in self._observed]
         following = [get(("next", *leaf.key), leaf) for leaf in self._observed]
@@ -212,3 +207,17 @@ def _column(batch: TensorDictBase, key: Key) -> Array:
         raise ValueError(f"The batch has no {show(key)}, which a dataset needs.")
     array = to_numpy(value)
     return array.reshape(batch.numel(), *array.shape[batch.ndim :])
+
+
+def _fitted(array: Array, key: Key, leaf: Leaf) -> Array:
+    shape, space = array.shape[1:], leaf.space
+    if shape == leaf.shape:
+        return array
+    if isinstance(space, spaces.Discrete) and shape == (space.n,):  # TorchRL has these one-hot
+        rows, positions = np.nonzero(array)
+        if np.array_equal(rows, np.arange(len(array))):
+            return positions + int(space.start)
+    raise ValueError(
+        f"The batch has {show(key)} with the shape {shape}, which does not fit {space}. Give the "
+        "writer batches as they were collected."
+    )

@@ -4,6 +4,7 @@ import tracemalloc
 import warnings
 from functools import partial
 
+import gymnasium
 import minari
 import numpy as np
 import pytest
@@ -273,6 +274,20 @@ def test_a_torchrl_env_needs_spaces_and_is_not_clipped(tmp_path):
         with DatasetWriter(tmp_path, collector, spaces=rollstream.envs.spaces(env)) as writer:
             writer.extend(collector.next())
     assert [episode.actions.tolist() for episode in load(tmp_path)] == [[[5.0]] * 4] * 2
+
+
+def test_torchrls_one_hot_values_are_stored_as_numbers(tmp_path):
+    from torchrl.envs import GymEnv
+
+    env = partial(GymEnv, "FrozenLake-v1", is_slippery=False)
+    with SyncDataCollector(env, frames_per_batch=40, seed=0) as collector:
+        with DatasetWriter(tmp_path, collector, spaces=rollstream.envs.spaces(env)) as writer:
+            writer.extend(collector.next())
+    assert writer.episodes > 1
+    for episode in load(tmp_path):
+        plain = gymnasium.make("FrozenLake-v1", is_slippery=False)
+        seen = [plain.reset()[0], *(plain.step(action)[0] for action in episode.actions)]
+        assert episode.observations.tolist() == seen
 
 
 def test_rounded_observations_are_refused(tmp_path):
