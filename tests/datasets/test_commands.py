@@ -15,7 +15,7 @@ from rollstream import loggers
 from rollstream.cli import recording
 from rollstream.datasets import summarize
 from rollstream.datasets.picture import project
-from tests.cli.test_bench import cli  # noqa: F401
+from tests.cli.conftest import cli  # noqa: F401
 from tests.datasets.envs import Sampled, counting
 from tests.datasets.support import (
     assert_whole,

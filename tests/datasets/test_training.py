@@ -9,7 +9,7 @@ from rollstream import SyncDataCollector
 from rollstream.datasets import DatasetReader
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training import PPOTrainer
-from tests.cli.test_bench import cli  # noqa: F401
+from tests.cli.conftest import cli  # noqa: F401
 from tests.datasets.envs import doubles
 from tests.datasets.support import load, record
 from tests.support.scripts import ROOT
