@@ -54,9 +54,9 @@ class Follower:
     def listen(self) -> None:
         progress, record = self._progress, self._progress.record_rollouts
 
-        def record_and_tell(chunks: Sequence[Any], asked_at: float) -> Any:
+        def record_and_tell(chunks: Sequence[Any], *rest: Any) -> Any:
             self._note(episode for chunk in chunks for episode in chunk.episodes)
-            return record(chunks, asked_at)
+            return record(chunks, *rest)
 
         with progress._lock:
             self._note(progress._episodes)
