@@ -12,6 +12,7 @@ import typer
 import rollstream
 from rollstream.cli import dataset_commands, train_command
 from rollstream.cli.streams import stdout_to_stderr
+from rollstream.cli.train_command import Backend
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -71,6 +72,7 @@ def bench(
         str | None, typer.Option(help="Where the policy acts, in the bare loop too.")
     ] = None,
     storing_device: Annotated[str | None, typer.Option(help="Where batches are put.")] = None,
+    backend: Annotated[Backend, typer.Option(help="What hosts the workers.")] = Backend.PROCESS,
     tune: Annotated[
         bool, typer.Option("--tune", help="Search workers, envs and engine for the fastest.")
     ] = False,
@@ -99,7 +101,8 @@ def bench(
         kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on
     )
     with stdout_to_stderr(), view.progress() as show:
-        report = (tuning.tune if tune else bench.run)(Workload.load(env, policy), request, show)
+        measure = tuning.tune if tune else bench.run
+        report = measure(Workload.load(env, policy), request, show, backend.value)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

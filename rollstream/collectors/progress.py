@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypedDict
 
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.options import Settings
 from rollstream.collectors.rollout import Chunk, preempts
+
+Listener = Callable[[Sequence[tuple[float, int, int, int]]], None]
 
 _KEPT_EPISODES = 10_000
 _RECENT_EPISODES = 100
@@ -63,6 +65,7 @@ class Progress:
             maxlen=max(_KEPT_EPISODES, batch_frames)
         )
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._listeners: list[Listener] = []
         self._timed_frames = 0
         self._policy_lag: int | None = None
         self._first_request = self._last_batch = math.nan
@@ -96,6 +99,8 @@ class Progress:
             acted = chunks[0].policy_version
             self._policy_lag = None if acted is None else version - acted
             self._episodes.extend(episodes)
+            for tell in self._listeners:
+                tell(episodes)
             self._recent.extend(episode[0] for episode in episodes)
             self._env_seconds += sum(chunk.env_seconds for chunk in chunks)
             self._policy_seconds += sum(chunk.policy_seconds for chunk in chunks)
@@ -108,6 +113,12 @@ class Progress:
     def record_batch(self, frames: int) -> None:
         self.frames += frames
         self.batches += 1
+
+    def add_listener(self, tell: Listener) -> None:
+        """Has it told of the episodes that are kept now, and of all later ones as they end."""
+        with self._lock:
+            tell(self._episodes)
+            self._listeners.append(tell)
 
     def pop_episodes(self) -> list[Episode]:
         with self._lock:

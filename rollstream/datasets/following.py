@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import Space
@@ -52,15 +52,7 @@ class Follower:
         self._progress = collector._progress
 
     def listen(self) -> None:
-        progress, record = self._progress, self._progress.record_rollouts
-
-        def record_and_tell(chunks: Sequence[Any], *rest: Any) -> Any:
-            self._note(episode for chunk in chunks for episode in chunk.episodes)
-            return record(chunks, *rest)
-
-        with progress._lock:
-            self._note(progress._episodes)
-            progress.record_rollouts = record_and_tell
+        self._progress.add_listener(self._note)
 
     def stop(self) -> None:
         self._is_listening = False
