@@ -43,7 +43,7 @@ def train(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A directory for checkpoints and logs.")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the checkpoint in --out.")
+        bool, typer.Option("--resume", help="Go on with the run in --out, and its flags.")
     ] = False,
     logger: Annotated[
         list[LoggerKind] | None,
@@ -83,8 +83,14 @@ def _checkpoint(out: Path | None, resume: bool, loggers: list[str]) -> Path | No
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a directory, and {out} is a file.")
     checkpoint = out / "checkpoint.pt"
-    if resume and not checkpoint.exists():
+    if checkpoint.exists():
+        if not resume:
+            raise ValueError(f"{out} holds a run already. Add --resume, or give another --out.")
+    elif others := sorted(out.glob("checkpoint.*.pt")):
+        raise ValueError(
+            f"{out} holds {others[0].name}, but no {checkpoint.name}. Copy it to that name and "
+            "--resume, or give another --out."
+        )
+    elif resume:
         raise ValueError(f"There is no {checkpoint} to resume from. Leave --resume out to begin.")
-    if not resume and any(out.glob("checkpoint*.pt")):
-        raise ValueError(f"{out} holds a run already. Add --resume, or give another --out.")
     return checkpoint

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,8 @@ from rollstream.cli.workload import load_env
 from rollstream.training import PPOTrainer, SACTrainer, Trainer
 
 _PPO_ENVS, _PPO_STEPS = 16, 128
+#: What a resumed run keeps unless it is given anew, and the file beside the checkpoint that has it.
+_KEPT, _FLAGS = ("total_frames", "seed", "workers"), "run.json"
 
 
 class Run(NamedTuple):
@@ -32,6 +35,8 @@ def run(request: Run, checkpoint: Path | None, resume: bool, kinds: list[str]) -
     began = time.perf_counter()
     with contextlib.ExitStack() as stack:
         folder = checkpoint and checkpoint.parent
+        if resume and folder:
+            request = _as_before(request, folder / _FLAGS)
         each = [stack.enter_context(_logger(kind, folder)) for kind in kinds]
         trainer = _build(request, checkpoint, loggers.MultiLogger(*each) if each else None)
         stack.enter_context(trainer.collector)
@@ -43,7 +48,10 @@ def run(request: Run, checkpoint: Path | None, resume: bool, kinds: list[str]) -
         # Threads only slow a small network down.
         if not any(isinstance(part, torch.nn.Conv2d) for part in trainer.loss_module.modules()):
             torch.set_num_threads(1)
-        flags = request._replace(total_frames=trainer.total_frames)._asdict()
+        workers = len(trainer.collector.worker_pids)
+        flags = request._replace(total_frames=trainer.total_frames, workers=workers)._asdict()
+        if folder:
+            _keep(flags, folder / _FLAGS)
         trainer.log({"run": loggers.Hyperparameters(flags)})
         trainer.train()
     return {
@@ -51,6 +59,24 @@ def run(request: Run, checkpoint: Path | None, resume: bool, kinds: list[str]) -
         "frames": trainer.collected_frames,
         "seconds": time.perf_counter() - began,
     }
+
+
+def _keep(flags: dict[str, Any], file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{file.name}")
+    draft.write_text(json.dumps(flags, indent=2) + "\n")
+    draft.replace(file)
+
+
+def _as_before(request: Run, file: Path) -> Run:
+    if not file.exists():
+        return request
+    try:
+        saved = json.loads(file.read_text())
+        kept = {name: saved[name] for name in _KEPT if getattr(request, name) is None}
+    except (ValueError, KeyError, TypeError):
+        raise ValueError(f"{file} is damaged. Delete it, and give the run's flags again.") from None
+    return request._replace(**kept)
 
 
 def _build(request: Run, checkpoint: Path | None, logger: loggers.Logger | None) -> Trainer:

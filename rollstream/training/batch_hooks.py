@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tensordict import TensorDictBase
 
-from rollstream.common.checks import flag, integer, refuse, share
+from rollstream.common.checks import flag, integer, positive, refuse, share
 from rollstream.common.keys import MASK
 from rollstream.training.hooks import Op, Stage, TrainerHookBase
-from rollstream.training.optim_hooks import positive
 
 if TYPE_CHECKING:
     from rollstream.training.trainer import Trainer
@@ -252,9 +251,14 @@ class RewardNormalizer(TrainerHookBase):
     def normalize_reward(self, batch: TensorDictBase) -> TensorDictBase:
         count, total, squares = (self._sums[name] for name in ("count", "sum", "squares"))
         require_batch(self, batch if count else None)
+        if (rewards := batch.get(self.reward_key, None)) is None:
+            raise KeyError(
+                f"RewardNormalizer finds no {self.reward_key} in what the loss is given. "
+                "PPOTrainer needs none, since it standardises returns itself."
+            )
         variance = (squares - total**2 / count) / (count - 1) if count > 1 else 0.0
         factor = self.scale / math.sqrt(max(variance, self.eps))
-        rewards = (batch.get(self.reward_key) - total / count) * factor
+        rewards = (rewards - total / count) * factor
         return batch.copy().set(self.reward_key, rewards)  # the batch may be used again
 
     def state_dict(self) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Checkpoints:
         try:
             self._backend = None if file is None and backend is None else choose_backend(backend)
         except ValueError as error:
-            raise ValueError(f"checkpoint_{error}" if backend else error) from None
+            raise ValueError(f"checkpoint_{error}" if backend else str(error)) from None
         self.file = None if file is None else Path(file).absolute()  # the run may change directory
         self.mid_step = self.best_is_due = False
         self._saved_at = 0
@@ -91,6 +91,7 @@ class Checkpoints:
         if self.best_is_due and self.file is not None:
             self.best_is_due = False
             self.save("best")
+            force = True  # or a run resumed after a kill would put a worse one in its place
         if self.file is not None and (force or self.is_due()):
             self.save()
 

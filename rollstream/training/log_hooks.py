@@ -128,6 +128,8 @@ class UTDRHook(TrainerHookBase):
 
     def __call__(self, batch: Batch = None) -> dict[str, float]:
         trainer = self.trainer
+        if self not in trainer.modules.values():
+            raise RuntimeError("UTDRHook works at two stages. Attach it with its register method.")
         if not (rows := trainer.collected_frames // trainer.frame_skip):
             return {}
         ratio = self._rows_seen / rows

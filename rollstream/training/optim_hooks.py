@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,12 +13,6 @@ from rollstream.common.checks import integer, one_of, refuse
 from rollstream.training.hooks import Losses, Op, Stage, TrainerHookBase
 
 Unit = Literal["batches", "optim_steps"]
-
-
-def positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise refuse(name, value, "a positive number")
-    return float(value)
 
 
 def _stage_of(interval_unit: Unit) -> Stage:
@@ -196,7 +189,8 @@ class UpdateWeights(TrainerHookBase):
 
     def _send(self) -> None:
         getter = self.policy_weights_getter
-        self.collector.update_policy_weights_(*([] if getter is None else [getter()]))
+        collector = self.trainer.collector if self.collector is None else self.collector
+        collector.update_policy_weights_(*([] if getter is None else [getter()]))
 
     def state_dict(self) -> dict[str, Any]:
         return {"counter": self.counter}

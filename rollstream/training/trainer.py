@@ -12,7 +12,7 @@ from typing import Any, Literal, overload
 import torch
 
 from rollstream.collectors.ledger import Episode
-from rollstream.common.checks import flag, integer, one_of, optional, such_that
+from rollstream.common.checks import flag, integer, one_of, optional, positive, such_that
 from rollstream.common.seeding import seed_streams
 from rollstream.loggers import Logger
 from rollstream.training import hooks
@@ -20,7 +20,7 @@ from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.checkpoints import Checkpoints
 from rollstream.training.feed import Feed, count_rows
 from rollstream.training.hooks import Batch, Stateful
-from rollstream.training.optim_hooks import OptimizerHook, positive
+from rollstream.training.optim_hooks import OptimizerHook
 from rollstream.training.reporter import Reporter
 from rollstream.training.signals import Signalled, Signals, warn_quietly
 from rollstream.training.state import load_state, write_state
@@ -90,6 +90,7 @@ class Trainer:
             init_random_frames = feed.init_random_frames * self.frame_skip
         self.init_random_frames: int = integer(0)("init_random_frames", init_random_frames)
         self.clip_grad_norm = flag("clip_grad_norm", clip_grad_norm)
+        clip_norm = None if clip_norm == math.inf else clip_norm
         self.clip_norm: float | None = optional(positive)("clip_norm", clip_norm)
         self.async_collection = flag("async_collection", async_collection)
         if async_collection and not (feed.ours and feed.replay_buffer is not None):
@@ -147,6 +148,8 @@ class Trainer:
     def register_op(self, stage: hooks.Stage, op: hooks.Op, *, priority: float = 0) -> None:
         """Has `op` called at a stage. Lower priorities run first, and equal ones as registered."""
         self._ops.add(stage, op, priority)
+        if isinstance(op, hooks.TrainerHookBase):  # TorchRL's way, in place of hook.register
+            op.trainer = self
 
     def register_module(self, name: str, module: Stateful) -> None:
         """Puts anything with `state_dict` and `load_state_dict` into checkpoints."""

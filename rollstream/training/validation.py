@@ -13,6 +13,9 @@ from rollstream.common.checks import flag, integer, one_of, optional
 from rollstream.loggers import Video
 from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
 
+# Frames are kept in memory, where a thousand of them take up to a gigabyte.
+_LONGEST_FILM = 1000
+
 
 class LogValidationReward(TrainerHookBase):
     """Runs whole episodes at intervals and at the end. Their mean return decides the "best".
@@ -27,7 +30,7 @@ class LogValidationReward(TrainerHookBase):
         record_frames: Cuts an episode after this many steps.
         frame_skip: By default the trainer's.
         seed: Gives every evaluation the same starts.
-        video: Film one more episode, as `video_evaluation`.
+        video: Film one more episode, for up to 1,000 steps, as `video_evaluation`.
         **options: For `rollstream.evaluate`, such as `num_envs` and `create_env_kwargs`.
 
     Attributes:
@@ -57,12 +60,14 @@ class LogValidationReward(TrainerHookBase):
         self._in_frames = one_of("batches", "frames")("interval_unit", interval_unit) == "frames"
         self._frame_skip = optional(integer(1))("frame_skip", frame_skip)
         self._video = flag("video", video)
+        record_frames = optional(integer(1), off=-1)("record_frames", record_frames)
+        self._film_steps = min(record_frames or _LONGEST_FILM, _LONGEST_FILM)
         self._evaluate = functools.partial(
             evaluate,
             environment,
             policy_exploration,
             episodes=integer(1)("record_episodes", record_episodes),
-            max_frames_per_traj=optional(integer(1))("record_frames", record_frames),
+            max_frames_per_traj=record_frames,
             exploration_type=exploration_type,
             seed=optional(integer(0))("seed", seed),
             **options,
@@ -71,7 +76,19 @@ class LogValidationReward(TrainerHookBase):
         self._at_frames = self._at_step = 0
 
     def ops(self) -> Mapping[Stage, Op]:
-        return {"post_steps_log": self, "shutdown": self._at_end}
+        if self._video and self.trainer.logger is None:
+            raise ValueError("An evaluation's video has nowhere to go. Give the trainer a logger.")
+        return {"setup": self._try_filming, "post_steps_log": self, "shutdown": self._at_end}
+
+    def _try_filming(self) -> None:
+        """An env that cannot render fails now, and not at the first evaluation."""
+        self._film(1)
+
+    def _film(self, steps: int) -> Video | None:
+        if not self._video:
+            return None
+        films = self._evaluate(episodes=1, render=True, max_frames_per_traj=steps).frames
+        return Video(films[0]) if films else None
 
     def __call__(self, batch: Batch = None) -> None:
         trainer, interval = self.trainer, self._interval
@@ -91,7 +108,7 @@ class LogValidationReward(TrainerHookBase):
         trainer = self.trainer
         with trainer._signals.interruptible():
             result = self._evaluate()
-            films = self._evaluate(episodes=1, render=True).frames if self._video else None
+            video = self._film(self._film_steps)
         self.latest = result
         self._at_frames, self._at_step = trainer.collected_frames, trainer.optim_count
         trainer.report_evaluation(result.mean_return)
@@ -100,7 +117,7 @@ class LogValidationReward(TrainerHookBase):
             "total_r_evaluation": result.mean_return,
             "r_evaluation": float(result.returns.sum()) / frames,
             "length_evaluation": float(result.lengths.double().mean()),
-            "video_evaluation": Video(films[0]) if films else None,
+            "video_evaluation": video,
         }
         trainer.log(values, now=True)
 

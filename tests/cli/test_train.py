@@ -27,7 +27,9 @@ def test_a_run_is_saved_logged_and_resumed(cli, tmp_path):
     saved = (tmp_path / "checkpoint.pt").read_bytes()
     code, _, err = cli(*command)
     assert code == 1 and "holds a run already. Add --resume" in err
-    code, out, err = cli(*command, "--total-frames", "2000", "--resume", "--json")
+    code, out, err = cli("train", "ppo", "CartPole-v1", "--out", tmp_path, "--resume", "--json")
+    flags = json.loads((tmp_path / "run.json").read_text())
+    assert [flags[name] for name in ("total_frames", "seed", "workers")] == [2000, 3, 2]
     assert "raise --total-frames" in err
     assert json.loads(out)["eval_return"] == result["eval_return"]
     assert (tmp_path / "checkpoint.pt").read_bytes() == saved
@@ -64,13 +66,22 @@ def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
         (["ppo", "CartPole-v1", "--resume", "--out", "."], "no checkpoint.pt to resume from"),
         (["ppo", "CartPole-v1", "--out", "file"], "file is a file"),
         (["ppo", "CartPole-v1", "--resume", "--out", "damaged"], "checkpoint.pt"),
+        (["ppo", "CartPole-v1", "--resume", "--out", "flags"], "run.json is damaged"),
+        (["ppo", "CartPole-v1", "--resume", "--out", "best"], "best.pt, but no checkpoint.pt"),
+        (["ppo", "CartPole-v1", "--out", "best"], "best.pt, but no checkpoint.pt"),
     ],
 )
 def test_a_mistake_is_one_line(cli, arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "file").touch()
-    (tmp_path / "damaged").mkdir()
-    (tmp_path / "damaged" / "checkpoint.pt").write_text("half a checkpoint")
+    for name in (
+        "damaged/checkpoint.pt",
+        "flags/checkpoint.pt",
+        "flags/run.json",
+        "best/checkpoint.best.pt",
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("half a file")
     code, out, err = cli("train", *arguments)
     assert code != 0 and out == ""
     assert message in err and err.count("\n") == 1

@@ -8,10 +8,18 @@ from tensordict.nn import set_interaction_type
 from torch import distributions, nn
 
 from rollstream import SyncDataCollector, evaluate
-from rollstream.training import PPOTrainer, SACTrainer, Trainer, load_policy
+from rollstream.training import (
+    LogScalar,
+    PPOTrainer,
+    RewardNormalizer,
+    SACTrainer,
+    Trainer,
+    load_policy,
+)
 from rollstream.training.agents.networks import PPOPolicy, SACPolicy, design
 from rollstream.training.agents.ppo import PPOLoss
 from rollstream.training.agents.sac import SACLoss
+from tests.training.support import watch
 
 VECTOR = spaces.Box(-1, 1, (3,))
 BOUNDED = spaces.Box(np.float32([0, -4]), np.float32([10, -2]))
@@ -145,7 +153,7 @@ def test_the_learning_rate_falls_to_zero():
 
 
 def test_ppo_weighs_actions_by_the_policy_that_chose_them():
-    trainer, seen = small(PPOTrainer, total_frames=60), []
+    trainer, seen = small(PPOTrainer, total_frames=60, num_epochs=1), []
 
     def note(batch):
         rows, policy = batch.reshape(-1), trainer.policy
@@ -154,11 +162,58 @@ def test_ppo_weighs_actions_by_the_policy_that_chose_them():
         seen.append(chooser.log_prob(rows["action"]).sum(1).detach())
 
     trainer.register_op("batch_process", note)
-    trainer.register_op("batch_process", lambda rows: seen.append(rows["log_prob"]), priority=200)
+    trainer.register_op(
+        "minibatches", lambda rows: seen.append(rows["log_prob"]) or [rows], priority=-1
+    )
     trainer.train()
     assert len(seen) == 6
     torch.testing.assert_close(seen[::2], seen[1::2])
     assert trainer.policy.norm.count == 60
+
+
+@pytest.mark.parametrize("kind", [PPOTrainer, SACTrainer])
+def test_a_built_float64_env_is_learned_from_logged_and_evaluated(kind):
+    wide = spaces.Box(-1, 1, (2,), np.float64)
+    options = {"float_dtype": None, "max_frames_per_traj": -1}
+    trainer = small(kind, Strict(wide, wide), num_envs=None, collector_options=options)
+    batches, dtypes = watch(trainer, "batch_process"), set()
+    LogScalar().register(trainer)
+    LogScalar(("next", "done")).register(trainer)
+    trainer.register_op(
+        "setup",  # after the workers have their copy
+        lambda: trainer.policy.register_forward_pre_hook(lambda _, args: dtypes.add(args[0].dtype)),
+    )
+    trainer.train()
+    assert trainer.metrics["next/reward"] == pytest.approx(batches[-1]["next", "reward"].mean())
+    assert trainer.metrics["next/done"] == pytest.approx(0.2)
+    assert trainer.modules["recorder"].latest.lengths.tolist() == [5, 5]
+    assert dtypes == {torch.float64}
+
+
+def test_weights_loaded_before_a_run_act_in_its_first_batch():
+    trainer = small(PPOTrainer, total_frames=20)
+    make_constant(trainer.policy.actor, 100.0)
+    batches = watch(trainer, "batch_process")
+    trainer.train()
+    assert batches[0]["action"].mean().item() == pytest.approx(100, abs=1)
+
+
+def test_ppo_says_why_it_takes_no_reward_normalizer():
+    trainer = small(PPOTrainer)
+    RewardNormalizer().register(trainer)
+    with pytest.raises(KeyError, match="standardises returns itself"):
+        trainer.train()
+
+
+def test_ppo_never_looks_at_padding():
+    of = design("ppo", spaces.Discrete(3, start=2), BOUNDED, [4])
+    loss = PPOLoss(PPOPolicy(of), of, gamma=0.5, lmbda=1.0, clip_epsilon=0.2, entropy_coeff=0.0)
+    make_constant(loss.critic, 10.0)
+    batch = three_endings()
+    batch["observation"] = batch["next", "observation"] = torch.tensor([2, 4, 0])
+    batch["collector", "mask"] = torch.tensor([True, True, False])
+    returns = loss.prepare(batch)["value_target"] * loss.return_norm.scale + loss.return_norm.loc
+    torch.testing.assert_close(returns, torch.tensor([[1.0], [6.0]]))
 
 
 def three_endings():
@@ -238,6 +293,8 @@ def test_the_squashed_gaussian_agrees_with_torch():
         (PPOTrainer, dict(collector_options={"num_envs": 3}), "Give num_envs to the trainer"),
         (PPOTrainer, dict(collector_options={"split_trajs": True}), "cannot learn with.*split_t"),
         (PPOTrainer, dict(batch_size=0), "batch_size must be"),  # once the workers are running
+        (SACTrainer, dict(optimizer=None), "SAC sets optimizer itself"),
+        (PPOTrainer, dict(eval_video=True), "Give the trainer a logger"),
         (SACTrainer, dict(eval_episodes=0), "eval_episodes must be"),
     ],
 )

@@ -222,6 +222,14 @@ def test_saving_by_name_and_by_force(file, monkeypatch):
         make(save_trainer_file=file)
 
 
+def test_a_run_resumed_after_a_kill_knows_of_the_best(file):
+    trainer, known = make(save_trainer_file=file), []
+    at_step(trainer, 2, lambda: trainer.report_evaluation(7))
+    at_step(trainer, 3, lambda: known.append(make().load_from_file(file).best_return))
+    trainer.train()
+    assert known == [7]
+
+
 def test_the_best_is_kept_across_a_resume(file):
     def run(batches):
         trainer = make(dataset(batches), save_trainer_file=file)

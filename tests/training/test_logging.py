@@ -8,6 +8,7 @@ from torch import nn
 
 from rollstream import aSyncDataCollector, evaluate
 from rollstream.loggers import ConsoleLogger, Histogram, Image, Scalars, Video
+from rollstream.replay import ListStorage, TensorDictReplayBuffer
 from rollstream.testing import CountingEnv
 from rollstream.training import (
     LogDistributions,
@@ -16,7 +17,9 @@ from rollstream.training import (
     LogTiming,
     LogValidationReward,
     MiniBatches,
+    ReplayBufferTrainer,
     UpdateWeights,
+    UTDRHook,
 )
 from tests.training.support import (
     Memory,
@@ -69,6 +72,19 @@ def test_policy_lag_is_logged():
     lags = [n - batch["next", "policy_version"][0].item() for n, batch in enumerate(seen)]
     assert [record.values["collector/policy_lag"] for record in trainer.logger.records] == lags
     assert max(lags) == 1
+
+
+@pytest.mark.parametrize("fills_buffer", [False, True])
+def test_policy_lag_needs_no_versions_in_the_batch(fills_buffer):
+    model, buffer = Regression(), TensorDictReplayBuffer(batch_size=4, storage=ListStorage(50))
+    options = {"total_frames": 40, "replay_buffer": buffer if fills_buffer else None}
+    collector = counting(Stamping(model.net), aSyncDataCollector, **options)
+    trainer = make(collector, model, logger=Memory(), log_interval=0)
+    ReplayBufferTrainer(buffer).register(trainer)
+    trainer.register_op("post_steps", UpdateWeights())
+    trainer.train()
+    lags = [record.values["collector/policy_lag"] for record in trainer.logger.records]
+    assert lags == [0, 1, 1, 1]
 
 
 def test_offline_records_have_no_env_step_and_average_the_steps_of_a_batch():
@@ -168,13 +184,47 @@ def test_each_evaluation_is_logged_at_its_own_step(interval, unit, steps):
     assert (trainer.latest_return, trainer.best_return) == (5, max(5 * (n % 3 + 1) for n in steps))
 
 
+class Filmable(CountingEnv):
+    render_mode = "rgb_array"
+
+    def render(self):
+        return torch.full((2, 2, 3), int(self._state[0]) % 256, dtype=torch.uint8).numpy()
+
+
+def recorder(environment, **options):
+    options = {"policy_exploration": None, "record_interval": 9, "record_episodes": 1, **options}
+    return LogValidationReward(environment=environment, **options)
+
+
+def test_a_long_episode_is_scored_whole_and_filmed_in_part():
+    trainer = make(dataset(1), logger=Memory())
+    recorder(lambda: Filmable(length=1100), video=True).register(trainer)
+    trainer.train()
+    values = trainer.logger.having("video_evaluation")[0].values
+    assert (values["length_evaluation"], len(values["video_evaluation"].frames)) == (1100, 1001)
+
+
+def test_an_env_that_cannot_be_filmed_fails_before_the_first_batch():
+    trainer = make(logger=Memory())
+    recorder(CountingEnv, video=True).register(trainer)
+    with pytest.raises(ValueError, match="render_mode"):
+        trainer.train()
+    assert trainer.batches == 0
+
+
+def test_a_hook_may_be_registered_as_a_function():
+    trainer = make(clip_norm=float("inf"))
+    trainer.register_op("post_steps_log", recorder(CountingEnv, policy_exploration=Fixed()))
+    trainer.train()
+    assert trainer.latest_return == 5
+
+    trainer = make()
+    trainer.register_op("pre_steps_log", UTDRHook(trainer))  # which would count no rows
+    with pytest.raises(RuntimeError, match="Attach it with its register"):
+        trainer.train()
+
+
 def test_evaluation_is_seeded_and_filmed_and_leaves_training_alone():
-    class Filmable(CountingEnv):
-        render_mode = "rgb_array"
-
-        def render(self):
-            return torch.full((2, 2, 3), int(self._state[0]), dtype=torch.uint8).numpy()
-
     options = {"seed": 3, "create_env_kwargs": {"length": (3, 9)}}
     trainer = make(dataset(1), logger=Memory())
     hook = LogValidationReward(

@@ -15,6 +15,7 @@ from rollstream.collectors.options import check_device
 from rollstream.common.checks import integer, optional
 from rollstream.common.seeding import seed_streams
 from rollstream.envs import spaces
+from rollstream.envs.recipes import EnvRecipe
 from rollstream.training.agents.networks import Design, PPOPolicy, SACPolicy, design
 from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.optim_hooks import UpdateWeights
@@ -28,6 +29,10 @@ _EVALUATIONS = 10
 _LONGEST_EVALUATION = 30_000
 #: Collector options that would hand the learner something other than plain rows.
 _REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
+#: Those that evaluation must share with training.
+_EVALUATED_WITH = ("create_env_kwargs", "clip_actions", "float_dtype", "env_device")
+#: The Trainer's options that both algorithms decide themselves.
+_TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
 class Setting:
@@ -41,7 +46,13 @@ class Setting:
         seed: int | None,
         device: torch.device | str,
         collector_options: Mapping[str, Any] | None,
+        trainer_options: Mapping[str, Any],
     ) -> None:
+        for name in trainer_options.keys() & _TAKEN:
+            raise ValueError(
+                f"{algorithm.upper()} sets {name} itself. Leave it out, or build a Trainer of your "
+                "own."
+            )
         self.create_env_fn, self.options = create_env_fn, dict(collector_options or {})
         for name in self.options.keys() & _REFUSED:
             raise ValueError(
@@ -50,8 +61,9 @@ class Setting:
             )
         self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
         self.env = _first(create_env_fn)
-        self.env_kwargs = _first(self.options.get("create_env_kwargs"))
-        self.design = design(algorithm, *spaces(self.env, self.env_kwargs), hidden_sizes)
+        env_kwargs = _first(self.options.get("create_env_kwargs"))
+        self.env_is_built = EnvRecipe(self.env, env_kwargs).is_instance
+        self.design = design(algorithm, *spaces(self.env, env_kwargs), hidden_sizes)
         if self.seed is not None:
             seed_streams(self.seed)
         self.policy: Any = _POLICIES[algorithm](self.design).to(self.device)
@@ -74,20 +86,21 @@ class Setting:
         interval = optional(integer(1))("eval_interval", interval)
         episodes = integer(1)("eval_episodes", episodes)
         trainer.register_module(_DESIGN, self)
-        UpdateWeights().register(trainer)
+        # With a getter they are sent at the start too, in case the user has loaded some.
+        UpdateWeights(policy_weights_getter=lambda: self.policy).register(trainer)
+        cut = self.options.get("max_frames_per_traj")
         LogValidationReward(
             environment=self.env,
             policy_exploration=self.policy,
             record_interval=interval or max(1, trainer.total_frames // _EVALUATIONS),
             interval_unit="frames",
             record_episodes=episodes,
-            record_frames=self.options.get("max_frames_per_traj") or _LONGEST_EVALUATION,
-            num_envs=min(episodes, 10),
+            record_frames=_LONGEST_EVALUATION if cut in (None, -1) else cut,
+            num_envs=None if self.env_is_built else min(episodes, 10),
             # Not the collector's, whose first episodes the agent has learned from.
             seed=None if self.seed is None else self.seed + 1,
             video=video,
-            create_env_kwargs=self.env_kwargs,
-            clip_actions=self.options.get("clip_actions", True),
+            **{name: _first(self.options[name]) for name in self.options.keys() & _EVALUATED_WITH},
         ).register(trainer)
 
     def state_dict(self) -> dict[str, Any]:

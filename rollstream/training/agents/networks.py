@@ -245,4 +245,4 @@ class SACPolicy(nn.Module):
 
     def unscaled(self, action: Tensor) -> Tensor:
         """The env's actions, in the form that `sample` gives."""
-        return ((action - self.middle) / self.reach).reshape(len(action), -1)
+        return ((action.to(self.middle.dtype) - self.middle) / self.reach).reshape(len(action), -1)

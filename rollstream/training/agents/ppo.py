@@ -21,6 +21,7 @@ from rollstream.training.agents.networks import Design, PPOPolicy, network, orth
 from rollstream.training.batch_hooks import MiniBatches
 from rollstream.training.trainer import Trainer
 
+_ENVS = 16
 _ROWS_AT_ONCE = 1024  # bounds the activations of a batch of images
 
 
@@ -51,21 +52,22 @@ class PPOLoss(nn.Module):
         batch = batch.to(norm.loc.device).copy()
         batch["next", "reward"] = batch["next", "reward"].sum(-1, keepdim=True)
         rows = batch.reshape(-1)
-        features = policy.features(rows["observation"])
-        inputs = policy.norm(features)
-        value, next_value = (
-            (_in_parts(self.critic, each) * norm.scale + norm.loc).reshape(*batch.shape, 1)
-            for each in (inputs, policy.norm(policy.features(rows["next", "observation"])))
-        )
-        advantage = gae(batch, value, next_value, gamma=self.gamma, lmbda=self.lmbda).flatten()
-        real = rows.get(MASK, slice(None))
-        inputs, action, advantage = inputs[real], rows["action"][real], advantage[real]
-        returns = value.reshape(-1, 1)[real] + advantage.unsqueeze(1)
+        real = rows.get(MASK, slice(None))  # padding's zeros need not be valid observations
+        features = policy.features(rows["observation"][real])
+        next_features = policy.features(rows["next", "observation"][real])
+        inputs, action = policy.norm(features), rows["action"][real]
+        values = norm.loc.new_zeros(2, len(rows), 1)
+        for value, each in zip(values, (inputs, policy.norm(next_features)), strict=True):
+            value[real] = _in_parts(self.critic, each) * norm.scale + norm.loc
+        value, next_value = values.reshape(2, *batch.shape, 1)
+        advantage = gae(batch, value, next_value, gamma=self.gamma, lmbda=self.lmbda)
+        advantage = advantage.flatten()[real]
+        returns = values[0][real] + advantage.unsqueeze(1)
         # MultiSync acted with these very weights, so workers need not spend time on this.
         log_prob, _ = policy.head.log_prob_and_entropy(_in_parts(policy.actor, inputs), action)
         norm.update(returns)
         if isinstance(policy.norm, ObservationNorm):
-            policy.norm.update(features[real])
+            policy.norm.update(features)
         prepared = {
             "inputs": inputs,
             "action": action,
@@ -107,7 +109,7 @@ class PPOTrainer(Trainer):
         *,
         total_frames: int = 150_000,
         seed: int | None = None,
-        num_envs: int = 16,
+        num_envs: int | None = None,
         frames_per_batch: int = 2048,
         num_epochs: int = 10,
         batch_size: int = 256,
@@ -125,11 +127,14 @@ class PPOTrainer(Trainer):
         collector_options: Mapping[str, Any] | None = None,
         **trainer_options: Any,
     ) -> None:
-        setting = Setting("ppo", create_env_fn, hidden_sizes, seed, device, collector_options)
+        setting = Setting(
+            "ppo", create_env_fn, hidden_sizes, seed, device, collector_options, trainer_options
+        )
         self.policy: nn.Module = setting.policy
         loss = PPOLoss(setting.policy, setting.design, gamma, lmbda, clip_epsilon, entropy_coeff)
         optimizer = adam(loss.to(setting.device).parameters(), positive("lr", lr), setting.device)
         total_frames = integer(1)("total_frames", total_frames)
+        self._prepare = loss.prepare
 
         def anneal() -> None:
             before_this_batch = self.collected_frames * (1 - 1 / self.batches)
@@ -137,7 +142,7 @@ class PPOTrainer(Trainer):
 
         with setting.collector(
             MultiSyncDataCollector,
-            num_envs=num_envs,
+            num_envs=_ENVS if num_envs is None and not setting.env_is_built else num_envs,
             frames_per_batch=frames_per_batch,
             total_frames=-1,
             init_random_frames=0,
@@ -151,8 +156,10 @@ class PPOTrainer(Trainer):
                 clip_norm=clip_norm,
                 **trainer_options,
             )
-            # Late, so that the user's hooks see whole batches and may change their rewards.
-            self.register_op("batch_process", loss.prepare, priority=100)
             self.register_op("pre_optim_steps", anneal)
             MiniBatches(batch_size).register(self)
             setting.equip(self, eval_interval, eval_episodes, eval_video)
+
+    def optim_steps(self, batch: TensorDictBase) -> None:
+        """Only these get the prepared rows, so other hooks see the collector's own batch."""
+        super().optim_steps(self._prepare(batch))

@@ -73,6 +73,13 @@ class _SoftUpdate:
             target.lerp_(source, self._tau)
 
 
+class _Replay(ReplayBufferTrainer):
+    """Stores only what the loss reads, and leaves the batch whole for the hooks that log."""
+
+    def extend(self, batch: TensorDictBase) -> None:
+        super().extend(SelectKeys(_STORED)(batch))
+
+
 class SACTrainer(Trainer):
     """SAC on a `MultiaSyncDataCollector`, with its own networks. docs/training.md has the options.
 
@@ -106,7 +113,9 @@ class SACTrainer(Trainer):
         # The learner is the slow part, so more workers would only make the policy's lag longer.
         if not isinstance(create_env_fn, (list, tuple)):
             collector_options = {"num_workers": 1, **(collector_options or {})}
-        setting = Setting("sac", create_env_fn, hidden_sizes, seed, device, collector_options)
+        setting = Setting(
+            "sac", create_env_fn, hidden_sizes, seed, device, collector_options, trainer_options
+        )
         self.policy: nn.Module = setting.policy
         loss = SACLoss(setting.policy, setting.design, gamma, tau).to(setting.device)
         storage = LazyTensorStorage(integer(1)("buffer_size", buffer_size))
@@ -128,8 +137,7 @@ class SACTrainer(Trainer):
                 **trainer_options,
             )
             # Late, so that the user's hooks see whole batches and may change their rewards.
-            SelectKeys(_STORED).register(self, priority=100)
-            replay = ReplayBufferTrainer(buffer, device=setting.device, flatten_tensordicts=True)
+            replay = _Replay(buffer, device=setting.device, flatten_tensordicts=True)
             replay.register(self, priority=100)
             for name, parameters in (
                 ("loss_actor", loss.policy.parameters()),
