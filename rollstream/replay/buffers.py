@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NoReturn, overload
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from tensordict.utils import NestedKey
 
 from rollstream.common.arrays import Array
 from rollstream.common.checks import integer, optional, such_that
-from rollstream.common.keys import as_key
+from rollstream.common.keys import Key, as_key, show
 from rollstream.replay import state as stored
 from rollstream.replay.rows import Rows, to_rows
 from rollstream.replay.storages import Storage
@@ -84,8 +84,22 @@ class TensorDictReplayBuffer:
         while True:
             yield self.sample()
 
-    def __getitem__(self, index: Any) -> TensorDictBase:
-        """Copies of the rows in a slot, a slice of slots, or a sequence of them."""
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A replay buffer cannot be pickled or copied, and a copy in another process would not "
+            "be shared. To save or clone it, give its state_dict() to another's load_state_dict()."
+        )
+
+    def __getitem__(self, index: Any) -> Any:
+        """Copies of the rows in a slot, a slice or a sequence of slots; or of a key of all rows."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if parts and all(isinstance(part, str) for part in parts):
+            return self._entry(parts)
+        if isinstance(index, tuple):
+            raise TypeError(
+                "A buffer has one dimension. For step t of row i write buffer[i][t], and for "
+                "several rows buffer[[i, j]]."
+            )
         with self._lock:
             length, nesting = len(self), self._table.nesting
             if isinstance(index, slice):
@@ -97,6 +111,15 @@ class TensorDictReplayBuffer:
         if slots.ndim == 0:
             return rows[0]
         return rows if slots.ndim == 1 else rows.reshape(*slots.shape, *nesting.row_shape)
+
+    def _entry(self, key: Key) -> Any:
+        with self._lock:
+            length, nesting = len(self), self._table.nesting
+            # Unlike agents are stored under keys that the user does not see.
+            leaves = self._table.read(np.arange(length), () if nesting.stacks else key)
+        if (value := self._deliver(nesting.build(leaves, length)).get(key, None)) is None:
+            raise KeyError(f"The buffer holds no {show(key)}.")
+        return value
 
     def add(self, row: TensorDictBase) -> int:
         """Stores a copy of one row, and returns its slot."""
@@ -115,8 +138,8 @@ class TensorDictReplayBuffer:
         rows = to_rows(batch)
         if not rows.arrays:
             raise ValueError("The batch has no entries to store.")
-        for name in self._added_keys:
-            if (name,) in rows.arrays:
+        for name, *_ in rows.arrays:
+            if name in self._added_keys:
                 raise ValueError(
                     f"The batch has the key {name!r}, which sample() would overwrite. "
                     f"Rename it, or pass batch.exclude({name!r})."
@@ -130,8 +153,20 @@ class TensorDictReplayBuffer:
         slots, commit = self._table.prepare(rows)
         return slots, [commit]
 
-    def sample(self, batch_size: int | None = None) -> TensorDictBase:
-        """Copies of random rows, with their slots under "index"."""
+    @overload
+    def sample(self, batch_size: int | None = None) -> TensorDictBase: ...
+
+    @overload
+    def sample(
+        self, batch_size: int | None = None, *, return_info: Literal[True]
+    ) -> tuple[TensorDictBase, dict[str, torch.Tensor]]: ...
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """Copies of random rows, with their slots under "index".
+
+        Args:
+            return_info: Also return a dict of the keys that sampling adds, with one value a row.
+        """
         if batch_size is None and self.batch_size is None:
             raise ValueError("Give batch_size, to sample() or to the buffer.")
         count = integer(1)("batch_size", self.batch_size if batch_size is None else batch_size)
@@ -147,7 +182,10 @@ class TensorDictReplayBuffer:
             if shape := nesting.row_shape:
                 values = values.repeat(math.prod(shape)).reshape(count, *shape)
             leaves[(name,)] = values
-        return self._deliver(nesting.build(leaves, count))
+        sample = self._deliver(nesting.build(leaves, count))
+        if not return_info:
+            return sample
+        return sample, {k: torch.tensor(v, device=self.storage.device) for k, v in added.items()}
 
     def _draw(self, count: int) -> dict[str, Array]:
         slots = torch.randint(len(self), (count,), generator=self._generator, device="cpu")

@@ -124,13 +124,16 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
             generation: The sample's "index_generation": slots that have been overwritten since are
                 then skipped. For the latest sample's whole "index", it is known.
         """
-        slots = as_slots(index, -math.inf, len(self)).ravel()
-        if not len(slots):
+        given = as_slots(index, -math.inf, len(self))
+        if not given.size:
             return
+        steps = _steps_in_a_row(given)
+        slots, generations = given.ravel()[::steps], None
         priorities = self._one_for_each(priority, len(slots))
-        generations = None if generation is None else as_array(generation).ravel()
-        if generations is not None and generations.shape != slots.shape:
-            raise ValueError(f"There are {len(slots)} indices, but {len(generations)} generations.")
+        if generation is not None:
+            if (found := as_array(generation)).size != given.size:
+                raise ValueError(f"There are {given.size} indices, but {found.size} generations.")
+            generations = found.ravel()[::steps]
         with self._lock:
             if generations is None and self._drawn and np.array_equal(self._drawn.slots, slots):
                 generations = self._drawn.generations
@@ -145,13 +148,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         if require_tensordict(sample).ndim == 0:
             sample = sample.unsqueeze(0)
         index, priority = (_entry(sample, as_key(key)) for key in (INDEX, self.priority_key))
-        generation = sample.get(GENERATION, None)
-        if index.ndim > 1:  # rows of several steps, which all name the row's slot
-            index = index.flatten(1)
-            if (index == index[:, :1]).all():
-                index = index[:, 0]
-                generation = None if generation is None else generation.flatten(1)[:, 0]
-        self.update_priority(index, priority, generation)
+        self.update_priority(index, priority, sample.get(GENERATION, None))
 
     def _one_for_each(self, priority: Any, count: int) -> Array:
         values = as_array(priority).astype(np.float64)
@@ -178,6 +175,14 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
             "_beta": _not_negative("beta", state["beta"]),
             "_drawn": None,
         }
+
+
+def _steps_in_a_row(slots: Array) -> int:
+    """In a sample of rows with several steps, each step names its row's slot."""
+    if slots.ndim < 2:
+        return 1
+    rows = slots.reshape(len(slots), -1)
+    return rows.shape[1] if (rows == rows[:, :1]).all() else 1
 
 
 def _entry(sample: TensorDictBase, key: Key) -> Any:

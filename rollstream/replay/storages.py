@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from rollstream.common.arrays import OBJECT, Array, blank
-from rollstream.common.checks import integer
+from rollstream.common.checks import integer, refuse
+from rollstream.common.transfers import indexed, present_devices
 
 
 class Storage:
@@ -22,15 +23,18 @@ class Storage:
 
     Args:
         max_size: The number of rows, after which each new one replaces the oldest.
-        device: Where samples are delivered. The rows stay on the host.
+        device: Where samples are delivered; by default the CPU. The rows stay on the host.
     """
 
     #: Whether an entry's shape may differ from row to row.
     takes_ragged = False
 
-    def __init__(self, max_size: int, *, device: torch.device | str | int = "cpu") -> None:
+    def __init__(self, max_size: int, *, device: torch.device | str | int | None = None) -> None:
         self.max_size: int = integer(1)("max_size", max_size)
-        self.device = torch.device(device)
+        self.device = torch.device("cpu" if device is None else device)
+        present = present_devices()
+        if self.device.type != "meta" and indexed(self.device) not in present:
+            raise refuse("device", device, f"one that is present: {', '.join(map(str, present))}")
         self.is_taken = False
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -69,11 +73,11 @@ class LazyMemmapStorage(Storage):
         max_size: int,
         *,
         scratch_dir: str | os.PathLike[str] | None = None,
-        device: torch.device | str | int = "cpu",
+        device: torch.device | str | int | None = None,
     ) -> None:
         super().__init__(max_size, device=device)
         chosen = tempfile.gettempdir() if scratch_dir is None else scratch_dir
-        self.scratch_dir = Path(chosen).absolute()
+        self.scratch_dir = Path(chosen).expanduser().absolute()
         self.scratch_dir.mkdir(parents=True, exist_ok=True)
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

@@ -38,10 +38,12 @@ class Table:
         laps: Array = (self.written - 1 - slots) // self.storage.max_size
         return laps
 
-    def read(self, slots: Array) -> dict[Key, Array]:
-        """Copies of these rows."""
+    def read(self, slots: Array, under: Key = ()) -> dict[Key, Array]:
+        """Copies of these rows, or of one key or branch of them."""
         leaves = {}
         for key, kind in self.kinds.items():
+            if under and not is_under(key, under):
+                continue
             if key in self.successors:
                 leaves[key] = self.successors[key].read(self.columns[key[1:]], slots)
                 continue

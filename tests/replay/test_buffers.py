@@ -1,3 +1,5 @@
+import copy
+import pickle
 import sys
 
 import numpy as np
@@ -5,7 +7,12 @@ import pytest
 import torch
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
-from rollstream.replay import LazyTensorStorage, ListStorage, TensorDictReplayBuffer
+from rollstream.replay import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ListStorage,
+    TensorDictReplayBuffer,
+)
 from tests.replay.support import contents, every_storage, prioritized, rows, rows_of, uniform
 from tests.support.collectors import assert_same
 
@@ -38,6 +45,41 @@ def test_add_indexing_and_iteration():
         buffer[4]
     with pytest.raises(TypeError, match="whole numbers"):
         buffer[torch.ones(4, dtype=torch.bool)]
+
+
+def test_a_key_gives_that_entry_of_all_rows():
+    buffer = uniform(4, compact_keys=["observation"])
+    buffer.extend(rows(0, 6))
+    expected = rows_of([4, 5, 2, 3])
+    assert buffer["number"].tolist() == [4, 5, 2, 3]
+    assert torch.equal(buffer["next", "observation"], expected["next", "observation"])
+    assert_same(buffer["next"], expected["next"])
+    with pytest.raises(KeyError, match="holds no 'reward'"):
+        buffer["reward"]
+
+
+def test_two_dimensions_are_not_taken_for_two_slots():
+    buffer = uniform(4)
+    buffer.extend(rows(0, 12).reshape(4, 3))
+    assert buffer[1][2]["number"] == 5
+    with pytest.raises(TypeError, match=r"buffer\[i\]\[t\]"):
+        buffer[1, 2]
+
+
+def test_info_has_one_value_for_each_row():
+    buffer = prioritized(4, alpha=1, beta=1)
+    buffer.extend(rows(0, 12).reshape(4, 3))
+    buffer.update_priority([0, 1, 2, 3], [1, 2, 3, 4])
+    sample, info = buffer.sample(20, return_info=True)
+    assert info.keys() == {"index", "priority_weight", "index_generation"}
+    assert torch.equal(info["index"] * 3, sample["number"][:, 0])
+    torch.testing.assert_close(info["priority_weight"], 1 / (info["index"] + 1))
+
+
+def test_a_scratch_dir_may_be_under_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    assert LazyMemmapStorage(4, scratch_dir="~/rows").scratch_dir == tmp_path / "home" / "rows"
 
 
 def test_samples_are_delivered_to_the_storages_device():
@@ -207,6 +249,10 @@ def test_an_interrupt_at_any_line_leaves_whole_rows():
     ("build", "message"),
     [
         (lambda: LazyTensorStorage(0), "max_size"),
+        (lambda: LazyTensorStorage(2, device="cuda:99"), "present: cpu"),
+        (lambda: uniform(2).extend(rows(0, 2).set(("index", "env"), torch.ones(2))), "overwrite"),
+        (lambda: pickle.dumps(uniform(2)), "state_dict"),
+        (lambda: copy.copy(uniform(2)), "state_dict"),
         (lambda: TensorDictReplayBuffer(storage=100), "LazyTensorStorage"),
         (lambda: TensorDictReplayBuffer(storage=uniform(2).storage), "another buffer"),
         (lambda: uniform(2, batch_size=0), "batch_size"),

@@ -114,6 +114,19 @@ def test_several_errors_for_a_row_are_reduced_as_in_torchrl(reduction):
             buffer.update_tensordict_priority(sample)
 
 
+@pytest.mark.parametrize("one_a_row", [False, True])
+def test_the_index_of_rows_with_several_steps_names_each_row_once(one_a_row):
+    buffer = prioritized(3, alpha=1, beta=1)
+    buffer.extend(rows(0, 12).reshape(3, 4))
+    sample = buffer.sample(50)
+    writer = threading.Thread(target=buffer.extend, args=(rows(0, 4).reshape(1, 4),))
+    writer.start()
+    writer.join()
+    errors = 20 - sample["number"]  # highest at a row's first step
+    buffer.update_priority(sample["index"], errors[:, 0] if one_a_row else errors)
+    assert_priorities(buffer, [1, 16, 12])
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
