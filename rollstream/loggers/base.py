@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -123,26 +124,27 @@ class Guard:
 
 
 class RecordLogger(Logger):
-    """Raises for the caller's mistakes, and only warns of its own failures."""
+    """Raises for the caller's mistakes, and only warns of its own failures. Threads take turns."""
 
     def __init__(self) -> None:
         self._guard = Guard(self)
         self._closed = False
+        self._lock = threading.RLock()  # a signal's handler may log in the middle of a record
 
     def log(
         self, values: Mapping[str, Value], *, iteration: int, env_step: int | None = None
     ) -> None:
         record = Record.of(values, iteration, env_step)
-        with self._guard.active():
+        with self._lock, self._guard.active():
             if self._closed:
                 raise RuntimeError("It has been closed, so the record is lost. Make a new one.")
             if record.values:
                 self._write(record)
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            with self._guard.active():
+        with self._lock, self._guard.active():
+            if not self._closed:
+                self._closed = True
                 self._finish()
 
     @abstractmethod

@@ -34,6 +34,8 @@ class _Paced(RecordLogger):
         self._start = 0.0
 
     def _write(self, record: Record) -> None:
+        if record.iteration == self._iteration and self._env_step is None:
+            self._env_step = record.env_step
         # In a warm-up, only the env step moves.
         if record.iteration != self._iteration or record.env_step not in (None, self._env_step):
             now = monotonic() if self._by_time else record.iteration
@@ -129,7 +131,8 @@ class AveragingLogger(_Paced):
     ) -> None:
         super().__init__(logger, seconds=seconds, iterations=iterations)
         self._means: dict[str, _Mean] = {}
-        self._steps: tuple[int, int | None] = (0, None)
+        # By whether they lack an env step, so that a mean neither loses nor gains one.
+        self._last_steps: dict[bool, tuple[int, int | None]] = {}
 
     def _begin_iteration(self, new_period: bool) -> None:
         if new_period:
@@ -141,7 +144,7 @@ class AveragingLogger(_Paced):
             if not isinstance(value, (int, float)):
                 passed[name] = value
                 continue
-            self._steps = record.iteration, record.env_step
+            self._last_steps[record.env_step is None] = record.iteration, record.env_step
             if mean := self._means.get(name):
                 mean.total += value
                 mean.count += 1
@@ -151,7 +154,7 @@ class AveragingLogger(_Paced):
 
     def _flush(self) -> None:
         means, self._means = self._means, {}
-        self._send(
-            Record({name: mean.value()}, *(mean.steps if mean.count == 1 else self._steps))
-            for name, mean in means.items()
-        )
+        self._send(Record({name: mean.value()}, *self._steps(mean)) for name, mean in means.items())
+
+    def _steps(self, mean: _Mean) -> tuple[int, int | None]:
+        return mean.steps if mean.count == 1 else self._last_steps[mean.steps[1] is None]

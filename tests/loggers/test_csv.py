@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -164,3 +165,16 @@ def test_a_kill_in_the_middle_of_a_rewrite(path):
     assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
     CSVLogger(path).log({"b": 3}, iteration=1)
     assert read(path) == [{"iteration": "0", "a": "1"}, {"iteration": "1", "b": "3"}]
+
+
+def test_threads_lose_no_row(path):
+    def write(thread):
+        for i in range(30):
+            logger.log({f"{thread}/{i // 10}": i}, iteration=i)
+
+    with CSVLogger(path) as logger, ThreadPoolExecutor(3) as pool:
+        list(pool.map(write, "abc"))
+    with path.open(newline="") as file:
+        cells = [cell for row in csv.DictReader(file) for cell in row.items() if "/" in cell[0]]
+    expected = [(f"{thread}/{i // 10}", str(i)) for thread in "abc" for i in range(30)]
+    assert sorted(cell for cell in cells if cell[1]) == sorted(expected)

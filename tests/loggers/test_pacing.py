@@ -55,6 +55,22 @@ def test_means_are_over_whole_periods():
     assert memory.closes == 1
 
 
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [(ThrottledLogger, [(0, 0), (3, 3), (5, 5)]), (AveragingLogger, [(2, 1), (5, 4)])],
+)
+def test_records_with_and_without_an_env_step_in_one_iteration(kind, expected, order):
+    memory = Memory()
+    with kind(memory, iterations=3) as logger:
+        for i in range(6):
+            for name, env_step in [("loss", None), ("return", 100 * i)][::order]:
+                logger.log({name: i}, iteration=i, env_step=env_step)
+    assert memory.series("loss") == memory.series("return") == expected
+    for iteration, env_step, values in memory.records:
+        assert env_step == (100 * iteration if "return" in values else None)
+
+
 def test_a_nan_shows_in_its_own_period_only():
     with AveragingLogger(memory := Memory(), iterations=2) as logger:
         for i, loss in enumerate([1, math.nan, 1, 2]):
