@@ -142,9 +142,8 @@ class TorchLoop:
             self._policy_seconds += monotonic() - started
             self._outputs.write(step, outputs)
         if drawn:
-            for key, value in move(
-                {k: v[step] for k, v in drawn.items()}, self._env.device
-            ).items():
+            actions = {key: values[step] for key, values in drawn.items()}
+            for key, value in move(actions, self._env.device).items():
                 self._actions[key][step].copy_(value)
 
     def _step(self, step: int) -> None:

@@ -94,13 +94,18 @@ class TorchRLLoop:
         for step in range(self._block.steps):
             self._step(step, random or self.agent is None)
             self._staging.stepped(step)
-            if self.agent is not None and self.agent.stateful and self._ends:
+            if self.agent is not None and self.agent.stateful and self._may_have_ended(step):
                 flags = [self._after.read(key, step).flatten(1) for key in self._ends]
                 self._forget(torch.cat(flags, 1).bool().any(1))
             if self._env.settings.pulse.hurry:
                 break
         self._staging.flush()
         return self._finish(step)
+
+    def _may_have_ended(self, step: int) -> bool:
+        """To know it of an env on another device, the step would have to wait."""
+        is_away = self._env.device != CPU
+        return any(is_away or self._after.columns[key][step].any() for key in self._ends)
 
     def _rows(self, position: int) -> slice:
         return slice(position * self._size, (position + 1) * self._size)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -92,14 +92,27 @@ def pin_in_place(array: Array, device: torch.device) -> None:
         return
     _tried.add(id(array))
     weakref.finalize(array, _tried.discard, id(array))
-    runtime, address = torch.get_device_module(device).cudart(), array.ctypes.data
-    with torch.get_device_module(device).device(device):  # or a context would open on GPU 0
+    address = array.ctypes.data
+    with _runtime(device) as runtime:
         refused = int(runtime.cudaHostRegister(address, array.nbytes, _FOR_ALL_GPUS))
     if not refused:  # this runs before the array lets go of its mapping
-        weakref.finalize(array, runtime.cudaHostUnregister, address).atexit = False
+        weakref.finalize(array, _unpin, address, device).atexit = False
         return
     with contextlib.suppress(RuntimeError):  # CUDA keeps the error for the next kernel to raise
         torch.ones(1, device=device)
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    with _runtime(device) as runtime:
+        runtime.cudaHostUnregister(address)
+
+
+@contextlib.contextmanager
+def _runtime(device: torch.device) -> Iterator[Any]:
+    """A call on CUDA's runtime opens a context on the current GPU, which by default is GPU 0."""
+    module = torch.get_device_module(device)
+    with module.device(device):
+        yield module.cudart()
 
 
 def queue_copy(target: Array | Tensor, source: Array | Tensor, device: torch.device) -> None:

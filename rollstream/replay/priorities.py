@@ -66,9 +66,8 @@ class Priorities:
         nodes = slots
         for below, level in pairwise(self._sums):
             nodes = _without_runs(nodes >> _BITS)
-            level[nodes] = np.einsum(
-                "ij->i", _children(below, nodes)
-            )  # sum() is slow on short rows
+            # sum() is slow on short rows.
+            level[nodes] = np.einsum("ij->i", _children(below, nodes))
 
     def _lowest_mass(self, length: int) -> float:
         filled = self._sums[0][:length]

@@ -1,5 +1,6 @@
 """What crosses to and from the simulated device, and who waits. Run by test_simulated.py."""
 
+import contextlib
 import gc
 import tracemalloc
 from collections import Counter
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 
 from rollstream import SyncDataCollector
+from rollstream.common.transfers import pin_in_place
 from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
+from rollstream.workers.shared import Arena
 from tests.devices import simulator
 from tests.devices.simulator import DEVICE
 from tests.devices.support import Echo, Summing, Wide, on_host
@@ -157,6 +160,27 @@ def test_observations_go_from_shared_memory_in_one_copy(alternate_envs, pins, mo
     del collector
     gc.collect()
     assert simulator.pinned.keys() == before
+
+
+def test_memory_is_unpinned_with_its_own_device_current(monkeypatch):
+    current, unpinned_on = [], []
+
+    @contextlib.contextmanager
+    def choosing(_, device):
+        current.append(device)
+        yield
+        current.pop()
+
+    def unpin(address):
+        del simulator.pinned[address]
+        unpinned_on.append(list(current))
+
+    gc.collect()
+    monkeypatch.setattr(simulator._Backend, "device", choosing)
+    monkeypatch.setattr(simulator.Runtime, "cudaHostUnregister", staticmethod(unpin))
+    with contextlib.closing(Arena()) as arena:
+        pin_in_place(arena.view(arena.allocate((4,), "uint8")), DEVICE)
+    assert unpinned_on == [[DEVICE]]
 
 
 @pytest.mark.parametrize("storing", [DEVICE, "cpu"], ids=str)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from rollstream.policies.agent import Agent
 from rollstream.testing import CountingEnv
 from rollstream.workers.pickling import Parcel
 from tests.devices.support import CPU, Summing, on_each_device
@@ -75,3 +76,15 @@ def test_bench_refuses_an_absent_device():
     result = bench("--storing-device", "cuda:99")
     assert result.returncode
     assert "--storing-device names cuda:99" in result.stderr
+
+
+def test_on_the_cpu_a_torchrl_step_that_ends_no_episode_leaves_the_memory_alone(monkeypatch):
+    from tests.devices.torchrl_echo import TorchRLEcho
+
+    masks = []
+    with Sync(TorchRLEcho, Summing(), frames_per_batch=2 * 6) as collector:
+        collector.next()
+        monkeypatch.setattr(Agent, "begin_episodes", lambda _, mask: masks.append(mask.ravel()))
+        done = collector.next()["next", "done"].reshape(-1, 6).T.tolist()
+    assert [mask.tolist() for mask in masks] == [step for step in done if any(step)]
+    assert 0 < len(masks) < len(done)
