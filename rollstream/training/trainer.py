@@ -218,6 +218,12 @@ class Trainer:
             with self._reporter.timed("checkpoint"):
                 self._checkpoints.save_what_is_due()
         self.finished = self._signals.received is None
+        if self.finished and not (self._stopped or self._is_warm()):
+            warnings.warn(
+                f"Nothing was learned: the run ended at {self.collected_frames} frames, within "
+                f"init_random_frames={self.init_random_frames}. Raise total_frames.",
+                stacklevel=3,
+            )
 
     def _is_warm(self) -> bool:
         return self.collected_frames >= self.init_random_frames

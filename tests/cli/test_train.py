@@ -51,6 +51,7 @@ def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
     result = json.loads(finished.stdout)
     assert result.keys() == {"eval_return", "frames", "seconds"}
     assert result["frames"] == 200 and result["eval_return"] < 0 < result["seconds"]
+    assert "Nothing was learned: the run ended at 200 frames" in finished.stderr
     assert "noise" in finished.stderr and "total_r_evaluation" in finished.stderr
     assert [path.name for path in tmp_path.glob("*.pt")] == []
 
