@@ -17,7 +17,8 @@ test-all: $(VENV)/.dev
 
 test-ray: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.offline $(BIN)/python -m pytest --backend ray \
-		tests/collectors tests/faults tests/policies tests/ray_backend $(ARGS)
+		$(addprefix tests/,collectors compiled devices envs faults policies ray_backend torch_envs) \
+		$(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollstream.common.checks import Check, refuse, such_that
+from rollstream.workers.pickling import Parcel
 from rollstream.workers.pool import Pool, Supervisor
 from rollstream.workers.shared import Arena
 
@@ -64,6 +66,18 @@ def check_backend_options(name: str, value: Any) -> dict[str, Any]:
         elif given is not None:
             checked[key] = check(label, given)
     return checked
+
+
+def require_portable(recipe: Parcel) -> None:
+    """Only a channel to a process on this machine can carry a parcel's shared memory."""
+    try:
+        pickle.dumps(recipe)
+    except TypeError:
+        raise ValueError(
+            "create_env_fn holds shared memory, such as the VecNorm statistics of an EnvCreator, "
+            "which workers on Ray cannot share. Pass a plain factory, and normalise in the policy, "
+            "whose statistics travel with its weights; or use backend='process'."
+        ) from None
 
 
 def make_pool(

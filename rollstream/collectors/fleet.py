@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, cast
 
-from rollstream.collectors.backends import make_pool
+from rollstream.collectors.backends import make_pool, require_portable
 from rollstream.collectors.block import BlockReader
 from rollstream.collectors.devices import assign
 from rollstream.collectors.hosted import Ambient, Blueprint, HostedRollout, Refusal
@@ -50,6 +50,9 @@ class Fleet(Source):
         self._policy, self._settings, self._seeds = policy, settings, seeds
         require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
         self._blueprints = _blueprints(shares, policy, settings, seeds)
+        if settings["backend"] == "ray":
+            for blueprint in self._blueprints:
+                require_portable(blueprint.recipe)
         self._snapshots = SnapshotWriter()
         self.pool = make_pool(settings, len(shares), PRELOAD, self._snapshots.arena)
         self.tasks: dict[int, Task] = {}
@@ -63,6 +66,9 @@ class Fleet(Source):
 
     def build(self) -> None:
         self.descriptions = self.pool.gather([self._start(w) for w in range(len(self._blueprints))])
+        for worker, answer in enumerate(self.descriptions):
+            if isinstance(answer, Refusal):
+                raise ValueError(f"Worker {worker}: {answer.text}")
         self.episode_counts = [[0] * size for size in self.sizes]
         self.descriptions[0].weights.require_built()
         if self._settings["policy_factory"] is None:

@@ -69,16 +69,19 @@ class HostedRollout:
         self._rollout = Rollout(pulse, settings, block)
         self._snapshots = SnapshotReader(snapshots)
         self._stamp = 0
+        self._unfit: str | None = None
         self.place, self.begin = self._rollout.place, self._rollout.begin
         self.reset_now = self._rollout.reset_now
         self.observe, self.close = self._rollout.observe, self._rollout.close
 
-    def build(self, blueprint: Blueprint) -> Description:
+    def build(self, blueprint: Blueprint) -> Description | Refusal:
         blueprint.ambient.adopt()
         torch.set_num_threads(1)
         seed_streams(blueprint.build_seed)
         wanted = blueprint.devices
-        _require_here(wanted)
+        self._unfit = _missing_device(wanted)
+        if self._unfit is not None:
+            return Refusal(ValueError, self._unfit)
         make_current([wanted.policy, wanted.env])
         policy = blueprint.policy.open_on(wanted.policy)
         if blueprint.is_factory:
@@ -121,6 +124,8 @@ class HostedRollout:
         assignments: list[Parcel],
     ) -> None:
         """Brings a replacement to where the failed worker was."""
+        if self._unfit is not None:
+            raise ValueError(self._unfit)
         self.place(placement)
         self.begin(start)
         self._rollout.load_state({}, env_state)
@@ -141,15 +146,16 @@ class HostedRollout:
         self._rollout.load_state(weights, env_state)
 
 
-def _require_here(wanted: Wanted) -> None:
+def _missing_device(wanted: Wanted) -> str | None:
     """The options' own check cannot see the devices of a Ray node."""
     for role, device in (("env", wanted.env), ("policy", wanted.policy)):
         if device is not None and device.type != "cpu" and device not in present_devices():
-            raise ValueError(
-                f"The {role} is to be on {device}, but this worker has only "
+            return (
+                f"{role}_device names {device}, which this worker does not have. Choose among "
                 f"{', '.join(map(str, present_devices()))}. On Ray, ask for a GPU with "
                 "backend_options={'num_gpus': 1}; each worker then calls its own 'cuda:0'."
             )
+    return None
 
 
 def build_policy(factory: Any) -> Any:

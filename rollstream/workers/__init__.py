@@ -8,5 +8,8 @@
     Pool     <--------------------------------reply or error
     Pool     <--------------- pulse, shared arrays -------> hosted
 
+On Ray, `RayPool` stands in for `Pool`, and the user's column above is a `Relay` actor on each
+worker's node.
+
 The template imports this package before it imports torch, so this file stays empty.
 """

@@ -183,6 +183,9 @@ def amounts(need: Mapping[str, Any]) -> dict[str, float]:
 def shortage(need: Mapping[str, Any]) -> str | None:
     """Why an actor with these options may still be waiting, unless it is only slow to start."""
     wanted, nodes = amounts(need), state.available_resources_per_node().values()
+    strategy = need.get("scheduling_strategy")
+    if not isinstance(strategy, str | None):  # what a placement group holds never looks free
+        return f"it needs {wanted}, and its {type(strategy).__name__} leads to no node with that"
     if not any(all(free.get(name, 0) >= n for name, n in wanted.items()) for free in nodes):
         total = ray.cluster_resources()
         most = {name: max((free.get(name, 0) for free in nodes), default=0) for name in wanted}
@@ -192,9 +195,6 @@ def shortage(need: Mapping[str, Any]) -> str | None:
             f"with at most {most[name]:g} free on one node"
             for name in short
         )
-    strategy = need.get("scheduling_strategy")
     if selector := need.get("label_selector"):
         return f"no node with room for it has the labels {selector}"
-    if not isinstance(strategy, str | None):
-        return f"its {type(strategy).__name__} ({vars(strategy)}) leads to no node with room for it"
     return None

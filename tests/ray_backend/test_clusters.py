@@ -8,6 +8,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from ray._private import ray_constants, services
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from benchmarks import offline
 from rollstream import WorkerDied, WorkerTimeout
 from rollstream.testing import CountingEnv
 from rollstream.workers import ray_cluster
@@ -88,6 +90,16 @@ kept = rollstream.MultiSyncCollector([Mine], frames_per_batch=1, backend="ray")
     assert (tmp_path / "closed").exists()
 
 
+def test_outside_the_wrapper_no_test_can_start_ray(monkeypatch):
+    monkeypatch.setattr(offline, "is_active", lambda: False)
+    with mock.patch.dict(os.environ):
+        offline.forbid_ray()
+        for start in (ray.init, partial(make, MultiSync, CountingEnv, steps=1)):
+            with pytest.raises(ValueError, match="only-under-benchmarks"):
+                start()
+    assert not ray.is_initialized()
+
+
 def test_an_address_where_nothing_answers():
     with pytest.raises(ConnectionError, match=r"No Ray cluster answers at 127\.0\.0\.1:9"):
         make(MultiSync, CountingEnv, steps=1, backend_options={"address": "127.0.0.1:9"})
@@ -112,10 +124,16 @@ def joined(cluster):
     ray.shutdown()
 
 
-def test_an_address_is_joined_and_what_is_missing_there_is_named(cluster):
-    needs = {"address": cluster.address, "num_gpus": 1}
-    text = "within startup_timeout=1 seconds: it needs 1 GPU, and the cluster has 0 in all"
-    with pytest.raises(WorkerTimeout, match=text):
+@pytest.mark.parametrize(
+    ("need", "text"),
+    [
+        ({"num_gpus": 1}, "it needs 1 GPU, and the cluster has 0 in all"),
+        ({"label_selector": {"rack": "7"}}, "no node .* has the labels {'rack': '7'}"),
+    ],
+)
+def test_an_address_is_joined_and_what_is_missing_there_is_named(cluster, need, text):
+    needs = {"address": cluster.address, **need}
+    with pytest.raises(WorkerTimeout, match=f"within startup_timeout=1 seconds: {text}"):
         make(MultiSync, CountingEnv, steps=1, backend_options=needs, startup_timeout=1)
     assert not ray.is_initialized()
     assert cluster.remaining_processes_alive()

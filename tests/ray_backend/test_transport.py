@@ -9,17 +9,20 @@ import psutil
 import pytest
 import ray
 import torch
+from torchrl.envs import EnvCreator
 
-from rollstream import WorkerDied, WorkerError
+from rollstream import WorkerDied
 from rollstream.cli import bench
 from rollstream.cli.workload import Request, Workload
 from rollstream.collectors import base
+from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
 from rollstream.testing import CountingEnv
 from tests.support import leftovers
 from tests.support.backends import live_actors
 from tests.support.collectors import MultiAsync, MultiSync, assert_counting, assert_same, make, take
 from tests.support.models import Sampling, Stamped, stamps
+from tests.torch_envs.test_vecnorm import normalised
 
 
 def test_the_same_data_as_in_processes():
@@ -122,8 +125,22 @@ def test_bad_options_fail_at_construction(options, message):
 
 
 def test_the_policys_device_is_looked_for_on_the_node():
-    with pytest.raises(WorkerError, match=r"policy is to be on cuda:99.*num_gpus"):
+    with pytest.raises(ValueError, match=r"Worker 0: policy_device names cuda:99.*num_gpus"):
         MultiSync([CountingEnv], Stamped(), frames_per_batch=1, policy_device="cuda:99")
+
+
+def test_batches_cannot_be_on_a_device_that_only_the_nodes_have():
+    with MultiSync([CountingEnv], frames_per_batch=1) as collector:
+        source, route = collector._source, Route(*[torch.device("cuda:99")] * 3)
+        source.descriptions[0] = source.descriptions[0]._replace(route=route)
+        with pytest.raises(ValueError, match=r"would be on cuda:99.*storing_device='cpu'"):
+            source.check_devices(collector._settings)
+
+
+def test_memory_that_envs_would_share_is_refused():
+    creator = EnvCreator(lambda: normalised("VecNormV2"))
+    with pytest.raises(ValueError, match=r"VecNorm statistics.*Ray cannot share"):
+        MultiSync([creator], frames_per_batch=1)
 
 
 def test_garbage_collection_in_a_thread_of_rays_shuts_down(recwarn):

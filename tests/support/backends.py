@@ -14,6 +14,11 @@ from benchmarks import offline
 from tests.support import leftovers, ray_forks
 
 TESTS = Path(__file__).parents[1]
+# Two of these start a pytest of their own, and VecNorm's shared memory is refused on Ray.
+LEFT_OUT = {
+    "process": ["ray_backend"],
+    "ray": ["test_ray.py", "devices/test_simulated.py", "torch_envs/test_vecnorm.py"],
+}
 MARKERS = {
     "process_only": "is about local processes or shared memory, so `--backend ray` leaves it out",
     "own_ray": "starts or joins a Ray itself, so the shared one is not running",
@@ -34,8 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    is_on_ray = config.option.backend == "ray"
-    return collection_path == TESTS / ("test_ray.py" if is_on_ray else "ray_backend") or None
+    return collection_path in [TESTS / path for path in LEFT_OUT[config.option.backend]] or None
 
 
 def pytest_collection_modifyitems(config, items):
