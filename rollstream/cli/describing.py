@@ -25,11 +25,14 @@ def report(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _spread(values: Array) -> dict[str, float] | None:
+def _spread(values: Array) -> dict[str, float | None] | None:
+    """JSON has no NaN or infinity, so those are `None`."""
     if not len(values):
         return None
-    found = values.mean(), values.std(), values.min(), np.median(values), values.max()
-    return dict(zip(("mean", "std", "min", "median", "max"), map(float, found), strict=True))
+    with np.errstate(all="ignore"):
+        found = values.mean(), values.std(), values.min(), np.median(values), values.max()
+    numbers = [float(each) if np.isfinite(each) else None for each in found]
+    return dict(zip(("mean", "std", "min", "median", "max"), numbers, strict=True))
 
 
 def as_text(report: dict[str, Any]) -> str:
@@ -42,12 +45,19 @@ def as_text(report: dict[str, Any]) -> str:
         "episodes": f"{count:,} ({terminated:,} terminated, {count - terminated:,} truncated)",
         "frames": f"{report['frames']:,}",
         **{
-            key: ", ".join(f"{name} {value:,.5g}" for name, value in (report[key] or {}).items())
+            key: ", ".join(f"{name} {_number(x)}" for name, x in (report[key] or {}).items())
             for key in ("returns", "lengths")
         },
         "size": f"{report['bytes'] / 1e6:,.2f} MB",
     }
     return "\n".join(f"{name:<14}{_printable(text)}" for name, text in lines.items() if text)
+
+
+def _number(value: float | None) -> str:
+    """Five digits, but no exponent for a return of 123,456."""
+    if value is None:
+        return "not finite"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:,.5g}"
 
 
 def _printable(text: object) -> str:

@@ -12,12 +12,12 @@ import numpy as np
 from rollstream.common.arrays import Array
 from rollstream.common.keys import ACTION, OBSERVATION, Key
 from rollstream.common.spaces import Leaf, leaves
-from rollstream.datasets.episodes import same_rows
 from rollstream.datasets.layout import open_hdf5, reading, stored_path
-from rollstream.datasets.source import Block, Outcomes, as_rewards, space_for
+from rollstream.datasets.source import Block, Outcomes, as_rewards, cast, space_for
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**22, 4096
-_NEXT = "next_observations"
+# Not read in place of "terminals", since some files count time limits among them.
+_LIKE_TERMINALS = ("terminal", "terminations", "terminated", "dones", "done")
 
 
 class D4RLSource:
@@ -36,7 +36,7 @@ class D4RLSource:
             self._seen = self._find(file, "observations", "obs")
             self._actions = self._find(file, "actions", "action")
             self._rewards = self._find(file, "rewards", "reward")
-            self._has_next = _NEXT in file
+            self._next = next((n for n in ("next_observations", "next_obs") if n in file), None)
             with reading(path):
                 self.spaces = space_for(file[self._seen]), space_for(file[self._actions])
             with reading(f"{self._rewards!r} in {path}"):
@@ -46,24 +46,32 @@ class D4RLSource:
             row_bytes = sum(np.prod(x.shape) * x.dtype.itemsize for x in self._observed)
             self._stride = int(np.clip(_BLOCK_BYTES // max(1, row_bytes), 1, _BLOCK_ROWS))
             self._stops, self._terminated = self._find_ends(file, max_episode_steps)
-            if self._rows:  # a key of another length shows now, and not in the middle of training
-                self._block(file, 0)
-            has_limits = "timeouts" in file or max_episode_steps is not None
+            self._block(file, 0)  # a key of another length shows now, and not during training
+            self._warn_of_unknown_ends(file, max_episode_steps)
         self.episodes, self.block_count = len(self._stops), -(-self._rows // self._stride)
-        self.frames = self._rows - (0 if self._has_next else self.episodes)
-        if not (self._has_next or has_limits):
+        self.frames = self._rows - (0 if self._next else int((~self._terminated).sum()))
+
+    def _warn_of_unknown_ends(self, file: Any, limit: int | None) -> None:
+        if not (self._next or limit or "timeouts" in file):
             warnings.warn(
-                f"{path} has neither 'timeouts' nor '{_NEXT}', so an episode that ran out of time "
-                "cannot be told from the next. If the env has a time limit, give "
+                f"{self._path} has neither 'timeouts' nor 'next_observations', so an episode that "
+                "ran out of time cannot be told from the next. If the env has a time limit, give "
                 "max_episode_steps.",
                 RuntimeWarning,
-                4,
+                5,
+            )
+        if "terminals" not in file and (alike := [n for n in _LIKE_TERMINALS if n in file]):
+            warnings.warn(
+                f"{self._path} has no 'terminals', so no step is terminal. If its {alike[0]!r} "
+                "marks those steps, rename it.",
+                RuntimeWarning,
+                5,
             )
 
     @property
-    def lost_terminals(self) -> int:
-        """How many terminal steps are left out for lack of a next observation."""
-        return 0 if self._has_next else int(self._terminated.sum())
+    def blind_terminals(self) -> int:
+        """How many terminal steps have no next observation, and get their own in its place."""
+        return 0 if self._next else int(self._terminated.sum())
 
     def _find(self, file: Any, *names: str) -> str:
         with reading(self._path):
@@ -91,21 +99,26 @@ class D4RLSource:
 
     def _leaves(self, file: Any, root: str, wanted: list[Leaf], rows: slice) -> dict[Key, Array]:
         space = self.spaces[wanted is self._acted]
-        return {
-            leaf.key: self._read(
-                file, "/".join(stored_path(root, space, leaf)), rows, leaf.shape
-            ).astype(leaf.dtype, copy=False)
-            for leaf in wanted
-        }
+        found = {}
+        for leaf in wanted:
+            name = "/".join(stored_path(root, space, leaf))
+            stored = self._read(file, name, rows, leaf.shape)
+            with reading(self._path):
+                found[leaf.key] = cast(stored, leaf, repr(name))
+        return found
 
     def _flags(self, file: Any, name: str, rows: slice) -> Array:
         count = len(range(self._rows)[rows])
         if name not in file:
             return np.zeros(count, bool)
-        flags = self._read(file, name, rows).ravel().astype(bool)
+        flags = self._read(file, name, rows).ravel()
         if len(flags) != count:
             raise ValueError(f"{name!r} in {self._path} has more than one flag for each step.")
-        return flags
+        if np.isnan(flags).any():
+            raise ValueError(
+                f"{name!r} in {self._path} holds NaN, which is neither true nor false."
+            )
+        return flags.astype(bool)
 
     def _stretch(self, number: int, extra: int = 0) -> slice:
         return slice(number * self._stride, min((number + 1) * self._stride + extra, self._rows))
@@ -118,11 +131,11 @@ class D4RLSource:
             terminated = self._flags(file, "terminals", rows)
             ends = terminated | self._flags(file, "timeouts", rows)
             ends[-1] |= rows.stop == self._rows
-            if self._has_next:  # an episode also ends where the next row does not go on from it
+            if self._next:  # an episode also ends where the next row does not go on from it
                 seen = self._leaves(file, self._seen, self._observed, self._stretch(number, 1))
-                for key, following in self._leaves(file, _NEXT, self._observed, rows).items():
+                for key, following in self._leaves(file, self._next, self._observed, rows).items():
                     later = seen[key][1:]
-                    ends[: len(later)] |= ~same_rows(later, following[: len(later)])
+                    ends[: len(later)] |= _differ(later, following[: len(later)])
             stops.append(rows.start + 1 + np.flatnonzero(ends))
             terminals.append(rows.start + 1 + np.flatnonzero(terminated))
         found = np.concatenate(stops)
@@ -143,14 +156,16 @@ class D4RLSource:
         steps_left = self._stops[ids] - positions - 1
         seen = self._leaves(file, self._seen, self._observed, self._stretch(number, 1))
         terminated = self._flags(file, "terminals", rows)
-        if self._has_next:
+        if self._next:
             kept = np.arange(len(ids))
-            following = self._leaves(file, _NEXT, self._observed, rows)
+            following = self._leaves(file, self._next, self._observed, rows)
             truncated = self._flags(file, "timeouts", rows) | ((steps_left == 0) & ~terminated)
-        else:  # nothing says what an episode's last step led to, so the one before it is the last
-            kept = np.flatnonzero(steps_left)
-            following = {key: array[kept + 1] for key, array in seen.items()}
-            truncated = steps_left == 1
+        else:
+            # Nothing says what an episode's last step led to. A value function asks only if the
+            # step is not terminal, and then the one before it must be the last.
+            kept = np.flatnonzero((steps_left > 0) | terminated)
+            following = {key: array[kept + ~terminated[kept]] for key, array in seen.items()}
+            truncated = (steps_left == 1) & ~self._terminated[ids]
         actions = self._leaves(file, self._actions, self._acted, rows)
         return Block(
             {key: array[kept] for key, array in seen.items()},
@@ -170,3 +185,9 @@ class D4RLSource:
                 rewards = as_rewards(self._read(file, self._rewards, rows))
                 np.add.at(returns, ids, rewards.sum(axis=1, dtype=np.float64))
         return Outcomes(returns, np.diff(self._stops, prepend=0), self._terminated)
+
+
+def _differ(a: Array, b: Array) -> Array:
+    """For each row. Floats may have been stored with two precisions, or computed twice."""
+    same = np.isclose(a, b, 1e-6, 1e-6, equal_nan=True) if a.dtype.kind == "f" else a == b
+    return np.logical_not(same.all(axis=tuple(range(1, a.ndim))))

@@ -71,7 +71,7 @@ class Assembler:
         self._given: weakref.WeakValueDictionary[int, TensorDictBase] = (
             weakref.WeakValueDictionary()
         )
-        self._has_warned = False
+        self._has_warned = self._has_other_rewards = False
 
     def add(self, batch: TensorDictBase) -> Iterator[WholeEpisode]:
         """The episodes that this batch completes."""
@@ -103,8 +103,23 @@ class Assembler:
             if terminated and (is_flagged or follower.flags_episode_ends):
                 truncated = False
             del self._running[env]
-            follower.forget(traj_id)
-            yield self._whole(env, running, terminated, truncated)
+            episode = self._whole(env, running, terminated, truncated)
+            self._check_rewards(episode.rewards, follower.forget(traj_id))
+            yield episode
+
+    def _check_rewards(self, rewards: Array, counted: float | None) -> None:
+        if counted is None or self._has_other_rewards or rewards.dtype.kind != "f":
+            return
+        total = float(rewards.sum(dtype=np.float64))
+        if total != counted and abs(total - counted) > 1e-3 * np.abs(rewards).sum(dtype=np.float64):
+            self._has_other_rewards = True
+            warnings.warn(
+                f"An episode's rewards add up to {total:g} in the batches, but to {counted:g} in "
+                "the env, and the dataset gets the batches'. To store the env's own, change them "
+                "only after the writer has had the batch, and not in a postproc.",
+                RuntimeWarning,
+                4,
+            )
 
     def _extend(self, env: int, traj_id: int, rows: _Rows, start: int, stop: int) -> _Running:
         first = [array[start : start + 1].copy() for array in rows.observations]
@@ -116,7 +131,7 @@ class Assembler:
             running = self._running[env] = _Running(traj_id, first)
         else:
             pairs = zip(first, running.pieces[-1], strict=False)
-            running.is_spliced |= not all(same_rows(now, before[-1:])[0] for now, before in pairs)
+            running.is_spliced |= not all(_same_rows(now, before[-1:])[0] for now, before in pairs)
         running.pieces.append([array[start:stop] for array in rows.steps])
         running.length += stop - start
         return running
@@ -183,7 +198,7 @@ class Assembler:
         for leaf, now, following in zip(
             self._observed, rows.observations, rows.steps, strict=False
         ):
-            if not same_rows(now[1:], following[:-1])[goes_on].all():
+            if not _same_rows(now[1:], following[:-1])[goes_on].all():
                 raise ValueError(
                     f"Within an episode, a row's {show(leaf.key)} is not the next observation of "
                     "the row before it. Give the writer batches as they were collected: not "
@@ -191,7 +206,7 @@ class Assembler:
                 )
 
 
-def same_rows(a: Array, b: Array) -> Array:
+def _same_rows(a: Array, b: Array) -> Array:
     """For each row, whether it is the same in both, bit for bit, so that NaN equals itself."""
     width = int(np.prod(a.shape[1:]))
     a, b = (np.ascontiguousarray(each).reshape(len(each), width) for each in (a, b))

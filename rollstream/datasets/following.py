@@ -46,7 +46,7 @@ class Follower:
         self.spaces = _spaces(collector, spaces, is_torchrl)
         self.env_spec = _env_spec(collector)
         self._seeds = collector._seeds
-        self._lengths: OrderedDict[int, int] = OrderedDict()
+        self._ends: OrderedDict[int, tuple[int, float]] = OrderedDict()
         self._lock = threading.Lock()  # the collector may run in another thread than the writer
         self._is_listening = True
         self._progress = collector._progress
@@ -57,22 +57,25 @@ class Follower:
     def stop(self) -> None:
         self._is_listening = False
         with self._lock:
-            self._lengths.clear()
+            self._ends.clear()
 
     def _note(self, episodes: Iterable[tuple[float, int, int, int]]) -> None:
         if self._is_listening:
             with self._lock:
-                while len(self._lengths) > _KEPT_ENDS:
-                    self._lengths.popitem(last=False)
-                self._lengths.update((traj_id, length) for _, length, _, traj_id in episodes)
+                while len(self._ends) > _KEPT_ENDS:
+                    self._ends.popitem(last=False)
+                self._ends.update((traj_id, (n, total)) for total, n, _, traj_id in episodes)
 
     def length(self, traj_id: int) -> int | None:
         """`None` unless the episode has really ended."""
-        return self._lengths.get(traj_id)
+        end = self._ends.get(traj_id)
+        return None if end is None else end[0]
 
-    def forget(self, traj_id: int) -> None:
+    def forget(self, traj_id: int) -> float | None:
+        """Gives the return that the collector counted, if the episode has ended."""
         with self._lock:
-            self._lengths.pop(traj_id, None)
+            end = self._ends.pop(traj_id, None)
+        return None if end is None else end[1]
 
     def repeatable_seed(self) -> int | None:
         """The collector's seed, unless it has none or has left it by resuming."""

@@ -16,7 +16,7 @@ from rollstream.common.keys import ACTION, OBSERVATION, Key
 from rollstream.common.spaces import Leaf, leaves
 from rollstream.datasets import layout
 from rollstream.datasets.layout import INDEX, METADATA, SPACE_KEYS, episode_name, library, reading
-from rollstream.datasets.source import Block, Outcomes, as_rewards, space_for
+from rollstream.datasets.source import Block, Outcomes, as_rewards, cast, space_for
 
 _ROOTS = ("observations", "actions")
 
@@ -31,6 +31,7 @@ class MinariSource:
         self.env_id = layout.read_env_spec(metadata).get("id")
         self.block_count = self.episodes = metadata["total_episodes"]
         self.frames = metadata["total_steps"]
+        self._opened: set[str] = set()
         self.files = [path for path in folder.rglob("[!.]*") if path.is_file()]
         observed, acted = (
             self._space(metadata, key, root) for key, root in zip(SPACE_KEYS, _ROOTS, strict=True)
@@ -86,16 +87,17 @@ class MinariSource:
                 yield number, episode
 
     def _group(self, index: Any, number: int) -> Any:
-        try:
-            return index[episode_name(number)]
-        except (KeyError, OSError, RuntimeError) as error:
-            where = self._name(number)
-            with reading(where):
-                link = index.get(episode_name(number), getlink=True)
-            if file_name := getattr(link, "filename", None):
+        name, where = episode_name(number), self._name(number)
+        with reading(where):
+            file_name = getattr(index.get(name, getlink=True), "filename", None)
+        if file_name is not None:
+            where = f"{name} of {self._folder / file_name}"
+            # In place of a missing file, HDF5 would take one of that name in the current folder.
+            if file_name not in self._opened:
                 layout.open_hdf5(self._folder / file_name).close()
-                where = f"{episode_name(number)} of {self._folder / file_name}"
-            raise ValueError(f"Cannot read {where}: {error}") from error
+                self._opened.add(file_name)
+        with reading(where):
+            return index[name]
 
     def blocks(self, numbers: Iterable[int]) -> Iterator[Block]:
         for number, episode in self._episodes(numbers):
@@ -168,14 +170,7 @@ def _leaves(
         shape = (rows, *leaf.shape)
         if _without_ones(array.shape) != _without_ones(shape):
             raise ValueError(f"{_show(path)} has the shape {array.shape}, not {shape}.")
-        with np.errstate(all="ignore"):
-            found[leaf.key] = cast = array.reshape(shape).astype(leaf.dtype, copy=False)
-        if (
-            array.dtype != cast.dtype
-            and cast.dtype.kind != "f"
-            and (cast.ravel() != array.ravel()).any()
-        ):
-            raise ValueError(f"{_show(path)} holds values that its space, {leaf.space}, cannot.")
+        found[leaf.key] = cast(array.reshape(shape), leaf, _show(path))
     return found
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict, Space, Tuple
 
 from rollstream.common.arrays import OBJECT, Array
 from rollstream.common.keys import ACTION, OBSERVATION, show
@@ -21,17 +22,27 @@ def stored_paths(spaces: Spaces) -> list[tuple[bytes, ...]]:
     for root, key, space in zip(
         ("observations", "actions"), (OBSERVATION, ACTION), spaces, strict=True
     ):
-        if not (found := leaves(space, key)):
-            raise ValueError(f"The {key[0]} space is empty, which Minari cannot store.")
-        for leaf in found:
+        if _has_empty_part(space):
+            raise ValueError(
+                f"The {key[0]} space is or holds an empty Dict or Tuple, which a dataset cannot "
+                "store. Remove it in a wrapper."
+            )
+        for leaf in leaves(space, key):
             paths.append(stored_path(root, space, leaf))
-            if any(name in ("", ".") or "/" in name for name in paths[-1]):
+            if any(name in ("", ".") or "/" in name or "\0" in name for name in paths[-1]):
                 raise ValueError(
                     f"HDF5 cannot store the key {show(leaf.key)}, since it takes names as paths. "
                     "Rename it in a wrapper."
                 )
     paths += [("rewards",), ("terminations",), ("truncations",)]
     return [tuple(name.encode() for name in path) for path in paths]
+
+
+def _has_empty_part(space: Space[Any]) -> bool:
+    if not isinstance(space, (Dict, Tuple)):
+        return False
+    members = space.values() if isinstance(space, Dict) else space
+    return not len(space) or any(map(_has_empty_part, members))
 
 
 class Part:

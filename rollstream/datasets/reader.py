@@ -75,10 +75,10 @@ class DatasetReader:
         self._source = source = open_source(path, max_episode_steps)
         self.observation_space, self.action_space = source.spaces
         self.episodes, self.frames = source.episodes, source.frames
-        if isinstance(source, D4RLSource) and source.lost_terminals:
+        if isinstance(source, D4RLSource) and source.blind_terminals:
             warnings.warn(
-                f"{path} has no 'next_observations', so each episode's last step is left out, with "
-                f"its reward. Of those steps, {source.lost_terminals} are terminal.",
+                f"{path} has no 'next_observations', so its {source.blind_terminals:,} terminal "
+                "steps have their own observation as the next.",
                 RuntimeWarning,
                 2,
             )
@@ -95,11 +95,20 @@ class DatasetReader:
             pieces = _shuffled(map(self._rows, blocks), generator)
         else:
             pieces = map(self._rows, self._source.blocks(range(count)))
+        frames = 0
         for rows in _in_batches(pieces, self._size):
+            frames += len(rows[TRAJ_IDS])
             batch = to_tensordict(rows, rows[TRAJ_IDS].shape)
             if not self._shuffles:
                 batch.names = ["time"]
             yield batch
+        if frames != self.frames:  # a buffer of that size would have lost steps unseen
+            warnings.warn(
+                f"The dataset's episodes have {frames:,} steps, but its {METADATA}, from which "
+                f"`frames` comes, says {self.frames:,}. Correct 'total_steps' or 'total_episodes'.",
+                RuntimeWarning,
+                2,
+            )
 
     def _rows(self, block: Block) -> _Rows:
         rows = {**block.observations, **block.actions}

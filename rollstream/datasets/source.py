@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
+from rollstream.common.spaces import Leaf
 from rollstream.datasets.layout import Spaces
 
 
@@ -75,6 +76,15 @@ def space_for(stored: Any) -> Space[Any]:
         return spaces.Box(-np.inf, np.inf, shape, dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return spaces.Box(low, high, shape, dtype)
+
+
+def cast(stored: Array, leaf: Leaf, name: str) -> Array:
+    """In the leaf's dtype. Only floats may be rounded."""
+    with np.errstate(all="ignore"):
+        array = stored.astype(leaf.dtype, copy=False)
+    if stored.dtype != array.dtype and array.dtype.kind != "f" and (array != stored).any():
+        raise ValueError(f"{name} holds values that its space, {leaf.space}, cannot.")
+    return array
 
 
 def as_rewards(values: Array) -> Array:

@@ -55,6 +55,7 @@ class Store:
         self.part: Part | None = None
         self._new_seeds: list[int] = []
         self._index_holds_episodes = False
+        self._announced: int | None = None  # the count that the last save may have got to write
         try:
             if self._folder.exists() and any(self._folder.iterdir()):
                 self._reopen()
@@ -96,10 +97,9 @@ class Store:
             self._create(described)
 
     def _create(self, described: dict[str, Any]) -> None:
-        name = re.sub(r"[^-\w]", "_", self._path.resolve().name)
         metadata = {
             **self.metadata,
-            "dataset_id": name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0",
+            "dataset_id": _dataset_id(self._path.resolve()),
             "minari_version": _LAYOUT_VERSION,
             "data_format": "hdf5",
             "jpeg_encoding": False,
@@ -154,6 +154,7 @@ class Store:
         part, folder = self.part, self._folder
         if part is None or not part.lengths:
             return
+        self._reread_metadata()
         name, total = f"episodes-{part.first:09}.hdf5", part.first + len(part.lengths)
         with part.finish() as content:
             _replace(folder / name, content)
@@ -166,9 +167,20 @@ class Store:
             "dataset_size": round(sum(file.stat().st_size for file in folder.iterdir()) / 1e6, 1),
             _SEEDS: sorted({*self.metadata.get(_SEEDS, ()), *self._new_seeds}),
         }
+        self._announced = total
         _replace(folder / METADATA, json.dumps(metadata).encode())
         self.metadata = metadata
         self.part = None
+
+    def _reread_metadata(self) -> None:
+        """Minari knows nothing of the lock, and a save must not undo what it did meanwhile."""
+        metadata = layout.read_metadata(self._folder)
+        if metadata["total_episodes"] not in (self.metadata["total_episodes"], self._announced):
+            raise ValueError(
+                f"Something else changed the episodes in {self._path} while this writer had it "
+                "open, so the writer saves no more. Close it before you append with Minari."
+            )
+        self.metadata = metadata
 
     def _index_with(self, file_name: str, numbers: range) -> memoryview:
         h5py = layout.library("h5py")
@@ -213,6 +225,16 @@ class Store:
                 self.part = None
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
             self._lock.close()
+
+
+def _dataset_id(path: Path) -> str:
+    """Under its root, Minari lists a dataset only if the id names the folders on the way."""
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets")))
+    names = path.relative_to(root.resolve()).parts if root.resolve() in path.parents else ()
+    if len("/".join(names[:-1])) < 2:  # Minari takes no shorter namespace
+        names = (path.name,)
+    name = "/".join(re.sub(r"[^-\w]", "_", each) for each in names)
+    return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
 
 
 def _lock(path: Path) -> io.BufferedWriter:

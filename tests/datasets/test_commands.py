@@ -172,6 +172,14 @@ def test_inspect_a_d4rl_file(run, tmp_path):
     assert code == 1 and errors == f"rollstream: There is no dataset at {tmp_path / 'absent'}.\n"
 
 
+def test_inspect_huge_returns(run, tmp_path):
+    with h5py.File(tmp_path / "flat.hdf5", "w") as file:
+        file.update(obs=[0, 1], action=[0, 1], reward=[123456, np.inf], timeouts=[1, 1])
+    returns = json.loads(run("inspect", tmp_path / "flat.hdf5", "--json")[1])["returns"]
+    assert returns == {"mean": None, "std": None, "min": 123456, "median": None, "max": None}
+    assert "std not finite, min 123,456," in run("inspect", tmp_path / "flat.hdf5")[1]
+
+
 def test_the_picture_shows_the_data(tmp_path):
     record(tmp_path, Sampled, seed=0)
     episodes = load(tmp_path)

@@ -207,6 +207,22 @@ def test_damage_is_named(tmp_path, damage, message):
         everything(tmp_path / "d")
 
 
+def test_a_missing_file_is_not_taken_from_the_current_folder(tmp_path, monkeypatch):
+    for name in "ab":
+        record(tmp_path / name, CountingEnv, frames=10)
+    (tmp_path / "a" / "data" / "episodes-000000000.hdf5").unlink()
+    monkeypatch.chdir(tmp_path / "b" / "data")
+    with pytest.raises(FileNotFoundError, match=r"a/data/episodes-0+\.hdf5 is missing"):
+        everything(tmp_path / "a")
+
+
+def test_a_wrong_count_of_steps_is_reported(tmp_path):
+    record(tmp_path, CountingEnv, frames=10)
+    edit_metadata(tmp_path, total_steps=7)
+    with pytest.warns(RuntimeWarning, match="have 10 steps, .* says 7"):
+        assert len(everything(tmp_path)) == 10
+
+
 def test_a_format_whose_library_is_absent(tmp_path, monkeypatch):
     record(tmp_path, frames=10)
     edit_metadata(tmp_path, data_format="arrow")
@@ -241,7 +257,11 @@ def d4rl(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "changes",
-    [{}, dict(timeouts=None, rename=dict(observations="obs", actions="action", rewards="reward"))],
+    [
+        {},
+        dict(rename=dict(observations="obs", next_observations="next_obs")),
+        dict(timeouts=None, rename=dict(actions="action", rewards="reward")),
+    ],
 )
 def test_d4rl_with_next_observations(d4rl, changes):
     batch = everything(d4rl(**changes))
@@ -256,19 +276,38 @@ def test_d4rl_with_next_observations(d4rl, changes):
 
 
 @pytest.mark.parametrize("limit", [None, 4])
-def test_d4rl_without_next_observations_loses_each_last_step(d4rl, limit):
+def test_d4rl_without_next_observations_keeps_only_terminal_last_steps(d4rl, limit):
+    """In a sparse task such as AntMaze, those have all the rewards."""
     path = d4rl(next_observations=None, **({"timeouts": None} if limit else {}))
-    with pytest.warns(RuntimeWarning, match="last step is left out.* 2 are terminal"):
+    with pytest.warns(RuntimeWarning, match="its 2 terminal steps have their own observation"):
         source = DatasetReader(path, max_episode_steps=limit)
     (batch,) = source
     check_batch(batch)
-    assert column(batch, "observation") == [0, 1, 10, 11, 12, 30] and source.frames == 6
-    assert column(batch, "next", "observation") == [1, 2, 11, 12, 13, 31]
-    assert column(batch, "next", "reward") == [0, 1, 3, 4, 5, 8]
-    assert column(batch, "next", "truncated") == column(batch, "next", "done") == [0, 1, 0, 0, 1, 1]
+    assert column(batch, "observation") == [0, 1, 2, 10, 11, 12, 20, 30] and source.frames == 8
+    assert column(batch, "next", "observation") == [1, 2, 2, 11, 12, 13, 20, 31]
+    assert column(batch, "next", "reward") == [0, 1, 2, 3, 4, 5, 7, 8]
+    assert column(batch, "next", "terminated") == [0, 0, 1, 0, 0, 0, 1, 0]
+    assert column(batch, "next", "truncated") == [0, 0, 0, 0, 0, 1, 0, 1]
     summary = summarize(path, max_episode_steps=limit)
     assert summary.returns.tolist() == [3, 18, 7, 17] and summary.lengths.tolist() == [3, 4, 1, 2]
     assert summary.terminated.tolist() == [True, False, True, False]
+
+
+def test_d4rl_with_two_precisions(d4rl):
+    seen = np.array([0, 1, 2, 10, 11, 12, 13, 20, 30, 31])[:, None] + 0.1
+    path = d4rl(observations=seen, next_observations=np.float32(seen + 1), timeouts=None)
+    assert summarize(path).lengths.tolist() == [3, 4, 1, 2]
+
+
+def test_d4rl_with_terminals_under_another_name(d4rl):
+    with pytest.warns(RuntimeWarning, match="no step is terminal. If its 'dones'"):
+        DatasetReader(d4rl(rename=dict(terminals="dones")))
+
+
+def test_d4rl_without_steps(tmp_path):
+    with h5py.File(tmp_path / "flat.hdf5", "w") as file:
+        file.update(obs=np.zeros((0, 2)), action=np.zeros(0), reward=np.zeros(0), timeouts=[])
+    assert list(DatasetReader(tmp_path / "flat.hdf5")) == []
 
 
 def test_d4rl_that_cannot_show_time_limits(d4rl):
@@ -285,6 +324,12 @@ def test_d4rl_that_cannot_show_time_limits(d4rl):
         (dict(terminals=np.zeros(11)), "'terminals' in .*: it has 11 rows"),
         (dict(next_observations=np.zeros((10, 2))), "'next_observations' in .* shape"),
         (dict(rewards=[b"x"] * 10), "'rewards' in .* numbers"),
+        (dict(rewards=np.zeros(0)), "it has 10 rows, but 'rewards' has 0"),
+        (dict(terminals=np.full(10, np.nan)), "'terminals' in .* NaN"),
+        (
+            dict(observations=np.arange(10), next_observations=np.arange(10) / 2),
+            "'next_obs.* holds",
+        ),
         (dict(rewards=1.0), "'rewards' in"),
         (dict(observations=[b"x"] * 10), "observations' is not an array of numbers"),
     ],

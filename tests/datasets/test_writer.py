@@ -311,9 +311,22 @@ def test_changed_batches_are_refused(tmp_path, change, message):
         record(tmp_path, CountingEnv, postproc=change)
 
 
+def test_rewards_that_are_not_the_envs_get_one_warning(tmp_path):
+    def halve(batch):
+        return batch.set(("next", "reward"), batch["next", "reward"] / 2)
+
+    with pytest.warns(RuntimeWarning, match="to 1.5 in the batches, but to 3 in the env") as caught:
+        record(tmp_path, "CartPole-v1", postproc=halve, max_frames_per_traj=3)
+    assert len(caught) == 1
+
+
 def test_envs_that_cannot_be_stored(tmp_path):
     with pytest.raises(ValueError, match="HDF5 cannot store the key"):
         record(tmp_path, partial(Sampled, spaces.Dict({"a/b": spaces.Discrete(2)})))
+    with pytest.raises(ValueError, match="HDF5 cannot store the key"):
+        record(tmp_path, partial(Sampled, spaces.Dict({"a\0b": spaces.Discrete(2)})))
+    with pytest.raises(ValueError, match="holds an empty Dict or Tuple"):
+        record(tmp_path, partial(Sampled, spaces.Tuple([spaces.Dict(), spaces.Discrete(2)])))
     bounds = iter([1, 2])
     with pytest.raises(ValueError, match="one action_space"):
         record(tmp_path, lambda: Sampled(action_space=spaces.Box(0, next(bounds))), num_envs=2)
@@ -415,6 +428,28 @@ def test_minari_loads_it_by_name_from_inside_another_dataset(tmp_path, monkeypat
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     dataset = minari.load_dataset("fives-v0", download=False)
     assert dataset.id == "fives-v0" and list(map(len, dataset)) == [5, 5]
+
+
+@pytest.mark.parametrize("folder, name", [("toys/fives-v1",) * 2, ("t/fives", "fives-v0")])
+def test_the_id_has_the_namespace_under_minaris_root(tmp_path, monkeypatch, folder, name):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    record(tmp_path / folder, CountingEnv, frames=10)
+    assert minari.MinariDataset(tmp_path / folder / "data").spec.dataset_id == name
+
+
+def test_what_minari_does_while_a_writer_is_open_is_not_undone(tmp_path):
+    record(tmp_path / "twos", partial(CountingEnv, 2), frames=10)
+    with SyncDataCollector(CountingEnv, frames_per_batch=5) as collector:
+        writer = DatasetWriter(tmp_path, collector)
+        storage = minari.MinariDataset(tmp_path / "data").storage
+        storage.update_metadata({"algorithm_name": "uniform"})
+        writer.extend(collector.next())
+        writer.flush()
+        assert storage.metadata["algorithm_name"] == "uniform"
+        storage.update_from_storage(minari.MinariDataset(tmp_path / "twos" / "data").storage)
+        with pytest.raises(ValueError, match="Something else changed the episodes"), writer:
+            writer.extend(collector.next())
+    assert list(map(len, load(tmp_path))) == [5, 2, 2, 2, 2, 2]
 
 
 def test_a_jpeg_dataset_is_not_appended_to(tmp_path):
