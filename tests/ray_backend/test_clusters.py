@@ -39,17 +39,18 @@ def test_what_our_own_ray_is_started_with(monkeypatch):
         seen.update(options, **os.environ, cluster=ray_constants.ENABLE_RAY_CLUSTER)
         seen["starts_dashboard"] = services.start_api_server is dashboard
         os.environ["SET_BY_RAY"] = "1"
+        signal.signal(signal.SIGTERM, print)
 
     dashboard = services.start_api_server
     monkeypatch.setattr(ray, "init", init)
     monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
-    before = dict(os.environ)
+    before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     ray_cluster._start()
     assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert seen["include_dashboard"] is seen["cluster"] is seen["starts_dashboard"] is False
-    assert dict(os.environ) == before
+    assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
     assert (ray_constants.ENABLE_RAY_CLUSTER, services.start_api_server) == (True, dashboard)
 
 
