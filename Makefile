@@ -37,6 +37,9 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.distributed
+	$(BIN)/python -m benchmarks.replay
+	$(BIN)/python -m benchmarks.datasets
+	$(BIN)/python -m benchmarks.learning
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -80,12 +80,10 @@ def _as_before(request: Run, file: Path) -> Run:
 
 
 def _build(request: Run, checkpoint: Path | None, logger: loggers.Logger | None) -> Trainer:
-    env, collector = load_env(request.env), dict[str, Any]()
+    env, collector = load_env(request.env), dict[str, Any](backend=request.backend)
     options: dict[str, Any] = {"seed": request.seed, "collector_options": collector}
     if request.total_frames is not None:
         options["total_frames"] = request.total_frames
-    if request.backend != "process":
-        collector["backend"] = request.backend
     if request.workers is not None:
         collector["num_workers"] = request.workers
     if request.algorithm == "sac":

@@ -147,9 +147,9 @@ class HostedRollout:
 
 
 def _missing_device(wanted: Wanted) -> str | None:
-    """The options' own check cannot see the devices of a Ray node."""
+    """The options' own check cannot see a Ray node's GPUs. Other kinds may register later."""
     for role, device in (("env", wanted.env), ("policy", wanted.policy)):
-        if device is not None and device.type != "cpu" and device not in present_devices():
+        if device is not None and device.type == "cuda" and device not in present_devices():
             return (
                 f"{role}_device names {device}, which this worker does not have. Choose among "
                 f"{', '.join(map(str, present_devices()))}. On Ray, ask for a GPU with "

@@ -12,12 +12,13 @@ import torch
 from torchrl.envs import EnvCreator
 
 from rollstream import WorkerDied
-from rollstream.cli import bench
+from rollstream.cli import bench, training
 from rollstream.cli.workload import Request, Workload
 from rollstream.collectors import base
 from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
 from rollstream.testing import CountingEnv
+from rollstream.training import PPOTrainer
 from tests.support import leftovers
 from tests.support.backends import live_actors
 from tests.support.collectors import MultiAsync, MultiSync, assert_counting, assert_same, make, take
@@ -170,3 +171,12 @@ def test_bench_passes_its_backend_on(monkeypatch):
     report = bench.run(Workload.load("CartPole-v1", None), request, lambda *_: None, "ray")
     assert (len(actors), report["backend"]) == (1, "ray")
     assert report["results"][1]["frames_per_second"] > 0
+
+
+def test_train_passes_its_backend_on(monkeypatch):
+    actors, train = [], PPOTrainer.train
+    monkeypatch.setattr(PPOTrainer, "train", lambda it: actors.extend(live_actors()) or train(it))
+    monkeypatch.setattr(base, "resolve", resolve)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    result = training.run(training.Run("ppo", "CartPole-v1", 1, 0, 1, "ray"), None, False, [])
+    assert (len(actors), result["frames"]) == (1, 2048)
