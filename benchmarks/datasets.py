@@ -24,7 +24,7 @@ ROUNDS = 5
 CASES = {
     "cartpole": ("CartPole-v1", 32_000),
     "half_cheetah": ("HalfCheetah-v5", 32_000),
-    "pong": ("benchmarks.factories:pong", 4_000),
+    "pong": ("benchmarks.factories:pong", 16_000),
     "quick_pixels": ("benchmarks.datasets:QuickPixels", 12_000),
 }
 
