@@ -320,7 +320,7 @@ def test_a_loss_that_cannot_be_learnt_from_is_refused(loss, message):
         {"checkpoint_backend": "zip"},
         {"optimizer": "adam"},
     ],
-    ids=str,
+    ids=lambda options: next(iter(options)),
 )
 def test_bad_options_are_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
