@@ -1,5 +1,6 @@
 import csv
 import json
+import sys
 
 import pytest
 
@@ -86,3 +87,18 @@ def test_a_mistake_is_one_line(cli, arguments, message, tmp_path, monkeypatch):
     code, out, err = cli("train", *arguments)
     assert code != 0 and out == ""
     assert message in err and err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [
+        (["train", "ppo", "CartPole-v1", "--logger", "wandb"], "wandb", "wandb"),
+        (["bench", "--collector", "sync", "--compile-policy", "onnx"], "onnxruntime", "onnx"),
+    ],
+)
+def test_a_missing_extra_is_not_shown_as_a_bug(cli, command, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    code, out, err = cli(*command)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert f"Install rollstream's {extra!r} extra" in err
+    assert "ImportError" not in err and "ROLLSTREAM_TRACEBACK" not in err

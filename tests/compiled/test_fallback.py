@@ -203,8 +203,8 @@ def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert importlib.util.find_spec("onnxruntime") is None
     _, (warning,) = collect(zoo.Dice(), compile_policy=True)
-    assert "rollstream[onnx]" in warning
-    with pytest.raises(ImportError, match=r"rollstream\[onnx\]"):
+    assert "'onnx' extra" in warning
+    with pytest.raises(ImportError, match="'onnx' extra"):
         collect(zoo.Dice(), compile_policy="onnx")
 
 

@@ -41,7 +41,7 @@ class Engine(Protocol):
 def require_installed(name: str) -> None:
     for package in ENGINES[name]:
         if importlib.util.find_spec(package) is None:
-            raise NotCompilable(f"{package} is not installed (the extra rollstream[{name}])")
+            raise NotCompilable(f"{package} is missing. Install rollstream's {name!r} extra")
 
 
 def load_engine(name: str) -> Engine:
