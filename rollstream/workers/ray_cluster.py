@@ -6,6 +6,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
@@ -35,7 +36,7 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
 try:
     with _environment({}):
         import ray as ray
-        from ray._private import ray_constants, services, state
+        from ray._private import ray_constants, services, state, utils
 except ModuleNotFoundError as error:
     raise ImportError(
         "backend='ray' needs Ray. Install rollstream's extra: pip install \".[ray]\""
@@ -122,6 +123,9 @@ def _init(variables: Mapping[str, str], **options: Any) -> None:
     try:
         with _environment(variables):
             ray.init(logging_level="warning", **options)
+    except KeyboardInterrupt:
+        ray.shutdown()  # or a connection that is half made would pass for the user's
+        raise
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)  # the user's may save a checkpoint
@@ -135,9 +139,37 @@ def _start() -> None:
     ray_constants.ENABLE_RAY_CLUSTER = False
     services.start_api_server = lambda *args, **kwargs: (None, None)
     try:
-        _init(_PRIVATE, address="local", include_dashboard=False)
+        with _own_processes():
+            _init(_PRIVATE, address="local", include_dashboard=False)
     finally:
         ray_constants.ENABLE_RAY_CLUSTER, services.start_api_server = originals
+
+
+@contextlib.contextmanager
+def _own_processes() -> Iterator[None]:
+    """Keeps Ray's processes out of our process group, and ends them if its start is cut short.
+
+    A SIGTERM for the group, as from `timeout`, would take the workers away from a handler that
+    wants a checkpoint. And `ray.shutdown()` knows nothing of a Ray that has not finished starting.
+    """
+    original = services.ConsolePopen
+    started: list[subprocess.Popen[bytes]] = []
+    apart = utils.detect_fate_sharing_support()  # without it, Ray ends them by way of the group
+
+    def start(*args: Any, **kwargs: Any) -> subprocess.Popen[bytes]:
+        started.append(original(*args, **kwargs, start_new_session=apart))
+        return started[-1]
+
+    services.ConsolePopen = start
+    try:
+        yield
+    except BaseException:
+        for process in reversed(started):
+            process.kill()
+            process.wait()
+        raise
+    finally:
+        services.ConsolePopen = original
 
 
 def _join(address: str, patience: float) -> None:

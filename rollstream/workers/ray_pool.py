@@ -35,6 +35,8 @@ class _Link:
         self.editions = editions
         self.connection: Connection | None = None
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        #: The threads of Ray's that have brought answers.
+        self.couriers: set[int] = set()
         self._put: dict[int, Any] = {}
 
     @property
@@ -43,8 +45,14 @@ class _Link:
 
     def expect(self, reference: Any) -> Future[Any]:
         future: Future[Any] = reference.future()
-        ring = self.bell.put
-        future.add_done_callback(lambda _: ring(None))
+        bell, couriers, caller = self.bell, self.couriers, threading.get_ident()
+
+        def ring(_: object) -> None:
+            if (thread := threading.get_ident()) != caller:  # as it is if the answer was there
+                couriers.add(thread)
+            bell.put(None)
+
+        future.add_done_callback(ring)
         return future
 
     def put(self, edition: Edition) -> Any:
@@ -200,7 +208,8 @@ class RayWorker(Worker):
             message = (
                 f"Worker {self.index} found no place on the Ray cluster within {self._limit.option}"
                 f"={self._limit.seconds:g} seconds: {reason}. Add nodes, or ask for less in "
-                "backend_options or num_workers."
+                "backend_options or num_workers. If it has its share and is slow to start, as with "
+                f"a runtime env to install, raise {self._limit.option}."
             )
         self._verdict = message
         if self._placed:
@@ -308,7 +317,7 @@ class RayPool(Supervisor[RayWorker]):
         self._link.release()
 
     def close(self, grace: float = GRACE, *, strict: bool = False) -> None:
-        if threading.current_thread().name.startswith("Dummy"):
+        if threading.get_ident() in self._link.couriers:
             # Garbage collection, in the thread of Ray's that would bring the workers' answers.
             threading.Thread(target=super().close, args=(grace,), name="rollstream-close").start()
         else:

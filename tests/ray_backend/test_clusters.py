@@ -14,6 +14,7 @@ import psutil
 import pytest
 import ray
 from ray._private import ray_constants, services
+from ray._private import worker as ray_worker
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -63,14 +64,43 @@ def test_our_own_ray_is_private_and_shared_and_stops_with_its_last_collector():
     with first:
         second = build()
         family = set(psutil.Process().children(recursive=True)) - others
-        assert not [p for p in family if "dashboard.py" in " ".join(p.cmdline())]
-        sockets = [each for p in family for each in p.net_connections() if each.status == "LISTEN"]
-        assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+        listening = set()
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):  # an idle worker
+                assert "dashboard.py" not in " ".join(process.cmdline())
+                assert os.getpgid(process.pid) != os.getpgid(0), "`timeout` would end it"
+                sockets = [each for each in process.net_connections() if each.status == "LISTEN"]
+                listening.update(each.laddr.ip.removeprefix("::ffff:") for each in sockets)
+        assert listening == {"127.0.0.1"}
     with second:
         assert_counting(second.next())
     assert not ray.is_initialized()
     assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == (before, handler)
     leftovers.wait_until(lambda: not any(leftovers.is_alive(p.pid) for p in family))
+
+
+@pytest.mark.parametrize(
+    ("module", "step"),
+    [
+        (services, "get_node"),
+        pytest.param(ray_worker, "_post_init_hooks", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_ctrl_c_while_our_own_ray_starts_leaves_none_of_it(module, step, monkeypatch):
+    others, family = set(psutil.Process().children(recursive=True)), {}
+
+    def interrupt(*args, **kwargs):
+        for process in set(psutil.Process().children()) - others:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family[process.pid] = process.name()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, step, [interrupt] if module is ray_worker else interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        MultiSync([CountingEnv], frames_per_batch=1)
+    assert {"gcs_server", "raylet"} <= set(family.values())
+    assert not [name for pid, name in family.items() if leftovers.is_alive(pid)]
+    assert not ray.is_initialized()
 
 
 def test_the_manual_in_a_script_that_never_shuts_down(tmp_path):
@@ -134,7 +164,7 @@ def joined(cluster):
 )
 def test_an_address_is_joined_and_what_is_missing_there_is_named(cluster, need, text):
     needs = {"address": cluster.address, **need}
-    with pytest.raises(WorkerTimeout, match=f"within startup_timeout=1 seconds: {text}"):
+    with pytest.raises(WorkerTimeout, match=f"within startup_timeout=1 seconds: {text}.*raise"):
         make(MultiSync, CountingEnv, steps=1, backend_options=needs, startup_timeout=1)
     assert not ray.is_initialized()
     assert cluster.remaining_processes_alive()
@@ -147,11 +177,11 @@ def test_a_whole_node_is_lost(joined):
     )
     env, policy = partial(CountingEnv, 7, step_seconds=0.01), Stamped()
     on_both = {"scheduling_strategy": [here, there]}
-    mends = make(MultiSync, env, policy, steps=20, max_restarts=1, backend_options=on_both)
-    fails = MultiSync([env], frames_per_batch=5, backend_options={"scheduling_strategy": there})
-    homeless = MultiSync(
+    homeless = MultiSync(  # first: until the head knows of the node, a soft wish for it is dropped
         [env], frames_per_batch=5, max_restarts=1, backend_options={"resources": {"lidar": 1}}
     )
+    mends = make(MultiSync, env, policy, steps=20, max_restarts=1, backend_options=on_both)
+    fails = MultiSync([env], frames_per_batch=5, backend_options={"scheduling_strategy": there})
     homeless._source.pool._startup_limit = homeless._source.pool._startup_limit._replace(seconds=2)
     doomed = [mends.worker_pids[1], *fails.worker_pids, *homeless.worker_pids]
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
@@ -218,7 +248,7 @@ def test_nothing_outlives_a_killed_driver(joined, tmp_path):
         (actor,) = map(psutil.Process, live_actors())
         family = [actor, *actor.children(recursive=True)]
         assert worker in [process.pid for process in family]
-        assert "sleep" in [process.name() for process in family]
+        leftovers.wait_until(lambda: "sleep" in [process.name() for process in family])
         driver.kill()
     leftovers.wait_until(lambda: not any(leftovers.is_alive(process.pid) for process in family))
     leftovers.wait_until(lambda: not live_actors())

@@ -1,6 +1,9 @@
 """What only Ray has, on the Ray that the whole run shares."""
 
+import _thread
+import gc
 import os
+import queue
 import signal
 import threading
 from functools import partial
@@ -11,7 +14,7 @@ import ray
 import torch
 from torchrl.envs import EnvCreator
 
-from rollstream import WorkerDied
+from rollstream import WorkerDied, WorkerError
 from rollstream.cli import bench, training
 from rollstream.cli.workload import Request, Workload
 from rollstream.collectors import base
@@ -149,6 +152,8 @@ def test_garbage_collection_in_a_thread_of_rays_shuts_down(recwarn):
     def gate(pid):
         leftovers.wait_until(lambda: not psutil.pid_exists(pid))
 
+    gc.collect()  # the files of a Ray that an earlier test stopped warn as they are collected
+    recwarn.clear()
     held = [MultiAsync([partial(CountingEnv, step_seconds=0.01)], frames_per_batch=20)]
     held[0].next()
     threads = []
@@ -160,7 +165,26 @@ def test_garbage_collection_in_a_thread_of_rays_shuts_down(recwarn):
         latch.kill()
     leftovers.wait_until(lambda: threads and not live_actors())
     assert threads != [threading.current_thread()]
+    leftovers.wait_until(lambda: "rollstream-close" not in [t.name for t in threading.enumerate()])
     assert not recwarn
+
+
+def test_shutdown_waits_and_raises_in_a_thread_that_python_did_not_start():
+    """Such as those of a user's own threaded actor."""
+
+    class Unclosable(CountingEnv):
+        def close(self):
+            raise OSError("the disk is full")
+
+    def shut_down():
+        try:
+            outcome.put(collector.shutdown())
+        except WorkerError as error:
+            outcome.put(error)
+
+    collector, outcome = MultiSync([Unclosable], frames_per_batch=1), queue.SimpleQueue()
+    _thread.start_new_thread(shut_down, ())
+    assert "the disk is full" in str(outcome.get(timeout=60))
 
 
 def test_bench_passes_its_backend_on(monkeypatch):
