@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: run test test-all test-ray test-gpu lint bench
@@ -9,10 +10,10 @@ run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(TEST) $(ARGS)
 
 test-all: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "" $(ARGS)
+	$(TEST) -m "" $(ARGS)
 	$(MAKE) test-ray
 
 test-ray: $(VENV)/.dev

@@ -47,6 +47,7 @@ def loss(rows):
 
 
 torch.manual_seed(0)
+torch.set_num_threads(1)  # more only slow so small a network down
 policy, critic = Policy(), mlp(1)
 optimizer = torch.optim.Adam([*policy.parameters(), *critic.parameters()], lr=2e-3)
 

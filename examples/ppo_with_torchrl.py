@@ -11,6 +11,7 @@ from rollstream import MultiSyncDataCollector
 from rollstream.training import MiniBatches, Trainer, UpdateWeights
 
 torch.manual_seed(0)
+torch.set_num_threads(1)  # more only slow so small a network down
 actor = ProbabilisticActor(
     TensorDictModule(MLP(4, 2, num_cells=[64, 64]), ["observation"], ["logits"]),
     in_keys=["logits"],

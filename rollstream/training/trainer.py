@@ -244,13 +244,13 @@ class Trainer:
                 reporter.add(op(batch))
         if self._is_warm():
             with reporter.timed("optim_steps"):
-                self.optim_steps(batch)
+                self._optim_steps(batch)
         with reporter.timed("post_steps"):
             ops.run("post_steps")
             for op in ops["post_steps_log"]:
                 reporter.add(op(batch))
 
-    def optim_steps(self, batch: Batch) -> None:
+    def _optim_steps(self, batch: Batch) -> None:
         """All the optimiser steps of one batch."""
         self._ops.run("pre_optim_steps")
         for _ in range(self.num_epochs):

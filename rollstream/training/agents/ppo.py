@@ -160,6 +160,6 @@ class PPOTrainer(Trainer):
             MiniBatches(batch_size).register(self)
             setting.equip(self, eval_interval, eval_episodes, eval_video)
 
-    def optim_steps(self, batch: TensorDictBase) -> None:
+    def _optim_steps(self, batch: TensorDictBase) -> None:
         """Only these get the prepared rows, so other hooks see the collector's own batch."""
-        super().optim_steps(self._prepare(batch))
+        super()._optim_steps(self._prepare(batch))
