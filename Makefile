@@ -24,7 +24,7 @@ test-ray: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
-	$(BIN)/python -m pytest -m gpu tests/devices $(ARGS)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import torch
 from rollstream.collectors.progress import Progress
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import RolloutState, Source
+from rollstream.common.checks import format_version
 from rollstream.policies.weights import Weights
 
 FORMAT_VERSION = 1
@@ -74,17 +75,7 @@ def _shared(weights: Weights, first: Weights) -> Weights:
 
 def read_state(state: Any, source: Source, inline: bool, from_factory: bool) -> Loaded:
     """Checks a state in full, and changes nothing."""
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(
-            "This is not a rollstream collector's state: it has no valid 'format_version'. "
-            "Pass what state_dict() returned."
-        )
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format_version {version}, but this release reads versions up to "
-            f"{FORMAT_VERSION}. Upgrade rollstream."
-        )
+    format_version(state, "collector", FORMAT_VERSION)
     try:
         return _read(state, source, inline, from_factory)
     except (KeyError, TypeError, AttributeError) as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,3 +98,19 @@ def optional(inner: Check, *, off: int | None = None) -> Check:
         return None if is_off else inner(name, value)
 
     return check
+
+
+def format_version(state: Any, owner: str, newest: int) -> int:
+    """The version of a stored state, if this release can read it."""
+    version = state.get("format_version") if isinstance(state, Mapping) else None
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(
+            f"This is not a rollstream {owner}'s state: it has no valid 'format_version'. "
+            "Pass what state_dict() returned."
+        )
+    if version > newest:
+        raise ValueError(
+            f"This state has format_version {version}, but this release reads versions up to "
+            f"{newest}. Upgrade rollstream."
+        )
+    return version

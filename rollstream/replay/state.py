@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor, torch_dtype
+from rollstream.common.checks import format_version
 from rollstream.common.keys import Key, show
 from rollstream.replay.priorities import Priorities, are_usable
 from rollstream.replay.rows import IMMUTABLE, Kind, Nesting, copy_objects
@@ -23,17 +24,7 @@ FORMAT_VERSION = 1
 
 
 def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if not isinstance(version, int) or version < 1:
-        raise ValueError(
-            "This is not a rollstream replay buffer's state: it has no valid 'format_version'. "
-            "Pass what state_dict() returned."
-        )
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format_version {version}, but this release reads versions up to "
-            f"{FORMAT_VERSION}. Upgrade rollstream."
-        )
+    format_version(state, "replay buffer", FORMAT_VERSION)
     for name, ours in layout.items():
         if (theirs := state["layout"][name]) != ours:
             raise ValueError(

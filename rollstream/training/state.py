@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollstream.common.checks import format_version
 from rollstream.training.hooks import Stateful
 
 if TYPE_CHECKING:
@@ -43,14 +44,9 @@ def write_state(trainer: Trainer) -> dict[str, Any]:
 
 def load_state(trainer: Trainer, state: Any) -> None:
     """Loads all of a state, or raises `ValueError` and leaves the trainer as it was."""
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if not isinstance(version, int) or version < 1 or "modules" not in state:
+    format_version(state, "trainer", FORMAT_VERSION)
+    if "modules" not in state:
         raise ValueError("This is not a rollstream trainer's state. Pass what state_dict() gave.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This checkpoint has format_version {version}, but this release reads versions up to "
-            f"{FORMAT_VERSION}. Upgrade rollstream."
-        )
     with _blaming("the trainer"):
         counters = {name: operator.index(state["counters"][name]) for name in _COUNTERS}
         returns = {name: state["returns"][name] for name in _RETURNS}
