@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -26,8 +27,8 @@ def require_memory(nbytes: int, what: str) -> None:
     needed = 2 * nbytes  # the block, and the user's copy
     if needed > _ALWAYS_FITS and needed > (available := available_memory()):
         raise MemoryError(
-            f"{what} takes {nbytes:,} bytes ({nbytes / 1e9:,.1f} GB) and is held twice while it is "
-            f"handed over, but only {available / 1e9:,.1f} GB are available. "
+            f"{what} takes {nbytes:,} bytes ({Decimal(nbytes) / 10**9:,.1f} GB) and is held twice "
+            f"while it is handed over, but only {available / 1e9:,.1f} GB are available. "
             "Lower frames_per_batch."
         )
 

@@ -14,7 +14,14 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.rollout import Description, Placement
 from rollstream.envs.base import require_same_layout
 from rollstream.envs.recipes import EnvRecipe
-from rollstream.workers.resources import default_workers
+from rollstream.workers.resources import (
+    DESCRIPTORS_PER_WORKER,
+    default_workers,
+    require_room_for_envs,
+    require_room_for_workers,
+)
+
+_FRAME_BYTES = 18  # what every frame has: the reward, the flags and the id
 
 
 class Share(NamedTuple):
@@ -22,6 +29,14 @@ class Share(NamedTuple):
 
     recipe: EnvRecipe
     env_count: int
+
+
+def require_possible(settings: Settings, frames_per_batch: int) -> None:
+    """Refuses sizes that no env could make fit. `arrange` checks again once the envs are known."""
+    num_envs = settings["num_envs"] or 1
+    require_room_for_envs(num_envs, "num_envs")
+    what = f"A batch of {frames_per_batch:,} frames, even without observations and actions,"
+    require_memory(frames_per_batch * _FRAME_BYTES, what)
 
 
 def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> list[Share]:
@@ -48,6 +63,10 @@ def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> li
         workers = next(iter(claims.values()))
     else:
         workers = 1 if first.is_instance else default_workers(num_envs)
+    if workers > 1:  # one may be no process at all
+        local = settings["backend"] == "process"
+        # Each has a block, besides what its pool holds.
+        require_room_for_workers(workers, "num_workers", 1 + local * DESCRIPTORS_PER_WORKER, local)
     recipes = [EnvRecipe(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)]
     if num_envs is None:
         return [Share(recipe, 1) for recipe in recipes]
@@ -114,7 +133,7 @@ def arrange(
             f"batch, so each batch will have {steps * rows} frames.",
             stacklevel=4,
         )
-    frame_bytes = descriptions[0].frame_bytes + 18  # the reward, the flags and the id
+    frame_bytes = descriptions[0].frame_bytes + _FRAME_BYTES
     require_memory(sum(sizes) * steps * frame_bytes, f"A batch of {steps * rows:,} frames")
     shapes = [description.batch_shape for description in descriptions]
     shape, in_time = _shape(shapes, settings, rows, steps, joined)
