@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NoReturn, overload
 
@@ -15,10 +17,12 @@ from tensordict.utils import NestedKey
 from rollstream.common.arrays import Array
 from rollstream.common.checks import integer, optional, such_that
 from rollstream.common.keys import Key, as_key, show
+from rollstream.common.seeding import derive
 from rollstream.replay import state as stored
 from rollstream.replay.rows import Rows, to_rows
-from rollstream.replay.storages import Storage
-from rollstream.replay.table import Table
+from rollstream.replay.storages import ALWAYS_FITS, Storage
+from rollstream.replay.table import Table, changed_by_parent
+from rollstream.workers.resources import available_memory
 
 INDEX = "index"
 
@@ -65,7 +69,45 @@ class TensorDictReplayBuffer:
             raise ValueError("This storage belongs to another buffer. Make one for each.")
         storage.is_taken = True
         self._table = Table(storage, keys)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may save the buffer
+        #: The steps of a write that has begun and not ended. Each may be repeated.
+        self._unfinished: Sequence[Callable[[], None]] = ()
+        self._forks = 0
+        self._needs_seed = False
+        _BUFFERS[id(self)] = self
+
+    def _commit(self, steps: Sequence[Callable[[], None]]) -> None:
+        try:
+            self._unfinished = steps
+            self._finish()
+        except BaseException:
+            # Ctrl-C must not leave half-written rows, nor a claim on the caller's batch.
+            self._finish()
+            raise
+
+    def _finish(self) -> None:
+        for step in self._unfinished:
+            step()
+        self._unfinished = ()
+
+    def _catch_up(self) -> None:
+        """Comes first under the lock, for what a fork or a second Ctrl-C has left to do."""
+        if self._unfinished:
+            if self._table.is_borrowed:
+                raise changed_by_parent()
+            self._finish()
+        if self._needs_seed:  # or every fork would draw the rows that its parent draws next
+            seed = derive(self._generator.initial_seed(), self._forks, self.write_count)
+            self._generator.manual_seed(seed)
+            self._needs_seed = False
+
+    def _enter_fork(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            # Its holder does not exist here, and may have held the generator's own lock too.
+            self._generator = torch.Generator().manual_seed(self._generator.initial_seed())
+        self._lock, self._needs_seed = threading.RLock(), True
+        has_files = bool(self.write_count or self._unfinished)
+        self._table.is_borrowed = self.storage.is_shared and has_files
 
     @property
     def storage(self) -> Storage:
@@ -101,6 +143,7 @@ class TensorDictReplayBuffer:
                 "several rows buffer[[i, j]]."
             )
         with self._lock:
+            self._catch_up()
             length, nesting = len(self), self._table.nesting
             if isinstance(index, slice):
                 slots = np.arange(*index.indices(length))
@@ -114,6 +157,7 @@ class TensorDictReplayBuffer:
 
     def _entry(self, key: Key) -> Any:
         with self._lock:
+            self._catch_up()
             length, nesting = len(self), self._table.nesting
             # Unlike agents are stored under keys that the user does not see.
             leaves = self._table.read(np.arange(length), () if nesting.stacks else key)
@@ -145,8 +189,9 @@ class TensorDictReplayBuffer:
                     f"Rename it, or pass batch.exclude({name!r})."
                 )
         with self._lock:
+            self._catch_up()
             slots, commits = self._prepare(batch, rows)
-            complete(commits)
+            self._commit(commits)
         return torch.from_numpy(slots)
 
     def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
@@ -171,10 +216,17 @@ class TensorDictReplayBuffer:
             raise ValueError("Give batch_size, to sample() or to the buffer.")
         count = integer(1)("batch_size", self.batch_size if batch_size is None else batch_size)
         with self._lock:
+            self._catch_up()
             if not len(self):
                 raise RuntimeError(
                     "Cannot sample from an empty buffer. Extend it first, or after "
                     "collector.start() wait until len(buffer) is large enough."
+                )
+            size = count * (self._table.row_bytes + 8)  # with the index
+            if size > ALWAYS_FITS and size > (available := available_memory()):
+                raise MemoryError(
+                    f"A sample of {count:,} rows takes {size:,} bytes, but only {available:,.0f} "
+                    "are available. Lower batch_size."
                 )
             added = self._draw(count)
             leaves, nesting = self._table.read(added[INDEX]), self._table.nesting
@@ -208,6 +260,7 @@ class TensorDictReplayBuffer:
         With `LazyMemmapStorage` the copy is made in scratch files, not in memory.
         """
         with self._lock:
+            self._catch_up()
             return {
                 "format_version": stored.FORMAT_VERSION,
                 "layout": self._layout(),
@@ -218,16 +271,18 @@ class TensorDictReplayBuffer:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the contents with a copy of the state's. If it raises, nothing has changed."""
-        try:
-            stored.require_readable(state, self._layout())
+        stored.require_readable(state, self._layout())
+        with stored.reading("'generator'"):
             generator = torch.Generator().set_state(state["generator"].cpu().clone()).get_state()
-            table = stored.read_table(state, self._table)
-            attributes = {"_table": table, **self._read_sampler_state(state, table)}
-        except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
-            raise ValueError(f"This state is damaged or incomplete: {error!r}.") from error
-        with self._lock:
-            vars(self).update(attributes)
+        table = stored.read_table(state, self._table)
+        attributes = {"_table": table, **self._read_sampler_state(state, table)}
+
+        def commit() -> None:
+            vars(self).update(attributes, _needs_seed=False)
             self._generator.set_state(generator)
+
+        with self._lock:
+            self._commit([commit])
 
     def _layout(self) -> dict[str, Any]:
         return {
@@ -243,15 +298,26 @@ class TensorDictReplayBuffer:
         return {}
 
 
-def complete(commits: Sequence[Callable[[], None]]) -> None:
-    try:
-        for commit in commits:
-            commit()
-    except BaseException:
-        # Ctrl-C must not leave half-written rows for the checkpoint that often follows it.
-        for commit in commits:
-            commit()
-        raise
+_BUFFERS: weakref.WeakValueDictionary[int, TensorDictReplayBuffer] = weakref.WeakValueDictionary()
+
+
+def _live_buffers() -> list[TensorDictReplayBuffer]:
+    """`valuerefs` copies in one step, while another thread may be making a buffer."""
+    return [buffer for ref in _BUFFERS.valuerefs() if (buffer := ref()) is not None]
+
+
+def _before_fork() -> None:
+    for buffer in _live_buffers():
+        buffer._forks += 1
+
+
+def _after_fork_in_child() -> None:
+    for buffer in _live_buffers():
+        buffer._enter_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 def require_tensordict(value: Any) -> TensorDictBase:

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from rollstream.common.arrays import Array
+from rollstream.replay.storages import in_memory
 
 # A binary tree would take twenty rounds of numpy calls for a million rows. This one takes two.
 _BITS = 4
@@ -33,7 +34,7 @@ class Priorities:
         while top > _TOP:
             depth, top = depth + 1, -(-top // _WIDTH)
         sizes = [top * _WIDTH**level for level in range(depth, -1, -1)]
-        self._sums = [np.zeros(size) for size in sizes]
+        self._sums = [in_memory((size,), np.dtype(float)) for size in sizes]
         # For each block of slots, a mass that none of them is below. It is made exact on demand.
         self._floors = np.full((capacity >> _BLOCK_BITS) + 1, np.inf)
 

@@ -22,7 +22,6 @@ from rollstream.replay.buffers import (
     TensorDictReplayBuffer,
     as_array,
     as_slots,
-    complete,
     require_tensordict,
 )
 from rollstream.replay.priorities import Priorities, require_valid
@@ -135,13 +134,14 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
                 raise ValueError(f"There are {given.size} indices, but {found.size} generations.")
             generations = found.ravel()[::steps]
         with self._lock:
+            self._catch_up()
             if generations is None and self._drawn and np.array_equal(self._drawn.slots, slots):
                 generations = self._drawn.generations
             current = slots >= 0
             if generations is not None:
                 current &= generations == self._table.generations(slots)
             if current.any():
-                complete([self._priorities.prepare(slots[current], priorities[current])])
+                self._commit([self._priorities.prepare(slots[current], priorities[current])])
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
         """Sets the priorities of a sample's rows from its `priority_key`, which a loss writes."""
@@ -170,11 +170,11 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         return {"priorities": priorities, "beta": self._beta}
 
     def _read_sampler_state(self, state: Mapping[str, Any], table: Table) -> dict[str, Any]:
-        return {
-            "_priorities": stored.read_priorities(state["priorities"], table),
-            "_beta": _not_negative("beta", state["beta"]),
-            "_drawn": None,
-        }
+        with stored.reading("'priorities'"):
+            priorities = stored.read_priorities(state["priorities"], table)
+        with stored.reading("'beta'"):
+            beta = _not_negative("beta", state["beta"])
+        return {"_priorities": priorities, "_beta": beta, "_drawn": None}
 
 
 def _steps_in_a_row(slots: Array) -> int:

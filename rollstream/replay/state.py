@@ -5,28 +5,47 @@ Every released version of this format must keep loading.
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor, torch_dtype
-from rollstream.common.checks import format_version
-from rollstream.common.keys import Key, show
+from rollstream.common.checks import format_version, not_negative, positive
+from rollstream.common.keys import Key, is_under, show
 from rollstream.replay.priorities import Priorities, are_usable
 from rollstream.replay.rows import IMMUTABLE, Kind, Nesting, copy_objects
 from rollstream.replay.successors import Successors
-from rollstream.replay.table import Table
+from rollstream.replay.table import Table, row_bytes
 
 FORMAT_VERSION = 1
+_MOST_WRITTEN, _MOST_MEMBERS = 2**62, 2**16
+
+
+@contextlib.contextmanager
+def reading(part: str) -> Iterator[None]:
+    """Names the part of a state that is damaged. A lack of memory or disk is no damage."""
+    try:
+        yield
+    except (MemoryError, OSError):
+        raise
+    except Exception as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(
+            f"This replay buffer's state is damaged or incomplete, in {part}: {reason}. "
+            "Load another copy, or an earlier one."
+        ) from error
 
 
 def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
     format_version(state, "replay buffer", FORMAT_VERSION)
     for name, ours in layout.items():
-        if (theirs := state["layout"][name]) != ours:
+        with reading("'layout'"):
+            differs = bool((theirs := state["layout"][name]) != ours)
+        if differs:
             raise ValueError(
                 f"This state is from another kind of buffer: it has {name}={theirs}, and this "
                 f"buffer has {name}={ours}. Build the buffer as the one that saved it was built."
@@ -34,12 +53,14 @@ def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
 
 
 def write_table(table: Table) -> dict[str, Any]:
+    columns = [{"key": key, **_write_column(table, key)} for key in table.kinds]
+    table.require_unchanged()
     return {
         "write_count": table.written,
         "row_shape": table.nesting.row_shape,
         "branch_shapes": list(table.nesting.shapes.items()),
         "stacks": list(table.nesting.stacks.items()),
-        "columns": [{"key": key, **_write_column(table, key)} for key in table.kinds],
+        "columns": columns,
     }
 
 
@@ -74,19 +95,45 @@ def _is_plain(value: Any) -> bool:
 def read_table(state: Mapping[str, Any], like: Table) -> Table:
     """A new table, which leaves `like` as it is."""
     table = Table(like.storage, like.compact_keys)
-    table.written = operator.index(state["write_count"])
-    if table.written < 0 or bool(table.written) != bool(state["columns"]):
-        raise KeyError("write_count")
-    table.nesting = Nesting(
-        tuple(state["row_shape"]), dict(state["branch_shapes"]), dict(state["stacks"])
-    )
-    for entry in state["columns"]:
-        _read_column(table, tuple(entry["key"]), entry)
-    for key in table.successors:
-        if table.kinds[key[1:]] != table.kinds[key]:
-            raise KeyError(key)
+    with reading("'columns'"):
+        entries = {_key(entry["key"]): entry for entry in state["columns"]}
+        _require(len(entries) == len(state["columns"]), "a key is there twice")
+    with reading("'write_count'"):
+        table.written = operator.index(state["write_count"])
+        is_possible = 0 <= table.written < _MOST_WRITTEN and bool(table.written) == bool(entries)
+        _require(is_possible, f"it is {table.written}, with {len(entries)} columns")
+    with reading("'row_shape', 'branch_shapes' or 'stacks'"):
+        table.nesting = _read_nesting(state)
+    for key, entry in entries.items():
+        with reading(f"the column {show(key)}"):
+            _read_column(table, key, entry)
     table.require_storable(table.kinds)
+    if table.written:
+        with reading("'columns'"):
+            _require_consistent(table)
+        table.row_bytes = row_bytes(table.kinds)
+        table.begin(table.columns)
     return table
+
+
+def _read_nesting(state: Mapping[str, Any]) -> Nesting:
+    shapes = {_key(key): _shape(shape) for key, shape in state["branch_shapes"]}
+    stacks = {tuple(key): (dim, _shape(shape)) for key, (dim, shape) in state["stacks"]}
+    for dim, shape in stacks.values():
+        _require(dim >= 0 and shape[dim] < _MOST_MEMBERS, f"{shape} is no stack's shape")
+    return Nesting(_shape(state["row_shape"]), shapes, stacks)
+
+
+def _require_consistent(table: Table) -> None:
+    compact = {
+        ("next", *key): kind
+        for key, kind in table.kinds.items()
+        if kind.dtype != OBJECT and any(is_under(key, each) for each in table.compact_keys)
+    }
+    linked = {key: table.kinds[key] for key in table.successors}
+    is_complete = all(any(is_under(k[1:], each) for k in linked) for each in table.compact_keys)
+    _require(is_complete and linked == compact, "they do not fit compact_keys")
+    table.nesting.build(table.read(np.zeros(1, np.int64)), 1)  # or every sample would fail
 
 
 def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
@@ -94,18 +141,24 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
         spares = _array(entry["spares"])
         table.kinds[key] = Kind(spares.dtype, spares.shape[1:])
         table.successors[key] = Successors(table.storage, spares.shape[1:], spares.dtype)
-        table.successors[key].restore(_vector(entry, "links", len(table), np.int64), spares)
+        links = _vector(entry, "links", len(table), np.int64)
+        table.successors[key].restore(links, spares, oldest=table.written % len(table))
         return
     if "objects" in entry:
         objects = np.fromiter(entry["objects"], OBJECT, len(entry["objects"]))
+        if entry["ragged"] is None:
+            _require(not any(map(torch.is_tensor, objects)), "it has tensors, and is not ragged")
+        else:
+            allowed = (torch.Tensor, str, type(None))  # the last two are padding
+            _require(all(isinstance(x, allowed) for x in objects), "it holds more than tensors")
         values = copy_objects(objects).reshape(-1, *entry["shape"])
     else:
         values = _array(entry["values"])
-    row_shape = table.nesting.row_shape
-    if values.shape[: 1 + len(row_shape)] != (len(table), *row_shape):
-        raise KeyError(key)
+    rows = (len(table), *table.nesting.row_shape)
+    _require(values.shape[: len(rows)] == rows, f"its shape is {values.shape}, for {rows} rows")
     table.kinds[key] = Kind(values.dtype, values.shape[1:])
     if entry.get("ragged") is not None:
+        _require(values.dtype == OBJECT, "only objects can be ragged")
         table.kinds[key] = Kind(numpy_dtype(entry["ragged"].dtype), None)
     table.columns[key] = table.storage.copy(values, table.storage.max_size)
 
@@ -120,14 +173,29 @@ def write_priorities(priorities: Priorities, length: int) -> dict[str, Any]:
 
 
 def read_priorities(state: Mapping[str, Any], table: Table) -> Priorities:
-    priorities = Priorities(table.storage.max_size, float(state["alpha"]), float(state["eps"]))
-    priorities.highest = float(state["highest"])
+    alpha, eps = not_negative("alpha", state["alpha"]), positive("eps", state["eps"])
+    priorities = Priorities(table.storage.max_size, alpha, eps)
+    priorities.highest = positive("highest", state["highest"])
     masses = _vector(state, "masses", len(table), np.float64)
     if len(table):
-        if not are_usable(masses):
-            raise KeyError("masses")
+        _require(are_usable(masses), "'masses' are not all positive and finite")
         priorities.set_masses(np.arange(len(table)), masses)
     return priorities
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def _key(key: Any) -> Key:
+    is_key = isinstance(key, (tuple, list)) and all(isinstance(name, str) for name in key)
+    _require(is_key and len(key) > 0, f"{key!r} is no key")
+    return tuple(key)
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, shape))
 
 
 def _array(tensor: Any) -> Array:
@@ -138,6 +206,6 @@ def _array(tensor: Any) -> Array:
 
 def _vector(state: Mapping[str, Any], name: str, length: int, dtype: type) -> Array:
     array = _array(state[name])
-    if array.shape != (length,) or array.dtype != dtype:
-        raise KeyError(name)
+    fits = array.shape == (length,) and array.dtype == dtype
+    _require(fits, f"{name!r} is {array.dtype}{list(array.shape)}, for {length} rows")
     return array

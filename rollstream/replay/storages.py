@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import math
 import mmap
 import os
+import shutil
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +19,22 @@ import torch
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.checks import integer, refuse
 from rollstream.common.transfers import indexed, present_devices
+from rollstream.workers.resources import available_memory
+
+#: A size in bytes for which it is not worth asking the system.
+ALWAYS_FITS = 1 << 28
+
+
+def in_memory(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros, which the system backs with memory only as they are written."""
+    try:
+        return blank(shape, dtype)
+    except (MemoryError, ValueError, OverflowError):
+        raise MemoryError(
+            f"A buffer of {shape[0]:,} rows needs at least {math.prod(shape) * dtype.itemsize:,} "
+            "bytes of memory, which the system refuses. Lower max_size, or keep large rows on "
+            "disk with LazyMemmapStorage."
+        ) from None
 
 
 class Storage:
@@ -28,6 +47,8 @@ class Storage:
 
     #: Whether an entry's shape may differ from row to row.
     takes_ragged = False
+    #: Whether a forked process has the same arrays as its parent, and not copies.
+    is_shared = False
 
     def __init__(self, max_size: int, *, device: torch.device | str | int | None = None) -> None:
         self.max_size: int = integer(1)("max_size", max_size)
@@ -36,10 +57,24 @@ class Storage:
         if self.device.type != "meta" and indexed(self.device) not in present:
             raise refuse("device", device, f"one that is present: {', '.join(map(str, present))}")
         self.is_taken = False
+        if not self.is_shared:
+            in_memory((self.max_size,), np.dtype(np.uint8))  # no row is smaller
+
+    def check_room(self, row_bytes: int) -> None:
+        """Only warns, since a run may end before the buffer is full."""
+        size = self.max_size * row_bytes
+        if size > ALWAYS_FITS and size > (available := available_memory()):
+            warnings.warn(
+                f"When full, this buffer takes {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB "
+                f"of memory are available, which is about {available / row_bytes:,.0f} rows. Lower "
+                "max_size, or use compact_keys or LazyMemmapStorage.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         """A new array of zeros, or of empty strings for non-tensor data."""
-        return blank(shape, dtype)
+        return in_memory(shape, dtype)
 
     def copy(self, values: Array, rows: int | None = None) -> Array:
         """A new array that starts with `values`, and by default is no longer."""
@@ -68,6 +103,8 @@ class LazyMemmapStorage(Storage):
         scratch_dir: A directory on the disk to use; by default the temporary one.
     """
 
+    is_shared = True
+
     def __init__(
         self,
         max_size: int,
@@ -79,21 +116,35 @@ class LazyMemmapStorage(Storage):
         chosen = tempfile.gettempdir() if scratch_dir is None else scratch_dir
         self.scratch_dir = Path(chosen).expanduser().absolute()
         self.scratch_dir.mkdir(parents=True, exist_ok=True)
+        self._require_disk(self.max_size)  # no row is smaller than a byte
+
+    def check_room(self, row_bytes: int) -> None:
+        """Does nothing, since `allocate` has reserved the room."""
+
+    def _require_disk(self, size: int) -> None:
+        """A reservation that fails would first fill the disk, for everyone who uses it."""
+        disk = shutil.disk_usage(self.scratch_dir)
+        if disk.total and size > disk.free:  # some file systems report no size
+            raise self._refusal(size, errno.ENOSPC, f"only {disk.free:,} are free")
+
+    def _refusal(self, size: int, number: int | None, reason: str | None) -> OSError:
+        return OSError(
+            number,
+            f"LazyMemmapStorage cannot reserve {size:,} bytes in {self.scratch_dir}: "
+            f"{reason}. Free some space, lower max_size or give another scratch_dir.",
+        )
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if dtype == OBJECT or size == 0:
-            return blank(shape, dtype)
+            return in_memory(shape, dtype)
+        self._require_disk(size)
         try:
             with tempfile.TemporaryFile(dir=self.scratch_dir, buffering=0) as file:
                 _reserve(file, size)
                 memory = mmap.mmap(file.fileno(), size)
         except OSError as error:
-            raise OSError(
-                error.errno,
-                f"LazyMemmapStorage cannot reserve {size:,} bytes in {self.scratch_dir}: "
-                f"{error.strerror}. Free some space, lower max_size or give another scratch_dir.",
-            ) from error
+            raise self._refusal(size, error.errno, error.strerror) from error
         return np.frombuffer(memory, dtype).reshape(shape)
 
 

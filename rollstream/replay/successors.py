@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from rollstream.common.arrays import Array
-from rollstream.replay.storages import Storage
+from rollstream.replay.storages import Storage, in_memory
 
 _UNUSED = -1
 
@@ -28,7 +28,7 @@ _UNUSED = -1
 class Successors:
     def __init__(self, storage: Storage, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._storage = storage
-        self._links = np.zeros(storage.max_size, np.int64)
+        self._links = in_memory((storage.max_size,), np.dtype(np.int64))
         self._spares = storage.allocate((0, *shape), dtype)
         # For each spare: the slot whose next frame it is, and a checksum to find it by.
         self._owners = np.zeros(0, np.int64)
@@ -106,14 +106,14 @@ class Successors:
         links[links < 0] = ~np.arange(len(places))
         return links, spares
 
-    def restore(self, links: Array, spares: Array) -> None:
-        owners = np.flatnonzero(links < 0)
+    def restore(self, links: Array, spares: Array, oldest: int) -> None:
+        owners, linked = np.flatnonzero(links < 0), np.flatnonzero(links >= 0)
         if (
-            (spares.shape[1:], spares.dtype) != (self._spares.shape[1:], self._spares.dtype)
-            or not np.array_equal(~links[owners], np.arange(len(spares)))
+            not np.array_equal(~links[owners], np.arange(len(spares)))
             or links.max() >= len(links)
+            or ((links[linked] - oldest) % len(links) <= (linked - oldest) % len(links)).any()
         ):
-            raise KeyError("links")
+            raise ValueError("'links' must lead to newer rows, and to each spare in turn")
         self._links[: len(links)] = links
         self._spares, self._owners = self._storage.copy(spares), owners
         checksums = [zlib.crc32(frame.data) for frame in _as_bytes(self._spares)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ class Table:
     Attributes:
         kinds: Of every key, those in `successors` included.
         successors: The keys under "next" that have no column of their own.
+        row_bytes: The size of a row that has been read.
+        is_borrowed: Whether the columns are files of the process that this one was forked from.
     """
 
     def __init__(self, storage: Storage, compact_keys: Sequence[Key]) -> None:
@@ -29,6 +32,21 @@ class Table:
         self.kinds: dict[Key, Kind] = {}
         self.columns: dict[Key, Array] = {}
         self.successors: dict[Key, Successors] = {}
+        self.row_bytes = 0
+        self.is_borrowed = False
+        # `written`, as of the last write that replaced stored values. The array lies in the storage
+        # with the rows, so a fork that shares them sees it move away from its own copy.
+        self._replaced_at, self._replaced_at_in_storage = 0, np.zeros(1, np.int64)
+
+    def begin(self, columns: dict[Key, Array]) -> None:
+        """To be called with the first columns, in the process that made them."""
+        self.storage.check_room(sum(column[:1].nbytes for column in columns.values()))
+        self._replaced_at_in_storage = self.storage.allocate((1,), np.dtype(np.int64))
+
+    def require_unchanged(self) -> None:
+        """To be called after reading, since the parent may write at any moment."""
+        if self.is_borrowed and self._replaced_at_in_storage[0] != self._replaced_at:
+            raise changed_by_parent()
 
     def __len__(self) -> int:
         return min(self.written, self.storage.max_size)
@@ -52,6 +70,7 @@ class Table:
                 del leaves[key]
             elif values.dtype.hasobject:
                 leaves[key] = copy_objects(values)
+        self.require_unchanged()
         return leaves
 
     def prepare(self, rows: Rows) -> tuple[Array, Callable[[], None]]:
@@ -60,6 +79,11 @@ class Table:
         Returns:
             The rows' slots, and a function that writes them and may be repeated.
         """
+        if self.is_borrowed:
+            raise RuntimeError(
+                "A forked process cannot extend a buffer with LazyMemmapStorage, whose files are "
+                "its parent's. Extend it there, or make a buffer here."
+            )
         capacity, written = self.storage.max_size, self.written + rows.length
         slots = np.arange(self.written, written) % capacity
         kinds, columns, successors, arrays = self.kinds, self.columns, self.successors, rows.arrays
@@ -68,6 +92,9 @@ class Table:
             successors = self._successors_for(kinds, rows.nesting)
             columns = {k: self._column(k, kinds[k], rows) for k in kinds if k not in successors}
             arrays = {key: _converted(rows, key, kind) for key, kind in kinds.items()}
+            self.row_bytes = row_bytes(kinds)
+            if not self.written:
+                self.begin(columns)
         if rows.length > capacity:
             arrays = {key: array[-capacity:] for key, array in arrays.items()}
         kept = slots[-capacity:]
@@ -76,6 +103,8 @@ class Table:
         before_end = min(len(kept), capacity - start)
 
         def commit() -> None:
+            if written > capacity or links:  # spare frames are reused before the ring is full
+                self._replaced_at_in_storage[0] = self._replaced_at = written
             for key, column in columns.items():
                 column[start : start + before_end] = arrays[key][:before_end]
                 if before_end < len(kept):
@@ -155,6 +184,18 @@ class Table:
             held = self.columns[key][: len(self)]
             column[: len(self)] = to_ragged(held, rows.nesting) if kind.shape is None else held
         return column
+
+
+def row_bytes(kinds: dict[Key, Kind]) -> int:
+    return sum(kind.dtype.itemsize * math.prod(kind.shape or ()) for kind in kinds.values())
+
+
+def changed_by_parent() -> RuntimeError:
+    return RuntimeError(
+        "This process was forked with a buffer that has LazyMemmapStorage, and the parent has "
+        "since written to its files. Sample in the parent (a DataLoader's num_workers=0), extend "
+        "only while no worker lives, or use LazyTensorStorage, of which a fork has its own copy."
+    )
 
 
 def _converted(rows: Rows, key: Key, kind: Kind) -> Array:
