@@ -36,8 +36,9 @@ class D4RLSource:
             self._seen = self._find(file, "observations", "obs")
             self._actions = self._find(file, "actions", "action")
             self._rewards = self._find(file, "rewards", "reward")
-            self._next = next((n for n in ("next_observations", "next_obs") if n in file), None)
             with reading(path):
+                self._names = set(file)
+                self._next = next((n for n in ("next_observations", "next_obs") if n in file), None)
                 self.spaces = space_for(file[self._seen]), space_for(file[self._actions])
             with reading(f"{self._rewards!r} in {path}"):
                 self._rows = len(file[self._rewards])
@@ -45,14 +46,15 @@ class D4RLSource:
             self._acted = leaves(self.spaces[1], ACTION)
             row_bytes = sum(np.prod(x.shape) * x.dtype.itemsize for x in self._observed)
             self._stride = int(np.clip(_BLOCK_BYTES // max(1, row_bytes), 1, _BLOCK_ROWS))
+            self._leaves(file, self._seen, self._observed, slice(0))  # before `_rows` is believed
             self._stops, self._terminated = self._find_ends(file, max_episode_steps)
             self._block(file, 0)  # a key of another length shows now, and not during training
-            self._warn_of_unknown_ends(file, max_episode_steps)
+            self._warn_of_unknown_ends(max_episode_steps)
         self.episodes, self.block_count = len(self._stops), -(-self._rows // self._stride)
         self.frames = self._rows - (0 if self._next else int((~self._terminated).sum()))
 
-    def _warn_of_unknown_ends(self, file: Any, limit: int | None) -> None:
-        if not (self._next or limit or "timeouts" in file):
+    def _warn_of_unknown_ends(self, limit: int | None) -> None:
+        if not (self._next or limit or "timeouts" in self._names):
             warnings.warn(
                 f"{self._path} has neither 'timeouts' nor 'next_observations', so an episode that "
                 "ran out of time cannot be told from the next. If the env has a time limit, give "
@@ -60,7 +62,8 @@ class D4RLSource:
                 RuntimeWarning,
                 5,
             )
-        if "terminals" not in file and (alike := [n for n in _LIKE_TERMINALS if n in file]):
+        alike = [name for name in _LIKE_TERMINALS if name in self._names]
+        if alike and "terminals" not in self._names:
             warnings.warn(
                 f"{self._path} has no 'terminals', so no step is terminal. If its {alike[0]!r} "
                 "marks those steps, rename it.",
@@ -109,7 +112,7 @@ class D4RLSource:
 
     def _flags(self, file: Any, name: str, rows: slice) -> Array:
         count = len(range(self._rows)[rows])
-        if name not in file:
+        if name not in self._names:
             return np.zeros(count, bool)
         flags = self._read(file, name, rows).ravel()
         if len(flags) != count:

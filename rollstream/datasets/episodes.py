@@ -90,19 +90,19 @@ class Assembler:
         last_stops = {traj_id % follower.total_envs: stop for traj_id, _, stop in runs}
         for traj_id, start, stop in runs:
             env = traj_id % follower.total_envs
-            running = self._extend(env, traj_id, rows, start, stop)
+            running = self._take(env, traj_id, rows, start, stop)
             terminated, truncated = bool(rows.terminated[stop - 1]), bool(rows.truncated[stop - 1])
             is_whole = running.length == follower.length(traj_id) and not running.is_spliced
             if not (is_whole and (terminated or truncated)):
                 # Copies: the batch is the user's, and a view would keep all of it alive.
                 running.pieces[-1] = [array.copy() for array in running.pieces[-1]]
+                self._running[env] = running
                 if terminated or (truncated and not follower.flags_batch_ends):
                     self._discard(env, has_ended=True)
                 continue
             is_flagged = follower.flags_batch_ends and stop == last_stops[env]
             if terminated and (is_flagged or follower.flags_episode_ends):
                 truncated = False
-            del self._running[env]
             episode = self._whole(env, running, terminated, truncated)
             self._check_rewards(episode.rewards, follower.forget(traj_id))
             yield episode
@@ -118,18 +118,20 @@ class Assembler:
                 "the env, and the dataset gets the batches'. To store the env's own, change them "
                 "only after the writer has had the batch, and not in a postproc.",
                 RuntimeWarning,
-                4,
+                6,
             )
 
-    def _extend(self, env: int, traj_id: int, rows: _Rows, start: int, stop: int) -> _Running:
+    def _take(self, env: int, traj_id: int, rows: _Rows, start: int, stop: int) -> _Running:
+        """Takes the env's episode out to extend it, so an interrupt drops it and cannot tear it."""
         first = [array[start : start + 1].copy() for array in rows.observations]
         running = self._running.get(env)
         if running is not None and running.traj_id != traj_id:
             self._discard(env, has_ended=self._follower.length(running.traj_id) is not None)
             running = None
         if running is None:
-            running = self._running[env] = _Running(traj_id, first)
+            running = _Running(traj_id, first)
         else:
+            del self._running[env]
             pairs = zip(first, running.pieces[-1], strict=False)
             running.is_spliced |= not all(_same_rows(now, before[-1:])[0] for now, before in pairs)
         running.pieces.append([array[start:stop] for array in rows.steps])
@@ -147,7 +149,7 @@ class Assembler:
                 "writer does not get every step, once and in order. Give it all of the "
                 "collector's batches, from the first.",
                 RuntimeWarning,
-                4,
+                6,
             )
 
     def _whole(

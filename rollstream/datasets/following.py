@@ -6,6 +6,7 @@ This is the only place that knows a collector's insides, which `datasets` may no
 from __future__ import annotations
 
 import contextlib
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -30,6 +31,7 @@ class Follower:
         flags_batch_ends: Whether each env's last row in a batch is flagged as truncated.
         flags_episode_ends: Whether each episode's last row is.
         env_spec: As JSON, if all envs have the same one.
+        is_spec_exact: Whether Gymnasium would build these envs from it.
     """
 
     def __init__(self, collector: Any, spaces: Spaces | None) -> None:
@@ -45,6 +47,7 @@ class Follower:
         self.flags_batch_ends = bool(flags)
         self.spaces = _spaces(collector, spaces, is_torchrl)
         self.env_spec = _env_spec(collector)
+        self.is_spec_exact = not is_torchrl and _is_exact(collector, self.env_spec)
         self._seeds = collector._seeds
         self._ends: OrderedDict[int, tuple[int, float]] = OrderedDict()
         self._lock = threading.Lock()  # the collector may run in another thread than the writer
@@ -115,6 +118,14 @@ def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
             )
         both.append(each[0])
     return both[0], both[1]
+
+
+def _is_exact(collector: Any, env_spec: str | None) -> bool:
+    """A spec knows nothing of vector wrappers, and a native vector env's is not for `make`."""
+    if env_spec is None or "vectorization_mode" in json.loads(env_spec)["kwargs"]:
+        return False
+    # Only a vector wrapper has this attribute. It has no public one that its members lack.
+    return _ask(collector, "_single_action_space") is None
 
 
 def _env_spec(collector: Any) -> str | None:

@@ -84,6 +84,7 @@ class Part:
         for key, value in {"id": number, "total_steps": length, **attributes}.items():
             attribute = h5py.h5a.create(group, key.encode(), integer, self._scalar)
             attribute.write(np.array(value, np.int64), integer)
+        h5py.h5g.create(group, b"infos", gcpl=self._group_options)  # Minari expects one
         flags = np.zeros((2, length), bool)
         flags[:, -1] = episode.terminated, episode.truncated
         arrays = *episode.observations, *episode.actions, episode.rewards, *flags

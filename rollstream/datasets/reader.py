@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import torch
 from tensordict import TensorDictBase
+from torch.utils.data import get_worker_info
 
 from rollstream.common.arrays import OBJECT, Array, to_tensordict
 from rollstream.common.checks import flag, integer, one_of, optional
 from rollstream.common.keys import FLAGS, TRAJ_IDS, Key
 from rollstream.datasets.d4rl_source import D4RLSource
-from rollstream.datasets.layout import DATA, METADATA, PathLike
+from rollstream.datasets.interrupts import uninterrupted
+from rollstream.datasets.layout import DATA, METADATA, PathLike, read_metadata, read_old_metadata
 from rollstream.datasets.minari_source import MinariSource
 from rollstream.datasets.source import Block, Source
 
@@ -34,7 +36,9 @@ def open_source(path: PathLike, max_episode_steps: int | None) -> Source:
         raise ValueError("max_episode_steps is for D4RL files. Minari keeps episodes apart itself.")
     for folder in (place / DATA, place):
         if (folder / METADATA).is_file():
-            return MinariSource(folder)
+            return MinariSource(folder, read_metadata(folder))
+        if (metadata := read_old_metadata(folder)) is not None:
+            return MinariSource(folder, metadata)
     raise FileNotFoundError(f"{place} is no Minari dataset: {place / DATA / METADATA} is missing.")
 
 
@@ -91,10 +95,15 @@ class DatasetReader:
         count = self._source.block_count
         if self._shuffles:
             (generator,) = self._generator.spawn(1)
+            if (worker := get_worker_info()) is not None:
+                # Each epoch's workers start from the same copy of the reader. This seed is new in
+                # each epoch, and the same for all workers, so that they can share out one pass.
+                epoch = (worker.seed - worker.id) % 2**64
+                generator = np.random.default_rng([int(generator.integers(2**63)), epoch])
             blocks = self._source.blocks(generator.permutation(count).tolist())
-            pieces = _shuffled(map(self._rows, blocks), generator)
+            pieces = _shuffled(self._pieces(blocks), generator)
         else:
-            pieces = map(self._rows, self._source.blocks(range(count)))
+            pieces = self._pieces(self._source.blocks(range(count)))
         frames = 0
         for rows in _in_batches(pieces, self._size):
             frames += len(rows[TRAJ_IDS])
@@ -109,6 +118,10 @@ class DatasetReader:
                 RuntimeWarning,
                 2,
             )
+
+    def _pieces(self, blocks: Iterator[Block]) -> Iterator[_Rows]:
+        while (block := uninterrupted(next, blocks, None)) is not None:
+            yield self._rows(block)
 
     def _rows(self, block: Block) -> _Rows:
         rows = {**block.observations, **block.actions}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -72,10 +73,27 @@ def space_for(stored: Any) -> Space[Any]:
     shape, dtype = stored.shape[1:], stored.dtype.newbyteorder("=")
     if not stored.shape or dtype.kind not in "biuf":
         raise ValueError(f"{stored.name!r} is not an array of numbers with a row for each step.")
+    require_written(stored)
     if dtype.kind == "f":
         return spaces.Box(-np.inf, np.inf, shape, dtype)
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return spaces.Box(low, high, shape, dtype)
+
+
+def require_written(stored: Any) -> None:
+    """An HDF5 array may claim any shape, and gives zeros where nothing was ever written."""
+    if not stored.size or stored.is_virtual or stored.external:
+        return
+    if stored.chunks is None:
+        is_written = stored.id.get_storage_size() >= stored.nbytes
+    else:
+        counts = (-(-size // step) for size, step in zip(stored.shape, stored.chunks, strict=True))
+        is_written = stored.id.get_num_chunks() >= math.prod(counts)
+    if not is_written:
+        raise ValueError(
+            f"{stored.name!r} claims the shape {stored.shape}, but not all of it was ever written. "
+            "Cut the arrays to the rows that were recorded."
+        )
 
 
 def cast(stored: Array, leaf: Leaf, name: str) -> Array:

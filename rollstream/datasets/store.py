@@ -27,6 +27,7 @@ from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.spaces import leaves
 from rollstream.datasets import layout
 from rollstream.datasets.episodes import WholeEpisode
+from rollstream.datasets.index import part_name, require_counted, require_files
 from rollstream.datasets.layout import DATA, INDEX, METADATA, SPACE_KEYS, Spaces, episode_name
 from rollstream.datasets.part import Part, stored_paths
 
@@ -66,6 +67,11 @@ class Store:
     def _reopen(self) -> None:
         folder = self._folder
         if not (folder / METADATA).exists():
+            if layout.read_old_metadata(folder) is not None:
+                raise ValueError(
+                    f"{folder} is from a Minari before 0.5, whose datasets are read but not "
+                    "appended to. Choose another folder."
+                )
             raise ValueError(
                 f"{folder} holds files, but no {METADATA}, so it is no dataset to append to. "
                 "Choose another folder."
@@ -74,9 +80,16 @@ class Store:
         if (kind := self.metadata["data_format"]) != "hdf5":
             raise ValueError(f"{folder} is in the {kind} format, and only hdf5 is appended to.")
         total, h5py = self.metadata["total_episodes"], layout.library("h5py")
-        if total:
-            with layout.open_hdf5(folder / INDEX) as index:
-                with layout.reading(f"{episode_name(total - 1)} in {folder / INDEX}"):
+        seeds = self.metadata.get(_SEEDS, [])
+        if not (isinstance(seeds, list) and all(isinstance(seed, int) for seed in seeds)):
+            raise ValueError(f"{folder / METADATA} has a damaged {_SEEDS!r}. Remove that entry.")
+        if not total and not ((folder / INDEX).exists() and (folder / INDEX).stat().st_size):
+            return  # Minari starts with an index that is not yet an HDF5 file
+        with layout.open_hdf5(folder / INDEX) as index:
+            require_files(index, folder, total)
+            require_counted(index, folder, total)
+            with layout.reading(folder / INDEX):
+                if total:
                     index[episode_name(total - 1)]
                 self._index_holds_episodes = bool(
                     index.id.links.iterate(
@@ -84,17 +97,18 @@ class Store:
                     )[0]
                 )
 
-    def prepare(self, spaces: Spaces, env_spec: str | None) -> None:
+    def prepare(self, spaces: Spaces, env_spec: str | None, is_spec_exact: bool) -> None:
         """Creates the dataset, or checks that the existing one is of this kind."""
         self._paths = stored_paths(spaces)
         serialize = layout.library("minari.serialization").serialize_space
         described = {key: serialize(space) for key, space in zip(SPACE_KEYS, spaces, strict=True)}
         if env_spec is not None:
-            described["env_spec"] = env_spec
+            described["env_spec" if is_spec_exact else layout.INEXACT_SPEC] = env_spec
         if "data_format" in self.metadata:
             self._require_alike(spaces, described)
         else:
             self._create(described)
+        _warn_if_unlisted(self._path.resolve(), self.metadata.get("dataset_id"))
 
     def _create(self, described: dict[str, Any]) -> None:
         metadata = {
@@ -119,7 +133,9 @@ class Store:
         is_image = layout.library("minari.dataset.minari_storage").is_image_space
         for key, space, prefix in zip(SPACE_KEYS, spaces, (OBSERVATION, ACTION), strict=True):
             stored = layout.read_space(self.metadata, key, folder)
-            if stored is None or json.loads(self.metadata[key]) != json.loads(described[key]):
+            with layout.reading(f"{key!r} in {folder / METADATA}"):
+                fits = json.loads(self.metadata.get(key, "null")) == json.loads(described[key])
+            if not fits:
                 raise ValueError(f"{folder} has the {key} {stored}, not {space}. {remedy}")
             has_images = any(is_image(leaf.space) for leaf in leaves(space, prefix))
             if has_images and self.metadata.get("jpeg_encoding", True):
@@ -155,7 +171,7 @@ class Store:
         if part is None or not part.lengths:
             return
         self._reread_metadata()
-        name, total = f"episodes-{part.first:09}.hdf5", part.first + len(part.lengths)
+        name, total = part_name(part.first), part.first + len(part.lengths)
         with part.finish() as content:
             _replace(folder / name, content)
         _replace(folder / INDEX, self._index_with(name, range(part.first, total)))
@@ -214,27 +230,63 @@ class Store:
         for name, link in links.items():
             index[name] = h5py.ExternalLink(aside.name, name) if name in inside else link
 
+    @property
+    def is_ours(self) -> bool:
+        """False in a fork, whose copy is out of date."""
+        return os.getpid() == self._owner
+
+    @property
+    def is_closed(self) -> bool:
+        return self._lock.closed
+
     def close(self) -> None:
-        if self._lock.closed or os.getpid() != self._owner:  # a fork's copy is out of date
+        """After an interrupt it keeps the episodes and the lock, and may be called again."""
+        if self.is_closed or not self.is_ours:
             return
         try:
             self.save()
-        finally:
-            if self.part is not None:
-                self.part.finish()
-                self.part = None
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
-            self._lock.close()
+        except Exception:
+            self._release()
+            raise
+        self._release()
+
+    def _release(self) -> None:
+        if self.part is not None:
+            self.part.finish()
+            self.part = None
+        fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
+        self._lock.close()
+
+
+def _minari_root() -> Path:
+    default = os.path.expanduser("~/.minari/datasets")
+    return Path(os.environ.get("MINARI_DATASETS_PATH", default)).resolve()
 
 
 def _dataset_id(path: Path) -> str:
     """Under its root, Minari lists a dataset only if the id names the folders on the way."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets")))
-    names = path.relative_to(root.resolve()).parts if root.resolve() in path.parents else ()
-    if len("/".join(names[:-1])) < 2:  # Minari takes no shorter namespace
+    root = _minari_root()
+    names = path.relative_to(root).parts if root in path.parents else ()
+    # Minari takes no shorter namespace, and a folder with `data` in it for a dataset.
+    if len("/".join(names[:-1])) < 2 or DATA in names[:-1]:
         names = (path.name,)
     name = "/".join(re.sub(r"[^-\w]", "_", each) for each in names)
     return name if re.fullmatch(r".+-v\d+", name) else f"{name}-v0"
+
+
+def _warn_if_unlisted(path: Path, dataset_id: object) -> None:
+    """Minari parses the name of each folder that has `data` in it, so no layout can avoid this."""
+    if not path.is_relative_to(root := _minari_root()):
+        return
+    names = path.relative_to(root).parts
+    if "/".join(names) != _dataset_id(path) and not any(name[0] == "." for name in names):
+        warnings.warn(
+            f"{path} is under Minari's root, but is not named as Minari's datasets are, so "
+            "minari.list_local_datasets() will fail for all of them. Once the writer is closed, "
+            f"move the dataset to {root / str(dataset_id)}.",
+            RuntimeWarning,
+            4,
+        )
 
 
 def _lock(path: Path) -> io.BufferedWriter:

@@ -19,6 +19,7 @@ from rollstream.common.keys import OBSERVATION
 from rollstream.common.spaces import leaves
 from rollstream.datasets.episodes import Assembler, WholeEpisode, require_lossless
 from rollstream.datasets.following import Follower
+from rollstream.datasets.interrupts import uninterrupted
 from rollstream.datasets.layout import PathLike, Spaces, library
 from rollstream.datasets.store import Store
 
@@ -48,7 +49,7 @@ class DatasetWriter:
         library("h5py"), library("minari")
         self._spaces = spaces
         self._store = Store(Path(path).absolute())
-        self._close_store = weakref.finalize(self, self._store.close)
+        weakref.finalize(self, self._store.close)
         self._lock = threading.RLock()  # after collector.start(), extend runs in another thread
         self._follower: Follower | None = None
         self._seed: int | None = None
@@ -76,6 +77,7 @@ class DatasetWriter:
         Raises:
             ValueError: The collector rounds observations, or its envs do not fit the dataset.
         """
+        self._require_own_process()
         follower = Follower(collector, self._spaces)
         space, rounding = follower.spaces[0], follower.float_dtype
         collected = leaves(space, OBSERVATION, None if rounding is None else numpy_dtype(rounding))
@@ -83,7 +85,7 @@ class DatasetWriter:
             require_lossless(own, stored.dtype)
         with self._lock:
             self._require_open()
-            self._store.prepare(follower.spaces, follower.env_spec)
+            self._store.prepare(follower.spaces, follower.env_spec, follower.is_spec_exact)
             if self._follower is not None:
                 self._follower.stop()
             follower.listen()
@@ -91,6 +93,10 @@ class DatasetWriter:
 
     def extend(self, batch: TensorDictBase) -> None:
         """Takes the collector's next batch, and saves the finished episodes if a save is due."""
+        self._require_own_process()
+        uninterrupted(self._extend, batch)
+
+    def _extend(self, batch: TensorDictBase) -> None:
         with self._lock:
             self._require_open()
             if self._follower is None:
@@ -103,7 +109,7 @@ class DatasetWriter:
                 if (attributes := self._attributes(episode)) is not None:
                     self._store.add(episode, attributes)
             if self._is_save_due():
-                self.flush()
+                self._flush()
 
     def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
         """What to store as the episode's metadata, or `None` to leave the episode out."""
@@ -117,7 +123,7 @@ class DatasetWriter:
                 f"This dataset already has episodes that were collected with seed={seed}, so the "
                 "same policy will record them again. Give the collector another seed.",
                 RuntimeWarning,
-                3,
+                5,
             )
         self._seed = seed
         self._store.note_seed(seed)
@@ -131,6 +137,10 @@ class DatasetWriter:
 
     def flush(self) -> None:
         """Saves every finished episode now. After an `OSError` it may be called again."""
+        self._require_own_process()
+        uninterrupted(self._flush)
+
+    def _flush(self) -> None:
         with self._lock:
             self._require_open()
             self._store.save()
@@ -138,14 +148,30 @@ class DatasetWriter:
 
     def close(self) -> None:
         """Saves the finished episodes, drops the unfinished ones, and frees the folder."""
+        if self._store.is_ours:
+            uninterrupted(self._close)
+
+    def _close(self) -> None:
         with self._lock:
-            if self._follower is not None:
-                self._follower.stop()
-                self._assembler = Assembler(self._follower)
-            self._close_store()
+            try:
+                if self._follower is not None:
+                    self._follower.stop()
+                    self._assembler = Assembler(self._follower)
+                self._store.close()
+            except KeyboardInterrupt:  # a `with` block gets no second chance
+                self._store.close()
+                raise
+
+    def _require_own_process(self) -> None:
+        """Comes before the lock, which a thread that the fork lacks may hold."""
+        if not self._store.is_ours:
+            raise RuntimeError(
+                "A DatasetWriter works only in the process that made it. Make one here, on a "
+                "folder of its own."
+            )
 
     def _require_open(self) -> None:
-        if not self._close_store.alive:
+        if self._store.is_closed:
             raise RuntimeError("This writer is closed. Make another to append to the dataset.")
 
     def __enter__(self) -> Self:

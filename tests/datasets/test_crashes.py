@@ -3,9 +3,11 @@
 import errno
 import itertools
 import os
+import random
 import resource
 import signal
 import sys
+import threading
 import time
 import traceback
 from functools import partial
@@ -16,6 +18,7 @@ from gymnasium import spaces
 
 from rollstream import SyncDataCollector
 from rollstream.datasets import DatasetWriter, part, store
+from rollstream.testing import CountingEnv
 from tests.datasets.envs import Sampled, counting
 from tests.datasets.support import assert_whole, load, record
 
@@ -155,6 +158,88 @@ def test_ctrl_c_at_each_line_leaves_a_writer_that_goes_on(tmp_path, stride):
                 writer.extend(collector.next())
         assert assert_sound(path, 0) == writer.episodes
     assert line > 50
+
+
+def at_any_line(number, act):
+    """Acts before the `number`th line that the package runs."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if os.path.dirname(frame.f_code.co_filename) != os.path.dirname(store.__file__):
+            return None
+        if event == "line" and next(lines) == number:
+            act()
+        return trace
+
+    sys.settrace(trace)
+
+
+@pytest.mark.filterwarnings("ignore:Episode .* is left out")
+@pytest.mark.parametrize("rounds", [12, pytest.param(400, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("is_signal", [True, False])
+def test_ctrl_c_in_extend_or_close(tmp_path, is_signal, rounds):
+    """A signal loses nothing. An exception from elsewhere may lose episodes, but tears none."""
+
+    def interrupt():
+        pressed.append(True)
+        if not is_signal:
+            raise KeyboardInterrupt
+        signal.raise_signal(signal.SIGINT)
+
+    def press_during(call, *arguments):
+        pressed.clear()
+        try:
+            at_any_line(lines.randrange(15, 330), interrupt)
+            call(*arguments)
+            assert not pressed
+        except KeyboardInterrupt:
+            sys.settrace(None)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        finally:
+            sys.settrace(None)
+
+    lines, pressed = random.Random(0), []
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with SyncDataCollector(partial(CountingEnv, 4), frames_per_batch=6) as collector:
+            for number in range(rounds):
+                collector.reset()
+                writer = DatasetWriter(path := tmp_path / str(number), collector)
+                for _ in range(4):
+                    press_during(writer.extend, batch := collector.next())
+                    batch.zero_()
+                press_during(writer.close)
+                DatasetWriter(path).close()  # the folder is free
+                assert assert_sound(path, 6 if is_signal else 0) == writer.episodes
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def test_a_fork_is_refused_and_leaves_the_files_alone(tmp_path):
+    def work(report):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL), signal.alarm(60)
+        for call in partial(writer.extend, second), writer.flush, partial(writer.follow, collector):
+            with pytest.raises(RuntimeError, match="only in the process that made it"):
+                call()
+        writer.close()
+
+    def write_and_pause():
+        at_any_line(20, lambda: (turn.wait(), turn.wait()))
+        writer.extend(first)
+
+    with SyncDataCollector(CountingEnv, frames_per_batch=10) as collector:
+        with DatasetWriter(tmp_path, collector) as writer:
+            first, second, turn = collector.next(), collector.next(), threading.Barrier(2)
+            (thread := threading.Thread(target=write_and_pause)).start()
+            turn.wait()
+            code, _ = finish(*fork(work))
+            stored = len(load(tmp_path))
+            turn.wait(), thread.join()
+            assert (code, stored) == (0, 0)
+            with pytest.raises(ValueError, match="Another writer"):
+                DatasetWriter(tmp_path)
+            writer.extend(second)
+    assert assert_sound(tmp_path, 4) == 4
 
 
 @pytest.mark.parametrize("failing", ["episodes-", "main_data.hdf5", "metadata.json"])

@@ -10,9 +10,17 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch.utils.data import DataLoader
 
 from rollstream import SyncDataCollector
-from rollstream.datasets import DatasetReader, DatasetWriter, d4rl_source, reader, summarize
+from rollstream.datasets import (
+    DatasetReader,
+    DatasetWriter,
+    d4rl_source,
+    minari_source,
+    reader,
+    summarize,
+)
 from rollstream.testing import CountingEnv, check_batch
 from tests.datasets.envs import Sampled
 from tests.datasets.support import assert_whole, load, record, write_with_minari
@@ -220,7 +228,71 @@ def test_a_wrong_count_of_steps_is_reported(tmp_path):
     record(tmp_path, CountingEnv, frames=10)
     edit_metadata(tmp_path, total_steps=7)
     with pytest.warns(RuntimeWarning, match="have 10 steps, .* says 7"):
-        assert len(everything(tmp_path)) == 10
+        source = DatasetReader(tmp_path)
+    assert source.frames == sum(map(len, source)) == 10
+
+
+def test_a_large_datasets_steps_are_counted_only_if_the_claim_is_doubtful(tmp_path, monkeypatch):
+    monkeypatch.setattr(minari_source, "_MEASURED_EPISODES", 2)
+    record(tmp_path, CountingEnv, frames=30)
+    edit_metadata(tmp_path, total_steps=10**12)
+    with pytest.warns(RuntimeWarning, match="have 30 steps"):
+        assert DatasetReader(tmp_path).frames == 30
+    edit_metadata(tmp_path, total_steps=29)
+    source = DatasetReader(tmp_path)
+    with pytest.warns(RuntimeWarning, match="have 30 steps, .* says 29"):
+        list(source)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_data_loaders_workers_share_an_order_that_is_new_in_each_epoch(tmp_path):
+    def order(_):
+        return torch.cat(list(source))["observation"].tolist()
+
+    record(tmp_path, "CartPole-v1", frames=100, seed=0)
+    source = DatasetReader(tmp_path, shuffle=True, seed=0)
+    loader = DataLoader(range(2), num_workers=2, collate_fn=order, multiprocessing_context="fork")
+    first, second = list(loader), list(loader)
+    assert first[0] == first[1] != second[0] == second[1]
+    assert sorted(first[0]) == sorted(second[0]) == sorted(order(None))
+
+
+def test_a_folder_from_before_minari_0_5(tmp_path):
+    seen = np.arange(4, dtype=np.float32)[:, None]
+    write_with_minari(tmp_path, spaces.Box(0, 9, (1,)), spaces.Discrete(2), [steps(seen)])
+    metadata = json.loads((file := tmp_path / "data" / "metadata.json").read_text())
+    file.unlink()
+    with pytest.raises(FileNotFoundError, match=r"metadata\.json is missing"):
+        DatasetReader(tmp_path)
+    with h5py.File(tmp_path / "data" / "main_data.hdf5", "r+") as index:
+        index.attrs.update({k: v for k, v in metadata.items() if k != "data_format"})
+    assert column(everything(tmp_path), "next", "observation") == [1, 2, 3]
+    assert DatasetReader(tmp_path / "data").action_space == spaces.Discrete(2)
+    with pytest.raises(ValueError, match=r"before 0\.5.*Choose another folder"):
+        DatasetWriter(tmp_path)
+
+
+@pytest.mark.parametrize("kind, jpeg", [("arrow", True), ("arrow", False), ("parquet", False)])
+def test_arrow_and_parquet(tmp_path, kind, jpeg):
+    pytest.importorskip("pyarrow")
+    image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    space = spaces.Dict(image=image, pair=spaces.Tuple([spaces.Discrete(4), spaces.Text(3)]))
+    noise = np.random.default_rng(0).integers(256, size=(4, 32, 32, 3), dtype=np.uint8)
+    seen = dict(image=noise, pair=(np.arange(4), list("abcd")))
+    episodes = [{**steps(noise), "observations": seen}] * 2
+    options = dict(data_format=kind, jpeg_encoding=jpeg)
+    write_with_minari(tmp_path, space, spaces.Discrete(2), episodes, **options)
+    expected = np.concatenate([each.observations["image"][1:] for each in load(tmp_path)])
+    edit_metadata(tmp_path, jpeg_encoding=None)  # as older versions leave it
+    batch = everything(tmp_path)
+    np.testing.assert_array_equal(batch["next", "observation", "image"], expected)
+    number, text = batch["observation", "pair"].values()
+    assert (number.tolist(), text.tolist()) == ([0, 1, 2] * 2, list("abcabc"))
+    assert column(batch, "action") == [0, 1, 0] * 2
+    assert summarize(tmp_path).returns.tolist() == [1.5, 1.5]
+    edit_metadata(tmp_path, total_episodes=10**12)
+    with pytest.raises(FileNotFoundError, match="claims 1,000,000,000,000 episodes"):
+        DatasetReader(tmp_path)
 
 
 def test_a_format_whose_library_is_absent(tmp_path, monkeypatch):

@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 import tracemalloc
 import warnings
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers.vector import ClipReward, RescaleAction
 
 import rollstream
 from rollstream import (
@@ -19,7 +21,7 @@ from rollstream import (
     aSyncDataCollector,
     seed_generator,
 )
-from rollstream.datasets import DatasetWriter
+from rollstream.datasets import DatasetWriter, summarize
 from rollstream.datasets import writer as writer_module
 from rollstream.testing import CountingEnv, FailingEnv
 from tests.datasets.envs import Sampled, counting, vector
@@ -430,11 +432,67 @@ def test_minari_loads_it_by_name_from_inside_another_dataset(tmp_path, monkeypat
     assert dataset.id == "fives-v0" and list(map(len, dataset)) == [5, 5]
 
 
-@pytest.mark.parametrize("folder, name", [("toys/fives-v1",) * 2, ("t/fives", "fives-v0")])
-def test_the_id_has_the_namespace_under_minaris_root(tmp_path, monkeypatch, folder, name):
+@pytest.mark.parametrize("folder", ["fives-v1", "toys/fives-v1"])
+def test_minari_lists_and_prints_what_is_under_its_root(tmp_path, monkeypatch, folder):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     record(tmp_path / folder, CountingEnv, frames=10)
-    assert minari.MinariDataset(tmp_path / folder / "data").spec.dataset_id == name
+    record(tmp_path / ".hidden", CountingEnv, frames=10)
+    assert list(minari.list_local_datasets()) == [folder]
+    episode = minari.load_dataset(folder)[0]
+    assert episode.infos == {} and "total_steps=5" in str(episode)
+
+
+@pytest.mark.parametrize(
+    "folder, name",
+    [
+        ("fives", "fives-v0"),
+        ("toys/fives", "toys/fives-v0"),
+        ("t/fives", "fives-v0"),
+        ("data", "data-v0"),
+        ("data/fives-v1", "fives-v1"),
+        ("fives.2-v1", "fives_2-v1"),
+    ],
+)
+def test_a_name_that_breaks_minaris_listing_gets_a_remedy(tmp_path, monkeypatch, folder, name):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    with pytest.warns(RuntimeWarning, match=f"move the dataset to {tmp_path / name}"):
+        record(tmp_path / folder, CountingEnv, frames=10)
+    os.renames(tmp_path / folder, tmp_path / name)
+    record(tmp_path / name, CountingEnv, frames=10)
+    assert list(minari.list_local_datasets()) == [name] and len(minari.load_dataset(name)) == 4
+
+
+def pendulums():
+    return gymnasium.make_vec("Pendulum-v1", 2, vectorization_mode="sync", max_episode_steps=3)
+
+
+@pytest.mark.parametrize(
+    "env, is_recovered",
+    [
+        (pendulums, True),
+        (
+            lambda: RescaleAction(pendulums(), -np.ones(1, np.float32), np.ones(1, np.float32)),
+            False,
+        ),
+        (lambda: ClipReward(pendulums(), -0.1, 0.1), False),
+    ],
+)
+def test_a_vector_envs_spec_is_right_or_left_out(tmp_path, env, is_recovered):
+    record(tmp_path, env, seed=0)
+    dataset = minari.MinariDataset(tmp_path / "data")
+    if is_recovered:
+        replay(dataset.recover_environment(), dataset[0], seed=0)
+    else:
+        assert dataset.env_spec is None
+    record(tmp_path, env)
+    assert summarize(tmp_path).env_id == "Pendulum-v1"
+
+
+def test_a_native_vector_envs_spec_is_left_out(tmp_path):
+    pytest.importorskip("ale_py")
+    record(tmp_path, partial(gymnasium.make_vec, "ALE/Breakout-v5", 1), frames=10)
+    assert minari.MinariDataset(tmp_path / "data").env_spec is None
+    assert summarize(tmp_path).env_id == "ALE/Breakout-v5"
 
 
 def test_what_minari_does_while_a_writer_is_open_is_not_undone(tmp_path):
