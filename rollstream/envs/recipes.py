@@ -16,6 +16,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
+from rollstream.envs.ezpickle import keeping_edits
 from rollstream.envs.torchrl_specs import is_a
 from rollstream.envs.vecnorm import SharingParcel
 from rollstream.workers.pickling import Parcel
@@ -47,6 +48,7 @@ class EnvRecipe:
             return gymnasium.make(self.source, **self.kwargs)
         return self.source(**self.kwargs)
 
+    @keeping_edits()
     def pack(self) -> Parcel:
         """This recipe, ready to be sent to a worker."""
         remedy = "Pass a factory that creates it, so that each worker builds its own."
@@ -90,23 +92,26 @@ def _find_spec(env_id: str) -> Any:
 
 def make_envs(recipes: Sequence[EnvRecipe], pulse: Pulse, into: list[Any]) -> None:
     """Builds the envs in order. They go into the caller's list, for it to close on a failure."""
+    built = {id(env) for env in into}
     for recipe in recipes:
         pulse.beat()
         env = recipe.make()
-        if any(env is other for other in into):
+        if id(env) in built:
             raise ValueError(
                 "create_env_fn returned the same env twice, so their steps would mix. "
                 "Make it build a new env on each call."
             )
+        built.add(id(env))
         into.append(env)
 
 
 def close_envs(envs: list[Any]) -> None:
     """Closes each env once, even if some fail, and then raises the first failure."""
     failure = None
+    envs.reverse()  # taking each from the front would move all the others
     while envs:
         try:
-            _close(envs.pop(0))
+            _close(envs.pop())
         except Exception as error:
             failure = failure or error
     if failure is not None:
