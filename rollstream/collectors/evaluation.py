@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from tensordict.nn import InteractionType
 
-from rollstream.collectors.filming import FilmCrew
+from rollstream.collectors.filming import FilmCrew, saving_recordings
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.sync import SyncDataCollector
 from rollstream.common.checks import flag, integer
 from rollstream.common.seeding import PrivateStreams, fresh_entropy, seed_streams
+from rollstream.envs.freezing import carried_by, frozen
+from rollstream.envs.recipes import EnvRecipe
+from rollstream.policies.parts import find_modules
 
 # Enough to hide the cost of a batch, and few to waste after the last episode.
 _STEPS_AT_ONCE = 32
@@ -32,6 +37,9 @@ _PASSED_ON = (
     "policy_factory",
     "trust_policy",
 )
+
+#: Is given the envs and the policy, and surrounds their episodes. It yields a factor for returns.
+Setup = Callable[[Sequence[Any], Any], contextlib.AbstractContextManager[float]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +75,9 @@ def evaluate(
 ) -> Evaluation:
     """Runs whole episodes in this process, leaving your module and random streams as they were.
 
-    Each env's share of the episodes is fixed beforehand, so short ones are not favoured.
+    Each env's share of the episodes is fixed beforehand, so short ones are not favoured. A policy
+    of PPO or SAC brings the statistics of `NormalizeObservation` and `NormalizeReward` from its
+    training. They are frozen, and the returns are scaled back to the env's own units.
 
     Args:
         env: A Gymnasium id, a function that returns an env, or an env, which is left open.
@@ -81,45 +91,73 @@ def evaluate(
         **options: The collector's options for building and calling envs and policy, such as
             `create_env_kwargs` and `initial_state`.
     """
-    episodes = integer(1)("episodes", episodes)
-    if num_envs is not None:
-        num_envs = min(episodes, integer(1)("num_envs", num_envs))
     for name in options.keys() - set(_PASSED_ON):
         raise TypeError(
             f"evaluate has no option {name!r}. Of a collector's other options, it takes "
             f"{', '.join(_PASSED_ON)}."
         )
+
+    @contextlib.contextmanager
+    def setup(envs: Sequence[Any], acting: Any) -> Iterator[float]:
+        closed_here = [] if EnvRecipe(env).is_instance else envs
+        statistics = carried_by(find_modules(acting))
+        with saving_recordings(closed_here, None), frozen(envs, statistics) as scale:
+            yield scale
+
+    return run_episodes(
+        env,
+        policy,
+        setup=setup,
+        episodes=episodes,
+        num_envs=num_envs,
+        seed=seed,
+        max_frames_per_traj=max_frames_per_traj,
+        exploration_type=exploration_type,
+        render=render,
+        **options,
+    )
+
+
+def run_episodes(
+    env: Any,
+    policy: Any,
+    *,
+    setup: Setup,
+    episodes: int,
+    num_envs: int | None = None,
+    render: bool = False,
+    **options: Any,
+) -> Evaluation:
+    """`evaluate`, for a caller that prepares the envs itself."""
+    episodes = integer(1)("episodes", episodes)
+    if num_envs is not None:
+        num_envs = min(episodes, integer(1)("num_envs", num_envs))
     if isinstance(env, (list, tuple)):
         raise TypeError("evaluate takes one env, id or factory. For several envs, give num_envs.")
     crew = None
     if flag("render", render):
         crew = FilmCrew(env, options.pop("create_env_kwargs", None), episodes, num_envs or 1)
         env = crew.create_env_fn()
-    options.update(
-        num_envs=num_envs,
-        seed=seed,
-        max_frames_per_traj=max_frames_per_traj,
-        exploration_type=exploration_type,
-    )
+    options.update(num_envs=num_envs, frames_per_batch=_STEPS_AT_ONCE * (num_envs or 1))
     with PrivateStreams().active():
         seed_streams(fresh_entropy())  # or unseeded calls would all replay the user's next draws
-        finished = _first_episodes(env, policy, episodes, options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "frames_per_batch=")  # a vector env's size is unknown
+            collector = SyncDataCollector(env, policy, **options)
+        envs = collector.env if num_envs else [collector.env]
+        with collector, setup(envs, collector.policy) as scale:
+            finished = _first_episodes(collector, episodes)
     return Evaluation(
-        torch.tensor([episode.episode_return for episode in finished], dtype=torch.float64),
+        torch.tensor([episode.episode_return * scale for episode in finished], dtype=torch.float64),
         torch.tensor([episode.length for episode in finished]),
         None if crew is None else crew.films(),
     )
 
 
-def _first_episodes(env: Any, policy: Any, count: int, options: dict[str, Any]) -> list[Episode]:
+def _first_episodes(collector: SyncDataCollector, count: int) -> list[Episode]:
     """Ids are dealt to the envs in turn, so the lowest do not depend on which end first."""
-    frames = _STEPS_AT_ONCE * (options["num_envs"] or 1)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "frames_per_batch=")  # a batched env's size is unknown
-        collector = SyncDataCollector(env, policy, frames_per_batch=frames, **options)
     finished: list[Episode] = []
-    with collector:
-        while len(finished) < count:
-            collector.next()
-            finished += [episode for episode in collector.pop_episodes() if episode.traj_id < count]
+    while len(finished) < count:
+        collector.next()
+        finished += [episode for episode in collector.pop_episodes() if episode.traj_id < count]
     return sorted(finished, key=lambda episode: episode.traj_id)

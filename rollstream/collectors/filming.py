@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -11,7 +12,14 @@ import torch
 
 from rollstream.common.arrays import Array
 from rollstream.envs.recipes import EnvRecipe, close_envs
+from rollstream.envs.running_stats import inside_out
+from rollstream.envs.torchrl_specs import is_a
 
+# Older versions of Gymnasium have none for vector envs.
+_RECORDERS: Any = (
+    gymnasium.wrappers.RecordVideo,
+    getattr(gymnasium.wrappers.vector, "RecordVideo", ()),
+)
 _REMEDY = (
     "render=True needs single Gymnasium envs with render_mode='rgb_array': pass an id, or a "
     "factory of such an env, with num_envs for several."
@@ -50,6 +58,32 @@ class FilmCrew:
             raise ValueError(f"{problem} {_REMEDY}")
         self._built += 1
         return _Camera(env, self._films[self._built - 1 :: self._num_envs])
+
+
+@contextlib.contextmanager
+def saving_recordings(envs: Sequence[Any], frames: int | None, label: str = "") -> Iterator[None]:
+    """Afterwards, has the envs' own recorders write what they hold.
+
+    Args:
+        frames: Names the recordings of new envs, each of which would count from 0 and overwrite
+            those of the last evaluation.
+        label: Tells apart two evaluations at the same frame.
+    """
+    layers = [layer for env in envs for layer in inside_out(env)]
+    wrappers = [layer for layer in layers if isinstance(layer, _RECORDERS)]
+    transforms = [layer.transform for layer in layers if is_a(layer, "TransformedEnv")]
+    if frames is not None:
+        for index, wrapper in enumerate(wrappers):
+            wrapper.name_prefix += f"-frames-{frames}-env-{index}{label}"
+        for module in (module for transform in transforms for module in transform.modules()):
+            if is_a(module, "VideoRecorder"):
+                module.iter = frames
+    yield
+    for wrapper in wrappers:
+        if wrapper.recording:
+            wrapper.stop_recording()
+    for index, transform in enumerate(transforms):
+        transform.dump(suffix=f"env{index}" if index else None)
 
 
 def _why_not(env: Any) -> str | None:

@@ -16,6 +16,12 @@ from gymnasium import Space
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
 from rollstream.common.spaces import FloatDtype, Leaf
+from rollstream.envs.running_stats import (
+    STATISTICS,
+    has_statistics,
+    read_statistics,
+    write_statistics,
+)
 from rollstream.workers.pulse import Pulse
 
 #: An env whose episode has just ended: its position in the group, terminated, truncated.
@@ -92,20 +98,21 @@ class BatchedEnv(ABC):
         return results
 
     def loads_state(self) -> bool:
-        return all(_has(env, "load_state_dict") for env in self.envs)
+        return all(_has(env, "load_state_dict") for env in self.envs) or any(
+            map(has_statistics, self.envs)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The env's own state, by `"env0"`, `"env1"`... if there are several; else empty."""
-        if not all(_has(env, "state_dict") for env in self.envs):
-            return {}
-        states = [dict(_get(env, "state_dict")()) for env in self._each()]
+        have_own = all(_has(env, "state_dict") for env in self.envs)
+        states = [env_state(env) if have_own else read_statistics(env) for env in self._each()]
         if len(states) == 1 or not any(states):
             return states[0]
         return {f"env{position}": state for position, state in enumerate(states)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for position, env in enumerate(self._each()):
-            _get(env, "load_state_dict")(state if len(self.envs) == 1 else state[f"env{position}"])
+            load_env_state(env, state if len(self.envs) == 1 else state[f"env{position}"])
 
     def _each(self) -> Any:
         for env in self.envs:
@@ -183,9 +190,20 @@ def in_one_order(each: Sequence[Sequence[Leaf]]) -> list[list[Leaf]]:
     return [sorted(leaves, key=lambda leaf: order[leaf.key]) for leaves in each]
 
 
-def method_of(env: Any, name: str) -> Any:
-    """An env's method, found through wrappers, or `None`."""
-    return _get(env, name) if _has(env, name) else None
+def env_state(env: Any) -> dict[str, Any]:
+    """An env's own state, if it has one, and the statistics of its normalising wrappers."""
+    own = _get(env, "state_dict")() if _has(env, "state_dict") else {}
+    return {**own, **read_statistics(env)}
+
+
+def load_env_state(env: Any, state: Mapping[str, Any]) -> None:
+    own = {key: value for key, value in state.items() if key != STATISTICS}
+    if own and not _has(env, "load_state_dict"):
+        raise ValueError(f"{type(env).__name__} has no load_state_dict for its state.")
+    if own or (not state and _has(env, "load_state_dict")):
+        _get(env, "load_state_dict")(own)
+    if STATISTICS in state:
+        write_statistics(env, state[STATISTICS])
 
 
 def _get(env: Any, name: str) -> Any:

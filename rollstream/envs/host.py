@@ -12,7 +12,7 @@ from rollstream.common.keys import Key
 from rollstream.common.seeding import derive, seed_streams
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.envs.array_adapters import adapt_arrays
-from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry, method_of
+from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry, env_state, load_env_state
 from rollstream.envs.recipes import EnvRecipe, close_envs, import_registry, make_envs
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
@@ -49,18 +49,16 @@ class EnvHost:
         return adapted
 
     def states(self) -> list[dict[str, Any]]:
-        methods = [method_of(env, "state_dict") for env in self.envs]
-        return [dict(method()) if method else {} for method in methods]
+        return [env_state(env) for env in self.envs]
 
     def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
         for env, state in zip(self.envs, states, strict=True):
-            if state and (load := method_of(env, "load_state_dict")):
-                load(state)
-            elif state:
-                raise ValueError(f"{type(env).__name__} has no load_state_dict for its state.")
+            if state:
+                load_env_state(env, state)
 
     def close(self) -> None:
-        self.envs[:] = [env for env in self.envs if all(env is not b for b in self._borrowed)]
+        borrowed = set(map(id, self._borrowed))
+        self.envs[:] = [env for env in self.envs if id(env) not in borrowed]
         close_envs(self.envs)
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+import torch
 from tensordict.nn import InteractionType
 
-from rollstream.collectors.evaluation import _PASSED_ON, Evaluation, evaluate
+from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.evaluation import _PASSED_ON, Evaluation, run_episodes
+from rollstream.collectors.filming import saving_recordings
 from rollstream.common.checks import flag, integer, one_of, optional
+from rollstream.envs.freezing import Statistics, carried_by, frozen, merged, normalises
+from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.running_stats import STATISTICS
 from rollstream.loggers import Video
+from rollstream.policies.parts import find_modules
 from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
 
 # Frames are kept in memory, where a thousand of them take up to a gigabyte.
@@ -21,7 +29,8 @@ class LogValidationReward(TrainerHookBase):
     """Runs whole episodes at intervals and at the end. Their mean return decides the "best".
 
     Logs `total_r_evaluation` (that return), `r_evaluation` (the reward of a frame) and
-    `length_evaluation`.
+    `length_evaluation`. `NormalizeObservation` and `NormalizeReward` get the statistics of the
+    collector's envs, merged and frozen, and returns are scaled back to the env's own units.
 
     Args:
         environment: A Gymnasium id, a function that returns an env, or an env.
@@ -63,15 +72,18 @@ class LogValidationReward(TrainerHookBase):
         record_frames = optional(integer(1), off=-1)("record_frames", record_frames)
         self._film_steps = min(record_frames or _LONGEST_FILM, _LONGEST_FILM)
         self._evaluate = functools.partial(
-            evaluate,
+            run_episodes,
             environment,
             policy_exploration,
+            setup=self._prepared,
             episodes=integer(1)("record_episodes", record_episodes),
             max_frames_per_traj=record_frames,
             exploration_type=exploration_type,
             seed=optional(integer(0))("seed", seed),
             **options,
         )
+        self._environment, self._policy = environment, policy_exploration
+        self._statistics: Statistics = {}
         self.latest: Evaluation | None = None
         self._at_frames = self._at_step = 0
 
@@ -80,6 +92,23 @@ class LogValidationReward(TrainerHookBase):
             raise ValueError("An evaluation's video has nowhere to go. Give the trainer a logger.")
         return {"setup": self._try_filming, "post_steps_log": self, "shutdown": self._at_end}
 
+    @contextlib.contextmanager
+    def _prepared(self, envs: Sequence[Any], policy: Any, *, film: bool = False) -> Iterator[float]:
+        collector, statistics = self.trainer.collector, carried_by(find_modules(policy))
+        if normalises(envs):  # only then, since a collector's state may be costly or unsavable
+            if isinstance(collector, BaseCollector):
+                self._keep(merged(collector.state_dict()))
+            statistics = self._statistics or statistics or {}
+        is_new = not EnvRecipe(self._environment).is_instance
+        frames = self.trainer.collected_frames if is_new else None
+        with saving_recordings(envs, frames, "-video" * film), frozen(envs, statistics) as scale:
+            yield scale
+
+    def _keep(self, statistics: Statistics) -> None:
+        self._statistics = statistics
+        if statistics and hasattr(self._policy, "_env_statistics"):
+            self._policy._env_statistics = statistics
+
     def _try_filming(self) -> None:
         """An env that cannot render fails now, and not at the first evaluation."""
         self._film(1)
@@ -87,7 +116,10 @@ class LogValidationReward(TrainerHookBase):
     def _film(self, steps: int) -> Video | None:
         if not self._video:
             return None
-        films = self._evaluate(episodes=1, render=True, max_frames_per_traj=steps).frames
+        setup = functools.partial(self._prepared, film=True)
+        films = self._evaluate(
+            episodes=1, render=True, max_frames_per_traj=steps, setup=setup
+        ).frames
         return Video(films[0]) if films else None
 
     def __call__(self, batch: Batch = None) -> None:
@@ -123,10 +155,16 @@ class LogValidationReward(TrainerHookBase):
 
     def state_dict(self) -> dict[str, Any]:
         latest = self.latest and {"returns": self.latest.returns, "lengths": self.latest.lengths}
-        return {"at_frames": self._at_frames, "at_step": self._at_step, "latest": latest}
+        state = {"at_frames": self._at_frames, "at_step": self._at_step, "latest": latest}
+        rows = [
+            {**row, "name": name, **{key: torch.tensor(row[key]) for key in ("mean", "var")}}
+            for name, row in self._statistics.items()
+        ]
+        return {**state, STATISTICS: rows} if rows else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._at_frames, self._at_step = state_dict["at_frames"], state_dict["at_step"]
+        self._keep(merged(state_dict))
         latest = state_dict["latest"]
         self.latest = latest and Evaluation(latest["returns"].clone(), latest["lengths"].clone())
 

@@ -15,7 +15,9 @@ from rollstream.collectors.options import check_device
 from rollstream.common.checks import integer, optional
 from rollstream.common.seeding import seed_streams
 from rollstream.envs import spaces
+from rollstream.envs.freezing import merged
 from rollstream.envs.recipes import EnvRecipe
+from rollstream.training.agents.foreign_options import require_known
 from rollstream.training.agents.networks import Design, PPOPolicy, SACPolicy, design
 from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.optim_hooks import UpdateWeights
@@ -48,6 +50,10 @@ class Setting:
         collector_options: Mapping[str, Any] | None,
         trainer_options: Mapping[str, Any],
     ) -> None:
+        from rollstream.training.agents import ppo, sac  # which import this module
+
+        trainer = {"ppo": ppo.PPOTrainer, "sac": sac.SACTrainer}[algorithm]
+        require_known(trainer, trainer_options, _TAKEN + _REFUSED)
         for name in trainer_options.keys() & _TAKEN:
             raise ValueError(
                 f"{algorithm.upper()} sets {name} itself. Leave it out, or build a Trainer of your "
@@ -123,7 +129,8 @@ def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
 
 def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
     """The policy in a checkpoint of `PPOTrainer` or `SACTrainer`, on the CPU."""
-    modules = read_checkpoint(checkpoint).get("modules", {})
+    state = read_checkpoint(checkpoint)
+    modules = state.get("modules", {})
     if _DESIGN not in modules:
         raise ValueError(
             f"{os.fspath(checkpoint)} was not saved by PPOTrainer or SACTrainer, so it does not "
@@ -136,4 +143,5 @@ def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
     policy.load_state_dict(
         {k[len(prefix) :]: v for k, v in weights.items() if k.startswith(prefix)}
     )
+    vars(policy)["_env_statistics"] = merged(state.get("collector"))
     return policy

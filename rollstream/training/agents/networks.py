@@ -19,6 +19,7 @@ from rollstream.common.arrays import OBJECT
 from rollstream.common.checks import integer, refuse
 from rollstream.common.keys import OBSERVATION, show
 from rollstream.common.spaces import Leaf, leaves
+from rollstream.envs.freezing import Statistics, freeze
 from rollstream.policies.images import NatureCNN, is_image
 from rollstream.policies.normalization import ObservationNorm
 
@@ -188,7 +189,20 @@ class _Gaussian(nn.Module):
         return -0.5 * noise.square().sum(1) - log_scale, log_scale + self.inputs / 2
 
 
-class PPOPolicy(nn.Module):
+class _Policy(nn.Module):
+    #: Of the training envs' wrappers. Collectors and `evaluate` give them to their own envs.
+    _env_statistics: Statistics | None = None
+
+    def apply_env_statistics(self, env: Any) -> Any:
+        """Gives an env's `NormalizeObservation` and `NormalizeReward` those of training, frozen.
+
+        Only a loop of your own needs this. It returns the env.
+        """
+        freeze([env], self._env_statistics)
+        return env
+
+
+class PPOPolicy(_Policy):
     """Normalises the observation, and samples from a Gaussian or categorical distribution."""
 
     def __init__(self, of: Design) -> None:
@@ -204,7 +218,7 @@ class PPOPolicy(nn.Module):
         return self.head(self.actor(self.norm(self.features(observation))))
 
 
-class SACPolicy(nn.Module):
+class SACPolicy(_Policy):
     """Samples from a Gaussian, and squashes that into the action's bounds."""
 
     middle: Tensor
