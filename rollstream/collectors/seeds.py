@@ -52,6 +52,7 @@ class Seeds:
     def from_state(cls, state: Mapping[str, Any]) -> Seeds:
         seeds = cls(int(state["entropy"]))
         seeds.seeded, seeds._draws = bool(state["seeded"]), int(state["draws"])
+        derive(seeds._entropy, seeds._draws)  # refuses negative numbers now, and not in mid-load
         return seeds
 
     def continue_from(self, other: Seeds) -> None:

@@ -5,16 +5,21 @@ Every released version of this format must keep loading: migrate in `read_state`
 
 from __future__ import annotations
 
+import contextlib
+import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from rollstream.collectors.plain import from_plain
 from rollstream.collectors.progress import Progress
+from rollstream.collectors.rollout import Description
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import RolloutState, Source
 from rollstream.common.checks import format_version
+from rollstream.envs.joined import spans
 from rollstream.policies.weights import Weights
 
 FORMAT_VERSION = 1
@@ -74,40 +79,97 @@ def _shared(weights: Weights, first: Weights) -> Weights:
 
 
 def read_state(state: Any, source: Source, inline: bool, from_factory: bool) -> Loaded:
-    """Checks a state in full, and changes nothing."""
+    """Checks a state in full, fits it to this collector's workers, and changes nothing."""
     format_version(state, "collector", FORMAT_VERSION)
+    with _reading("layout"):
+        theirs = {name: state["layout"][name] for name in _layout(source, inline)}
+        sizes = [_count(size) for size in theirs["envs_per_worker"]]
+        if sum(sizes) != _count(theirs["num_envs"]) or len(sizes) != (theirs["num_workers"] or 1):
+            raise ValueError("its numbers of workers and envs disagree")
+        spaces = {name: str(words) for name, words in theirs["spaces"].items()}
+    for name, value in (("num_envs", sum(sizes)), ("spaces", spaces)):
+        if value != (ours := _layout(source, inline)[name]):
+            raise ValueError(
+                f"This state is from other envs: its {name} is {value}, and this collector's is "
+                f"{ours}. Build the same envs, on any number of workers. Without num_envs, there "
+                "is one env for each worker, and their number follows the machine's cores."
+            )
+    counters = []
+    for name in ("frames", "frames_stepped", "batches", "policy_version"):
+        with _reading(name):
+            counters.append(_count(state[name]))
+    with _reading("episode_counts"):
+        if [len(each) for each in state["episode_counts"]] != sizes:
+            raise ValueError("there is not one for each env")
+        counts = [_count(n, sum(sizes)) for each in state["episode_counts"] for n in each]
+    with _reading("generator"):
+        seeds = Seeds.from_state(state["generator"])
+    names = [f"worker{w}" for w in range(len(sizes))] if theirs["num_workers"] else [None]
+    saved = [_read_rollout(state, name, source.descriptions[0], from_factory) for name in names]
+    frames, stepped, batches, version = counters
+    ours_counts = [counts[rows] for rows in spans(source.sizes)]
+    rollouts = saved if sizes == source.sizes else _regroup(saved, sizes, source)
+    return Loaded(frames, stepped, batches, version, ours_counts, seeds, rollouts)
+
+
+@contextlib.contextmanager
+def _reading(entry: str) -> Iterator[None]:
     try:
-        return _read(state, source, inline, from_factory)
-    except (KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"This state is damaged or incomplete: {error!r}.") from error
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"This collector state is damaged or incomplete in its {entry!r}: {error!r}. Load an "
+            "earlier one."
+        ) from error
 
 
-def _read(state: Mapping[str, Any], source: Source, inline: bool, from_factory: bool) -> Loaded:
-    for name, ours in _layout(source, inline).items():
-        if (theirs := state["layout"][name]) != ours:
-            note = ""
-            if name == "num_workers":
-                note = " (0 is SyncDataCollector, and the default follows the machine's cores)"
-            raise ValueError(
-                f"This state is from another layout: its {name} is {theirs}, and this collector's "
-                f"is {ours}{note}. Build the collector as the one that saved it was built."
-            )
-    counts = [[operator.index(count) for count in each] for each in state["episode_counts"]]
-    if [len(each) for each in counts] != source.sizes:
-        raise KeyError("episode_counts")
-    rollouts: list[RolloutState] = []
-    for worker, description in enumerate(source.descriptions):
-        entry = state if inline else state[f"worker{worker}"]
+def _count(value: Any, factor: int = 1) -> int:
+    """A counter, which has to leave room in the int64 values that are made from it."""
+    if not 0 <= operator.index(value) * factor < 2**62:
+        raise ValueError(f"{value} is out of range")
+    return operator.index(value)
+
+
+def _read_rollout(
+    state: Mapping[str, Any], name: str | None, description: Description, from_factory: bool
+) -> RolloutState:
+    """`name` is the worker's entry, or `None` in a `SyncDataCollector`'s state."""
+    with _reading(name or "policy_state_dict or env_state_dict"):
+        entry = state if name is None else state[name]
         weights = {**entry["policy_state_dict"], **entry["policy_buffers"]}
-        if entry["env_state_dict"] and not description.loads_state:
-            raise ValueError(
-                "This state has an env_state_dict, but the env has no load_state_dict method. "
-                "Use the env that saved it, or empty that entry."
-            )
-        if weights or not from_factory:  # a factory's own weights may never have left its worker
+        env_state = {**entry["env_state_dict"]}
+        from_plain(env_state)
+    if env_state and not description.loads_state:
+        raise ValueError(
+            "This state has an env_state_dict, but the env has no load_state_dict method. "
+            "Use the env that saved it, or empty that entry."
+        )
+    if weights or not from_factory:  # a factory's own weights may never have left its worker
+        try:
             weights = description.weights.resolve(weights)
-        rollouts.append((weights, entry["env_state_dict"]))
-    counters = (state[name] for name in ("frames", "frames_stepped", "batches", "policy_version"))
-    frames, stepped, batches, version = map(operator.index, counters)
-    seeds = Seeds.from_state(state["generator"])
-    return Loaded(frames, stepped, batches, version, counts, seeds, rollouts)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"This collector state's policy_state_dict: {error}") from None
+    return weights, env_state
+
+
+def _regroup(saved: list[RolloutState], sizes: list[int], source: Source) -> list[RolloutState]:
+    """Each env's state goes to its new worker, which takes the weights that its first env had."""
+    owners = [worker for worker, size in enumerate(sizes) for _ in range(size)]
+    # A factory call may have made a batched env, whose state cannot be divided.
+    members = math.prod(source.descriptions[0].batch_shape)
+    each: list[Mapping[str, Any]] = []
+    for (_, env_state), size in zip(saved, sizes, strict=True):
+        names = [f"env{i}" for i in range(size // members)]
+        if env_state and (size % members or (len(names) > 1 and set(env_state) != set(names))):
+            raise ValueError(
+                f"This state's env_state_dict is for {sizes} envs in each worker, and cannot be "
+                f"divided into this collector's batched envs of {members}. Build them at the size "
+                "that they had, or empty that entry."
+            )
+        each += [env_state] if len(names) == 1 else [env_state.get(name, {}) for name in names]
+    rollouts: list[RolloutState] = []
+    for rows in spans(source.sizes):
+        own = each[rows.start // members : rows.stop // members]
+        joined = own[0] if len(own) == 1 else {f"env{i}": one for i, one in enumerate(own)}
+        rollouts.append((saved[owners[rows.start]][0], joined if any(own) else {}))
+    return rollouts

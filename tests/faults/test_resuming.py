@@ -1,11 +1,13 @@
 import copy
 import io
 import os
+import random
 import signal
 from collections import deque
 from functools import partial
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tests.support.collectors import (
     MultiAsync,
     MultiSync,
     Sync,
+    assert_counting,
     assert_same,
     make,
     over,
@@ -158,6 +161,89 @@ def test_a_replacement_gets_the_loaded_env_state():
         assert collector.get_attr("state") == [{"level": 9}, {"level": 0}]
 
 
+class Numbered(Curriculum):
+    def reset(self, *, seed=None, options=None):
+        if seed is not None and not self.state["level"]:
+            self.state = {"level": seed + 1}
+        return super().reset(seed=seed)
+
+
+def test_the_same_envs_resume_on_any_number_of_workers():
+    state, seen, levels = None, set(), None
+    layouts = [
+        (MultiSync, 2),
+        (MultiSync, 3),
+        (Sync, 1),
+        (MultiSync, 4),
+        (MultiAsync, 2),
+        (Async, 1),
+    ]
+    for turn, (kind, workers) in enumerate(layouts):
+        options = dict(steps=7, num_envs=4, num_workers=workers, seed=turn)
+        with make(
+            kind, Numbered, Stamped().stamp(3 if state is None else 0), **options
+        ) as collector:
+            if state is not None:
+                collector.load_state_dict(state)
+                assert collector.stats()["frames"] == state["frames"] > 0
+            batches = take(collector, 2)
+            levels = levels or collector.get_attr("state")
+            assert collector.get_attr("state") == levels
+            state = stored(collector.state_dict())
+        assert stamps(torch.cat(batches)) == {3}
+        assert not seen & ids(batches)
+        seen |= ids(batches)
+    assert len({each["level"] for each in levels}) == 4
+
+
+class Levels(gymnasium.vector.SyncVectorEnv):
+    state_dict, load_state_dict = Curriculum.state_dict, Curriculum.load_state_dict
+
+    def __init__(self, count):
+        super().__init__([CountingEnv] * count, autoreset_mode="Disabled")
+        self.state = {"level": count}
+
+
+def test_a_batched_envs_state_moves_whole_or_is_refused():
+    with MultiSync([partial(Levels, 2)] * 2, frames_per_batch=4) as collector:
+        state = collector.state_dict()
+    state["worker1"]["env_state_dict"]["level"] = 9
+    with Sync(partial(Levels, 2), num_envs=2, frames_per_batch=4) as collector:
+        collector.load_state_dict(state)
+        assert [env.state["level"] for env in collector.env] == [2, 9]
+    with Sync(partial(Levels, 4), frames_per_batch=4) as collector:
+        with pytest.raises(ValueError, match=r"cannot be divided.*batched envs of 4"):
+            collector.load_state_dict(state)
+
+
+def places(tree):
+    for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
+        yield tree, key
+        if isinstance(tree[key], (dict, list)):
+            yield from places(tree[key])
+
+
+def test_a_damaged_state_is_named_or_loads():
+    junk = [None, -1, 2**70, 1.5, "x", "-3", [], [[]], {}, {1: 2}, torch.zeros(3, 2), b"", ...]
+    generator, refused = random.Random(0), 0
+    with make(MultiSync, CountingEnv, Sampling(), steps=2, num_envs=4) as collector:
+        good = collector.state_dict()
+    with make(Sync, CountingEnv, Sampling(), steps=2, num_envs=4) as collector:
+        for _ in range(400):
+            state = copy.deepcopy(good)
+            holder, key = generator.choice(list(places(state)))
+            holder[key] = generator.choice(junk)
+            if holder[key] is ...:
+                del holder[key]
+            try:
+                collector.load_state_dict(state)
+            except ValueError as error:
+                refused += 1
+                assert "state" in str(error)
+            assert_counting(collector.next())
+    assert refused > 300
+
+
 def edited(state, **changes):
     return {**copy.deepcopy(state), **changes}
 
@@ -177,7 +263,6 @@ def test_a_state_that_does_not_fit_is_refused_by_name_and_changes_nothing(kind):
         (edited(good, frames="x"), "damaged"),
         (edited(good, episode_counts=[[1]]), "damaged.*episode_counts"),
         (saved(num_envs=4), "num_envs is 4"),
-        (saved(Async), "num_workers is 1"),
         (saved(env="CartPole-v1"), "spaces"),
         (saved(policy=Stamped(3)), "'weight' has shape"),
         (saved(), "'kept' is missing"),
