@@ -21,7 +21,7 @@ from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
-from rollstream.collectors.plan import Share, arrange, share_out
+from rollstream.collectors.plan import Share, arrange, require_possible, share_out
 from rollstream.collectors.progress import Progress, Stats
 from rollstream.collectors.rollout import Start
 from rollstream.collectors.seeds import Seeds
@@ -29,6 +29,7 @@ from rollstream.collectors.source import Source
 from rollstream.collectors.state import read_state, write_state
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer
+from rollstream.common.interrupts import aborts_on_interrupt
 from rollstream.common.keys import MASK
 from rollstream.workers.pool import GRACE, SHORT_GRACE
 
@@ -45,12 +46,14 @@ class BaseCollector(ABC):
         if "_options" in vars(cls):
             show_options(cls.__init__, cls._options)
 
+    @aborts_on_interrupt
     def __init__(
         self, create_env_fn: Any, policy: Any, frames_per_batch: int, options: Mapping[str, Any]
     ) -> None:
         self._settings = settings = resolve(type(self).__name__, self._options, options)
         frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
         _require_consistent(policy, settings)
+        require_possible(settings, frames_per_batch)
         shares = share_out(create_env_fn, settings, self._fixed_workers)
         self._seeds = Seeds(settings["seed"])
         self._source = source = self._make_source(shares, policy)
@@ -74,6 +77,14 @@ class BaseCollector(ABC):
     @abstractmethod
     def _make_source(self, shares: list[Share], policy: Any) -> Source: ...
 
+    def _stop_soon(self) -> None:
+        if hasattr(self, "_lifecycle"):
+            self._lifecycle.interrupt()
+
+    def _abort(self, error: BaseException) -> None:
+        if hasattr(self, "_lifecycle"):
+            self._lifecycle.abort(error)
+
     def __iter__(self) -> Iterator[TensorDictBase]:
         """Goes on from where the last iteration stopped. Yields `None` with a `replay_buffer`."""
         return self
@@ -84,7 +95,10 @@ class BaseCollector(ABC):
 
     def next(self) -> TensorDictBase | None:
         """The next batch, or `None` once `total_frames` are collected."""
-        return next(self, None)
+        try:  # not next(self, None): Ctrl-C can strike as a builtin returns, and lose the batch
+            return self.__next__()
+        except StopIteration:
+            return None
 
     def __len__(self) -> int:
         """The number of batches in the whole run."""
@@ -93,6 +107,7 @@ class BaseCollector(ABC):
     def __bool__(self) -> bool:
         return True
 
+    @aborts_on_interrupt
     def __next__(self) -> TensorDictBase:
         if self._lifecycle.in_background:
             self._lifecycle.check()
@@ -148,6 +163,7 @@ class BaseCollector(ABC):
         frames = self._progress.record_rollouts(chunks, asked_at, self._source.policy_version)
         return rows, frames, finished_ids
 
+    @aborts_on_interrupt
     def update_policy_weights_(self, weights: Any = None) -> None:
         """Has later rollouts act with new weights. Never waits for a worker.
 
@@ -166,14 +182,16 @@ class BaseCollector(ABC):
                 "Many batches of episodes from older weights are still queued, because each "
                 "rollout yields more than trajs_per_batch. Lower frames_per_batch or num_envs, or "
                 "call reset() after each update.",
-                stacklevel=2,
+                stacklevel=3,
             )
 
+    @aborts_on_interrupt
     def reset(self) -> None:
         """Starts new episodes in every env. Batches that were collected ahead are dropped."""
         with self._lifecycle.working():
             self._begin([Start()] * len(self._source.sizes))
 
+    @aborts_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seeds everything anew, and resets.
 
@@ -217,6 +235,7 @@ class BaseCollector(ABC):
         """Sets a non-tensor attribute of the acting policy. A dotted name reaches submodules."""
         self._control("set_policy_attr", name, (value,), {})
 
+    @aborts_on_interrupt
     def _control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
         # The user should see the new episodes, but what they set should reach those too.
         with self._lifecycle.working():
@@ -226,11 +245,13 @@ class BaseCollector(ABC):
         with self._lifecycle.working(tolerant=True):
             return self._source.control(operation, name, args, kwargs)
 
+    @aborts_on_interrupt
     def pop_episodes(self) -> list[Episode]:
         """The episodes that ended since the last call. At least the newest 10,000 are kept."""
         self._lifecycle.check(closed_is_fine=True)
         return self._progress.pop_episodes()
 
+    @aborts_on_interrupt
     def stats(self) -> Stats:
         """Frames, speed, recent return, restarts, and where the time went."""
         self._lifecycle.check(closed_is_fine=True)
@@ -241,6 +262,7 @@ class BaseCollector(ABC):
         """The workers' process ids, in worker order. Empty for `SyncDataCollector`."""
         return self._source.pids()
 
+    @aborts_on_interrupt
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
         source, lifecycle = self._source, self._lifecycle
@@ -256,13 +278,16 @@ class BaseCollector(ABC):
                 lifecycle.postpone(error)  # now, it would cost the user the checkpoint
         if source.descriptions[0].loads_state:
             message = "The envs cannot be asked now, so their state is the last that was saved."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         weights = source.known_weights()
         known = [(weights, copy.deepcopy(env_state)) for env_state in source.env_states]
         return write_state(source, self._progress, self._seeds, known, self._inline)
 
+    @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on counting from a state, with new episodes, new ids and new randomness.
+
+        The state may come from the same envs on another number of workers.
 
         Raises:
             ValueError: The state does not fit this collector, which is left as it was.
@@ -284,6 +309,7 @@ class BaseCollector(ABC):
             progress.frames, progress.batches = loaded.frames, loaded.batches
             progress.frames_stepped = loaded.frames_stepped
 
+    @aborts_on_interrupt
     def shutdown(self) -> None:
         """Stops the workers and closes the envs, within seconds. Calling it again does nothing.
 

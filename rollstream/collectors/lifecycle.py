@@ -12,6 +12,8 @@ from rollstream.collectors.source import Source
 from rollstream.workers.pool import GRACE, SHORT_GRACE, Interrupted
 from rollstream.workers.pulse import Stopped
 
+_LOCK_POLL = 0.1  # seconds between looks at whether a collector that is in use has been shut down
+
 
 class Lifecycle:
     """Holds no reference to its collector, so that it can be that collector's finalizer."""
@@ -19,7 +21,7 @@ class Lifecycle:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._owner = os.getpid()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Held while waiting for the lock, so the background thread cannot keep retaking it.
         self._turnstile = threading.Lock()
         self._callers: set[int] = set()  # the threads that hold the lock or wait for it
@@ -46,15 +48,24 @@ class Lifecycle:
         Args:
             tolerant: An error that leaves every worker sound is the caller's, and ends nothing.
         """
+        self._require_owner()
+        self._require_open()
         if threading.get_ident() in self._callers:
             raise RuntimeError("A collector cannot be used from inside one of its own calls.")
-        if os.getpid() != self._owner:
-            raise RuntimeError("A collector works only in the process that made it. Make one here.")
         with self._calling():
             with self._turnstile:
-                self._lock.acquire()
+                # An exception from a signal handler can keep a holder from ever releasing it.
+                while not self._lock.acquire(timeout=_LOCK_POLL):
+                    self._require_open()
             with self._holding(tolerant):
                 yield
+
+    def _require_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise RuntimeError(
+                "A collector works only in the process that made it, and this is a forked child, "
+                "such as a DataLoader worker. Make one here."
+            )
 
     @contextlib.contextmanager
     def _calling(self) -> Iterator[None]:
@@ -99,7 +110,13 @@ class Lifecycle:
             raise error
 
     def check(self, *, closed_is_fine: bool = False) -> None:
-        """Raises a fault that has happened meanwhile. Never waits for a worker."""
+        """Raises a fault that has happened meanwhile. Never waits for a worker.
+
+        Args:
+            closed_is_fine: The caller only reads counters, as a forked child may too.
+        """
+        if not closed_is_fine:
+            self._require_owner()
         self.raise_pending()
         if self._closed_because is not None:
             if not closed_is_fine:
@@ -119,9 +136,14 @@ class Lifecycle:
             self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
 
     def _release(self, grace: float, strict: bool) -> None:
-        if not self._released:
+        if self._released:
+            return
+        try:
             self._released = True
             self._source.close(grace, strict)
+        except BaseException as error:
+            self._released = isinstance(error, Exception)  # Ctrl-C leaves the rest to do
+            raise
 
     def run_in_background(self, step: Callable[[], bool]) -> None:
         """Calls `step` in a thread until it returns False or the collector is shut down."""
@@ -131,11 +153,24 @@ class Lifecycle:
                 while self._closed_because is None and step():
                     pass
             except BaseException as error:
-                with self._lock:
-                    self._fail(error)
+                if self._closed_because is None:
+                    with self._lock:
+                        self._fail(error)
 
         self._background = threading.Thread(target=run, name="rollstream-collector", daemon=True)
         self._background.start()
+
+    def interrupt(self) -> None:
+        """Makes the call that is under way fail soon. Safe in a signal handler."""
+        if os.getpid() == self._owner and not self._released:
+            self._source.interrupt()
+
+    def abort(self, error: BaseException) -> None:
+        """Shuts down after Ctrl-C or the like, which may have struck anywhere in a call."""
+        if self._closed_because is None:
+            self._closed_because = f" after a {type(error).__name__}"
+        with contextlib.suppress(Warning):
+            self.close()
 
     def close(self, grace: float = SHORT_GRACE, *, strict: bool = False) -> None:
         """Shuts down, from any thread.
@@ -146,8 +181,7 @@ class Lifecycle:
         if os.getpid() != self._owner:
             return  # a forked child must not end its parent's workers
         self._closed_because = self._closed_because or ""
-        if not self._released:
-            self._source.interrupt()
+        self.interrupt()
         is_signal = threading.get_ident() in self._callers
         if is_signal and self.in_background and self._background is not None:
             self._background.join(2 * GRACE)  # it may be the one that holds the lock

@@ -12,9 +12,11 @@ from rollstream.collectors.options import AsyncOptions, MultiSyncOptions
 from rollstream.collectors.plan import Share, require_equal_shares
 from rollstream.collectors.schedules import AheadFleet, LockstepFleet
 from rollstream.collectors.source import Source
+from rollstream.common.interrupts import aborts_on_interrupt
 
 
 class _WorkerCollector(BaseCollector):
+    @aborts_on_interrupt
     def start(self) -> None:
         """Fills `replay_buffer` from a background thread, until `total_frames` or `shutdown`.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -60,7 +61,7 @@ class Progress:
         self._by_episode = settings["trajs_per_batch"] is not None
         self._uneven = self._by_episode or preempts(settings)
         self._batch_frames, self._workers = batch_frames, workers
-        self._lock = threading.RLock()  # start() records in one thread while the user reads
+        self._locks: dict[int, threading.RLock] = {}
         self._episodes: deque[tuple[float, int, int, int]] = deque(
             maxlen=max(_KEPT_EPISODES, batch_frames)
         )
@@ -70,6 +71,11 @@ class Progress:
         self._policy_lag: int | None = None
         self._first_request = self._last_batch = math.nan
         self._env_seconds = self._policy_seconds = self._wait_seconds = 0.0
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """For `start`'s thread and the user's. A forked child cannot wait for its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def wants(self, ahead: int = 0) -> bool:
         """Whether another rollout is needed, beyond some that are under way."""
