@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictSequential
 from torch import nn
 from torch.distributions import Categorical
 
+from rollstream.policies.compiled import program
 from rollstream.testing import CountingEnv
 from tests.compiled import zoo
 from tests.support.collectors import Sync, assert_counting, assert_same, make, take
@@ -317,6 +318,7 @@ class Saturating(nn.Module):
             "log_sigmoid": nn.functional.logsigmoid(logits),
             "logaddexp": torch.logaddexp(logits, -logits),
             "squashed": logits.tanh(),
+            "log_of_sigmoid": logits.clamp(min=-80).sigmoid().log(),
         }
 
 
@@ -330,3 +332,42 @@ def test_values_stay_right_when_updates_make_logits_large():
             for key, expected in policy(batch["observation"]).items():
                 torch.testing.assert_close(batch[key], expected, rtol=1e-5, atol=1e-5)
             assert batch["squashed"].abs().max() <= 1
+
+
+class Vanishing(nn.Module):
+    """The exporter writes expm1(x) as exp(x) - 1, which is 0 for a small x."""
+
+    def __init__(self):
+        super().__init__()
+        self.gap = nn.Parameter(torch.ones(1, 1))
+
+    def forward(self, observation):
+        noise = torch.rand(len(observation), 1)
+        logits = observation.masked_fill(observation > 0, -torch.inf)
+        value = self.gap.expm1().log() + noise
+        return {"action": noise[:, 0].long(), "noise": noise, "value": value, "logits": logits}
+
+
+def test_a_step_that_the_engine_makes_infinite_is_redone_on_the_same_noise(monkeypatch):
+    redone, interpret = [], program.interpret
+
+    def counting(trace):
+        def bind(*arguments):
+            run = interpret(trace)(*arguments)
+            return lambda: redone.append(run())
+
+        return bind
+
+    monkeypatch.setattr(program, "interpret", counting)
+    policy = Vanishing()
+    with compiled(policy, steps=4) as collector:
+        collector.set_seed(1)
+        before = collector.next()
+        assert before["logits"].isneginf().any() and not redone  # masks cost nothing
+        policy.gap.data.fill_(1e-12)
+        collector.update_policy_weights_()
+        collector.set_seed(1)
+        after = collector.next()
+    assert len(redone) == 4
+    assert torch.equal(after["noise"], before["noise"])
+    torch.testing.assert_close(after["value"], after["noise"] + torch.tensor(1e-12).log())

@@ -55,11 +55,24 @@ def _with_bounded_tanh(module: fx.GraphModule) -> fx.GraphModule:
     return fx.GraphModule(module, graph)
 
 
+def _with_exact_sigmoid(module: fx.GraphModule) -> fx.GraphModule:
+    """The runtime's is off by up to 1e-7, which is all of its value below -16, and its log's."""
+    graph = copy.deepcopy(module.graph)
+    for node in graph.find_nodes(op="call_function", target=aten.sigmoid.default):
+        with graph.inserting_before(node):
+            negated = graph.call_function(aten.neg.default, node.args)
+            odds = graph.call_function(aten.exp.default, (negated,))
+            node.args = (graph.call_function(aten.add.Tensor, (odds, 1)),)
+        node.target = aten.reciprocal.default
+    return fx.GraphModule(module, graph)
+
+
 def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
+    module = _with_exact_sigmoid(_with_bounded_tanh(trace.module))
     # The exporter prints its failed attempts.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         program = torch.onnx.export(
-            torch.export.export(_with_bounded_tanh(trace.module), tuple(arguments), strict=False),
+            torch.export.export(module, tuple(arguments), strict=False),
             input_names=_names("argument", len(arguments)),
             output_names=_names("result", len(trace.outputs) + 1),
             dynamo=True,

@@ -42,7 +42,8 @@ class Program:
         self.supply = NoiseSupply(trace.draws, feeds[len(trace.inputs) :])
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        self._run = self._bind(self._feeds, self.trace.fixed(weights), self._results)
+        arguments = self._feeds, self.trace.fixed(weights), self._results
+        self._run, self._run_in_torch = self._bind(*arguments), interpret(self.trace)(*arguments)
 
     def __call__(self, inputs: Values) -> Values:
         if len(inputs) == self._input_count:
@@ -59,13 +60,15 @@ class Program:
                 return None
             buffer[...] = array
         self._run()
+        if self._canary[1] != self._canary[1]:
+            self._run_in_torch()  # on the same noise, or samples that overflow would be redrawn
         if self._canary[0] != self._canary[0]:
             return None
         return self._outputs.copy()
 
 
 def interpret(trace: Trace) -> Bind:
-    """Runs the graph as it is, to check a trace before an export is paid for."""
+    """Runs the graph as it is, with the very operators that the eager policy uses."""
 
     def bind(
         feeds: Sequence[Tensor], fixed: Sequence[Tensor], results: Sequence[Tensor]

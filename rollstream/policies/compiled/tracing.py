@@ -37,8 +37,9 @@ _Role = Literal["input", "noise", "weight", "constant"]
 class Trace:
     """A policy as `module(*inputs, *noise, *weights, *constants) -> (*outputs, canary)`.
 
-    The canary is NaN where only the policy itself can tell what happens: its probabilities or
-    actions are NaN, or new weights send it down another branch.
+    The canary's first value is NaN where only the policy itself can tell what happens: its
+    probabilities or actions are NaN, or new weights send it down another branch. Its second is NaN
+    where an output is not finite, which may be the engine's doing.
 
     Attributes:
         inputs: Examples of those that it reads. `weights` and `outputs` are examples too.
@@ -60,7 +61,7 @@ class Trace:
         return inputs + [torch.ones(draw.shape, dtype=draw.dtype) for draw in self.draws]
 
     def new_results(self) -> list[Tensor]:
-        examples = [*self.outputs.values(), torch.zeros(1, dtype=torch.float32)]
+        examples = [*self.outputs.values(), torch.zeros(2, dtype=torch.float32)]
         return [torch.zeros(example.shape, dtype=example.dtype) for example in examples]
 
     def fixed(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
@@ -97,9 +98,10 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
                     raise NotCompilable(f"its output {show(key)} is not a tensor")
                 if is_under(key, ACTION) and value.is_floating_point():
                     recorder.canaries.append(value.sum())
-            first, *others = recorder.canaries or [torch.zeros(())]
+            floats = [value for value in outputs.values() if value.is_floating_point()]
+            canaries = recorder.canaries, list(map(recorder.zero_if_finite, floats))
             results = [value.clone() for value in outputs.values()]
-            results.append(sum(others, first).to(torch.float32).reshape(1))
+            results.append(torch.stack([_total(each) for each in canaries]))
     module, used = recorder.finish(results)
     return Trace(
         module,
@@ -110,6 +112,11 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
         outputs,
         _layout(weights),
     )
+
+
+def _total(values: list[Tensor]) -> Tensor:
+    first, *others = values or [torch.zeros(())]
+    return sum(others, first).to(torch.float32)
 
 
 def _layout(weights: Mapping[str, Tensor]) -> _Layout:
@@ -131,6 +138,7 @@ class _Recorder(Mode):
         self._alive: list[Tensor] = []  # or ids and storages would be reused
         self._arguments: list[tuple[_Role, Any, fx.Node]] = []
         self._levels: dict[int, int] = {}
+        self._masked: set[int] = set()
         self._lasting: dict[int, str] = {}
         self._generator = torch.Generator().manual_seed(0)
 
@@ -140,6 +148,9 @@ class _Recorder(Mode):
         node = self._graph.placeholder(f"argument_{len(self._arguments)}")
         self._arguments.append((role, label, node))
         self._bind(tensor, node, {"constant": _FIXED, "weight": _WEIGHTS}.get(role, _DATA))
+        with _disable_current_modes():
+            if tensor.is_floating_point() and tensor.isneginf().any():
+                self._masked.add(_storage(tensor))
         if role == "weight":
             self._lasting[_storage(tensor)] = repr(label)
         elif role == "input":  # the policy may edit its inputs, but the graph must not
@@ -153,6 +164,17 @@ class _Recorder(Mode):
 
     def watch_probabilities(self, probabilities: Tensor) -> None:
         self.canaries.append(probabilities.sqrt().sum())
+
+    def zero_if_finite(self, output: Tensor) -> Tensor:
+        """Else NaN. Masked logits may be -inf, which the policy itself has put there."""
+        if _storage(output) in self._masked:
+            output = output.masked_fill(output == -math.inf, 0)
+        return (output - output).sum()
+
+    def _is_mask(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return _storage(value) in self._masked
+        return isinstance(value, float) and value == -math.inf
 
     def level(self, tensor: Tensor) -> int:
         return self._levels.get(_storage(tensor), _FIXED)
@@ -190,6 +212,9 @@ class _Recorder(Mode):
         result = func(*args, **kwargs)
         if not torch.equal(stream, torch.get_rng_state()):
             raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
+        # What is picked from masked logits, such as a log-probability, should be finite again.
+        if name != "gather" and any(map(self._is_mask, tree_leaves((args, kwargs)))):
+            self._masked.update(_storage(x) for x in tree_leaves(result) if isinstance(x, Tensor))
         if name in READS:
             self._read(func, args, result, level)
         elif isinstance(result, Tensor):
