@@ -15,10 +15,11 @@ from rollstream.collectors.devices import assign
 from rollstream.collectors.hosted import Ambient, Blueprint, HostedRollout, Refusal
 from rollstream.collectors.options import Settings, for_workers
 from rollstream.collectors.plan import Share
-from rollstream.collectors.rollout import Placement, Start
+from rollstream.collectors.rollout import MODES, Placement, Start, with_modes
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import Part, RolloutState, Source
 from rollstream.policies.compiled.compiler import Exports, require_compilable
+from rollstream.policies.sending import pack_policy
 from rollstream.policies.snapshots import Snapshot, SnapshotWriter
 from rollstream.policies.weights import Weights, WeightSpec
 from rollstream.workers.errors import WorkerError
@@ -217,7 +218,9 @@ class Fleet(Source):
     def publish(self, weights: Any) -> None:
         source = self._policy if weights is None else weights
         values = self.descriptions[0].weights.resolve(source, own=source is self._policy)
-        self._snapshots.publish(values, self.policy_version + 1)
+        self._snapshots.publish(
+            with_modes(values, self._policy, self._settings), self.policy_version + 1
+        )
         self.policy_version += 1
 
     def states(self) -> list[RolloutState]:
@@ -228,7 +231,7 @@ class Fleet(Source):
             self._snapshots.release(snapshot)
 
     def known_weights(self) -> Weights:
-        return self._snapshots.copy_latest()
+        return {name: t for name, t in self._snapshots.copy_latest().items() if name != MODES}
 
     def load_states(self, states: Sequence[RolloutState], policy_version: int) -> None:
         self._snapshots.publish(states[0][0], policy_version)
@@ -271,7 +274,7 @@ def _blueprints(
         packed = Parcel(factory, "policy_factory", "Have the factory create it.")
     else:
         WeightSpec.of(policy).require_built()
-        packed = Parcel(policy, "policy", "Pass policy_factory, which builds it in each worker.")
+        packed = pack_policy(policy)
     ambient, devices = Ambient.current(), assign(settings, len(shares))
     return [
         Blueprint(

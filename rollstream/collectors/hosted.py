@@ -11,13 +11,14 @@ from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
 from rollstream.collectors.devices import Wanted
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plain import UnsavableState
-from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start
+from rollstream.collectors.rollout import Chunk, Description, Placement, Rollout, Start, explores
+from rollstream.common.numerics import adopt_numerics, current_numerics
 from rollstream.common.seeding import seed_streams
 from rollstream.common.transfers import make_current, present_devices
 from rollstream.envs.recipes import export_registry, import_registry
 from rollstream.policies.compiled.compiler import Exports
 from rollstream.policies.moving import move_policy
-from rollstream.policies.parts import find_modules
+from rollstream.policies.parts import set_eval
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
@@ -29,16 +30,16 @@ class Ambient(NamedTuple):
     """The user's global settings that decide what their envs and policy do."""
 
     registry: dict[str, bytes]
-    default_dtype: torch.dtype
+    numerics: dict[str, Any]
     aggregate_log_probs: bool
 
     @classmethod
     def current(cls) -> Ambient:
-        return cls(export_registry(), torch.get_default_dtype(), composite_lp_aggregate(True))
+        return cls(export_registry(), current_numerics(), composite_lp_aggregate(True))
 
     def adopt(self) -> None:
         import_registry(self.registry)
-        torch.set_default_dtype(self.default_dtype)
+        adopt_numerics(self.numerics)
         set_composite_lp_aggregate(self.aggregate_log_probs).set()
 
 
@@ -65,10 +66,10 @@ class HostedRollout:
     """Acts on weight snapshots, and answers in messages that the parent can always unpickle."""
 
     def __init__(self, pulse: Pulse, settings: Settings, block: Arena, snapshots: Arena) -> None:
-        self._pulse = pulse
+        self._pulse, self._settings = pulse, settings
         self._rollout = Rollout(pulse, settings, block)
         self._snapshots = SnapshotReader(snapshots)
-        self._stamp = 0
+        self._stamp = self._compiled_rows = 0
         self._unfit: str | None = None
         self.place, self.begin = self._rollout.place, self._rollout.begin
         self.reset_now = self._rollout.reset_now
@@ -88,8 +89,9 @@ class HostedRollout:
             policy = build_policy(policy)
         if wanted.policy is not None:
             move_policy(policy, wanted.policy)
-        for module in find_modules(policy):
-            module.eval()  # for good: it is our copy, and rollouts then have no modes to switch
+        if self._settings["policy_mode"] == "eval":
+            # For good: it is our copy, and rollouts then have no modes to switch.
+            set_eval(policy, explores(self._settings))
         return self._rollout.build(
             blueprint.recipe.open(), blueprint.env_count, policy, wanted, True
         )
@@ -101,10 +103,12 @@ class HostedRollout:
 
     def compile(self, known: Exports, rows: int, snapshot: Snapshot | None) -> Exports:
         self._use(snapshot)
+        self._compiled_rows = rows
         return self._rollout.compile(known, rows)
 
     def collect(self, random: bool, version: int, snapshot: Snapshot | None) -> Chunk:
         self._use(snapshot)
+        self._rollout.compile({}, self._compiled_rows)  # if the update changed more than tensors
         return self._rollout.collect(random, version)
 
     def control(self, request: Parcel) -> Parcel | Refusal:

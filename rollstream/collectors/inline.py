@@ -15,7 +15,7 @@ from rollstream.collectors.hosted import build_policy
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import Share
 from rollstream.collectors.progress import Progress
-from rollstream.collectors.rollout import Placement, Rollout, Start
+from rollstream.collectors.rollout import Placement, Rollout, Start, with_modes
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import Part, RolloutState, Source
 from rollstream.common.seeding import PrivateStreams, seed_streams
@@ -94,9 +94,8 @@ class InlineSource(Source):
     def publish(self, weights: Any) -> None:
         source, acting = self._policy if weights is None else weights, self.rollout.acting
         if source is not acting:
-            self.rollout.use_weights(
-                WeightSpec.of(acting).resolve(source, own=source is self._policy)
-            )
+            values = WeightSpec.of(acting).resolve(source, own=source is self._policy)
+            self.rollout.use_weights(with_modes(values, self._policy, self._settings))
         self.policy_version += 1
 
     def states(self) -> list[RolloutState]:

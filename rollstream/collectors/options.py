@@ -124,6 +124,7 @@ class Options(TypedDict, total=False):
     trajs_per_batch: Annotated[int | None, _COUNT]
     postproc: Annotated[Callable[[TensorDictBase], Any] | None, _FUNCTION]
     exploration_type: Annotated[InteractionType | str, Option("random", _exploration_type)]
+    policy_mode: Annotated[Literal["eval", "keep"], Option("eval", one_of("eval", "keep"))]
     info_keys: Annotated[Sequence[Any] | Mapping[Any, Any], Option((), check_info_keys)]
     float_dtype: Annotated[torch.dtype | None, Option(torch.float32, _FLOAT)]
     track_policy_version: Annotated[bool, _OFF]

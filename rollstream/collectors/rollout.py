@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from tensordict.nn import set_interaction_type
+from tensordict.nn import InteractionType, set_interaction_type
 
 from rollstream.collectors.block import Block, BlockExport
 from rollstream.collectors.compiling import peek
@@ -28,17 +28,21 @@ from rollstream.envs.base import EnvSettings
 from rollstream.envs.moving import env_device, move_env
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
 from rollstream.policies.compiled.compiler import Compiler, Exports
+from rollstream.policies.extra_state import deserialise, serialise
 from rollstream.policies.moving import flatten_rnns, weight_devices
-from rollstream.policies.parts import evaluating, find_parts, set_policy_attr
-from rollstream.policies.weights import (
-    Weights,
-    WeightSpec,
-    copy_weights,
-    read_weights,
-    write_weights,
+from rollstream.policies.parts import (
+    evaluating,
+    find_parts,
+    read_modes,
+    set_policy_attr,
+    write_modes,
 )
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
 from rollstream.workers.pulse import Pulse
 from rollstream.workers.shared import Arena
+
+#: The entry among weights that carries train and eval modes, under `policy_mode="keep"`.
+MODES = "<modes>"
 
 
 class Description(NamedTuple):
@@ -95,6 +99,17 @@ def float_dtype(settings: Settings) -> FloatDtype:
 
 def preempts(settings: Settings) -> bool:
     return settings["preemptive_threshold"] not in (None, 1)
+
+
+def explores(settings: Settings) -> bool:
+    return settings["exploration_type"] == InteractionType.RANDOM
+
+
+def with_modes(weights: Weights, policy: Any, settings: Settings) -> Weights:
+    """An update for copies of the user's policy, with its modes if they are to follow those."""
+    if settings["policy_mode"] == "keep":
+        return {**weights, MODES: serialise(read_modes(policy))}
+    return weights
 
 
 class Rollout:
@@ -184,7 +199,8 @@ class Rollout:
     @contextlib.contextmanager
     def _acting_modes(self) -> Iterator[None]:
         exploration = set_interaction_type(self._settings["exploration_type"])
-        with torch.no_grad(), exploration, evaluating(self.acting):
+        switched = self.acting if self._settings["policy_mode"] == "eval" else None
+        with torch.no_grad(), exploration, evaluating(switched, explores(self._settings)):
             yield
 
     def reset_now(self) -> None:
@@ -258,14 +274,13 @@ class Rollout:
         self.use_weights(weights)
 
     def use_weights(self, weights: Weights) -> None:
-        device = self._route.policy
-        if any(value.device != device for value in weights.values()):
-            # A buffer that was None has no device of its own to copy to.
-            held = read_weights(self.acting)
-            weights = {n: v if n in held else v.to(device) for n, v in weights.items()}
-        write_weights(self.acting, weights)
+        weights = dict(weights)
+        modes = weights.pop(MODES, None)
+        changed = modes is not None and write_modes(self.acting, deserialise(modes))
+        changed |= write_weights(self.acting, weights, self._route.policy)
         if self._compiler is not None:
             self._compiler.weights_changed()
+            self._compiler.stale |= changed  # a graph holds modes and extra state as constants
 
     def close(self) -> None:
         close_envs(self._to_close)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from rollstream.common.forms import Forms
 from rollstream.common.keys import ACTION, OBSERVATION, Key, as_key, flatten, is_branch, nest
@@ -35,9 +36,22 @@ class Caller(Protocol):
         """Returns a new dict of what the policy wrote. The policy may edit or keep the inputs."""
 
 
+class Undistributed(nn.Module):
+    """A copy's `DistributedDataParallel`: the same names for weights, and no process group."""
+
+    def __init__(self, module: nn.Module, training: bool) -> None:
+        super().__init__()
+        self.module, self.training = module, training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
 def make_caller(
     policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False, forms: Forms | None = None
 ) -> Caller:
+    if isinstance(policy, (DistributedDataParallel, Undistributed)):
+        policy = policy.module  # the wrapper hides the signature, and may wait for other ranks
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
         return TensorDictCaller(policy, batch_size, forms)
     return ModuleCaller(policy, batch_size)

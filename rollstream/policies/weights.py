@@ -1,8 +1,9 @@
-"""A policy's parameters and buffers, by name."""
+"""A policy's parameters, buffers and extra state, by name."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -11,18 +12,21 @@ import torch
 from torch import nn
 
 from rollstream.common.keys import flatten, is_branch
-from rollstream.policies.parts import find_parts
+from rollstream.policies import extra_state
+from rollstream.policies.members import leads_on
+from rollstream.policies.parts import find_parts, search
 
 Weights = dict[str, torch.Tensor]
 
 # A tensor's place: the module that owns it (None for a loose tensor), and its name there.
 _Place = tuple[nn.Module | None, str, torch.Tensor | None]
+_Parts = Mapping[str, nn.Module | torch.Tensor]
 
 
-def _places(policy: object) -> dict[str, _Place]:
+def _places(parts: _Parts) -> dict[str, _Place]:
     """Looked up anew each time, because a forward pass or a learner may rebind buffers."""
     places: dict[str, _Place] = {}
-    for name, part in find_parts(policy).items():
+    for name, part in parts.items():
         if isinstance(part, torch.Tensor):
             places[name] = None, name, part
             continue
@@ -32,32 +36,65 @@ def _places(policy: object) -> dict[str, _Place]:
     return places
 
 
+def _tensors(parts: _Parts) -> Weights:
+    return {name: tensor for name, (_, _, tensor) in _places(parts).items() if tensor is not None}
+
+
 def read_weights(policy: object) -> Weights:
     """Every parameter and buffer, non-persistent ones too, uncopied. Tied ones appear twice."""
-    return {name: tensor for name, (_, _, tensor) in _places(policy).items() if tensor is not None}
+    return _tensors(find_parts(policy))
+
+
+def _with_extra_state(policy: object) -> Weights:
+    parts = find_parts(policy)
+    weights = _tensors(parts)
+    for name, module in extra_state.owners(parts).items():
+        if entries := extra_state.read_entries(module):
+            weights[name] = extra_state.serialise(entries)
+    return weights
 
 
 def copy_weights(policy: object) -> Weights:
-    """The same as copies on the CPU, without lazy parameters that have no values yet."""
-    built = {n: t for n, t in read_weights(policy).items() if not nn.parameter.is_lazy(t)}
+    """Copies on the CPU, with extra state, and without lazy parameters that have no values yet."""
+    built = {n: t for n, t in _with_extra_state(policy).items() if not nn.parameter.is_lazy(t)}
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in built.items()}
 
 
 @torch.no_grad()
-def write_weights(policy: object, weights: Mapping[str, torch.Tensor]) -> None:
-    """Copies values into a policy, in place wherever the shape allows."""
-    places = _places(policy)
+def write_weights(policy: object, weights: Weights, device: torch.device) -> bool:
+    """Copies values into a policy. Returns whether its extra state has changed.
+
+    Args:
+        device: The policy's, for what has no tensor there to be copied into.
+    """
+    parts = find_parts(policy)
+    tensors = {name: t for name, t in weights.items() if not name.endswith(extra_state.SUFFIX)}
+    _write_tensors(parts, tensors, device)
+    changed = False
+    for name, module in extra_state.owners(parts).items() if len(tensors) < len(weights) else ():
+        present = extra_state.serialise(extra_state.read_entries(module))
+        if name in weights and not torch.equal(present, weights[name].cpu()):
+            extra_state.write_entries(module, extra_state.deserialise(weights[name], device))
+            changed = True
+    if changed:  # a hook may have stored a rounded form of a tensor, and loaded that
+        _write_tensors(parts, tensors, device)
+    return changed
+
+
+def _write_tensors(parts: _Parts, weights: Weights, device: torch.device) -> None:
+    """In place wherever the shape allows."""
+    places = _places(parts)
     for name, value in weights.items():
         owner, local, tensor = places[name]
         if tensor is not None and nn.parameter.is_lazy(tensor):
             tensor.materialize(value.shape)
         is_buffer = owner is not None and local in owner._buffers
-        if tensor is not None and (not is_buffer or _fits(tensor, value)):
+        if tensor is not None and owner is None and tensor.shape != value.shape:
+            tensor.data = value.to(tensor.device, copy=True)
+        elif tensor is not None and (not is_buffer or _fits(tensor, value)):
             tensor.copy_(value)
         else:
-            setattr(
-                owner, local, value.to(value.device if tensor is None else tensor.device, copy=True)
-            )
+            setattr(owner, local, value.to(device if tensor is None else tensor.device, copy=True))
 
 
 def _fits(buffer: torch.Tensor, value: torch.Tensor) -> bool:
@@ -75,6 +112,8 @@ class WeightSpec:
         ties: For a parameter that has several names, each later name's first.
         lazy: Parameters and buffers that have no shape yet.
         prefix: Leads to the one module that has all the weights, if the policy is not that module.
+        indirect: Weights that are found only by indirect members. Older stored states lack them.
+        extras: For each module's serialised extra state, the keys that it has in a state dict.
     """
 
     shapes: dict[str, tuple[int, ...]]
@@ -83,18 +122,24 @@ class WeightSpec:
     ties: dict[str, str]
     lazy: list[str]
     prefix: str
+    indirect: frozenset[str]
+    extras: dict[str, list[str]]
 
     @classmethod
     def of(cls, policy: object) -> WeightSpec:
         shapes, buffers, optional, ties, lazy = {}, set(), set(), {}, []
         first_names: dict[int, str] = {}
-        for name, (owner, local, tensor) in _places(policy).items():
+        parts, direct, _ = search(policy)
+        places = _places(parts)
+        for name, (owner, local, tensor) in places.items():
             if tensor is not None and nn.parameter.is_lazy(tensor):
                 lazy.append(name)
             elif owner is not None and local in owner._buffers:
                 buffers.add(name)
                 if tensor is None or local in owner._non_persistent_buffers_set:
                     optional.add(name)
+            elif tensor is not None and owner is None and not leads_on(tensor):
+                buffers.add(name)  # a closure's variable, which may hold its last result
             elif tensor is not None:
                 if (first := first_names.setdefault(id(tensor), name)) == name:
                     shapes[name] = tuple(tensor.shape)
@@ -102,12 +147,20 @@ class WeightSpec:
                     ties[name] = first
         holders = [
             name
-            for name, part in find_parts(policy).items()
+            for name, part in parts.items()
             if isinstance(part, nn.Module)
             and any(True for _ in chain(part.parameters(), part.buffers()))
         ]
+        holders = [name for name in holders if name in direct] or holders
         prefix = f"{holders[0]}." if len(holders) == 1 and holders[0] else ""
-        return cls(shapes, frozenset(buffers), frozenset(optional), ties, lazy, prefix)
+        indirect = frozenset(places.keys() - _places({n: parts[n] for n in direct}).keys())
+        extras = {
+            n: list(extra_state.read_entries(module))
+            for n, module in extra_state.owners(parts).items()
+        }
+        return cls(
+            shapes, frozenset(buffers), frozenset(optional), ties, lazy, prefix, indirect, extras
+        )
 
     def resolve(self, source: Any, *, own: bool = False) -> Weights:
         """The weights in a policy, state dict or TensorDict, if they fit. Nothing is copied.
@@ -115,16 +168,20 @@ class WeightSpec:
         Args:
             own: The source is the policy that was copied, so what it has gained since is not used.
         """
-        given = _given_weights(source)
+        given = self._given(source)
         if not (own or any(name.startswith(self.prefix) for name in given)):
             given = {self.prefix + name: tensor for name, tensor in given.items()}
         for name, first in self.ties.items():
             if name in given:
                 given.setdefault(first, given.pop(name))
-        known = self.shapes.keys() | self.buffers | set(self.lazy)
+        needed = (self.shapes.keys() | self.buffers | set(self.lazy)) - self.optional
+        known, gained = needed | self.optional | self.extras.keys(), []
         if own:
+            sent = {id(tensor) for name, tensor in given.items() if name in known}
+            gained = [n for n, t in given.items() if type(t) is nn.Parameter and id(t) not in sent]
             given = {name: tensor for name, tensor in given.items() if name in known}
-        problems = [f"{name!r} is missing" for name in sorted(known - self.optional - given.keys())]
+        missing = needed - given.keys()
+        problems = [f"{name!r} is missing" for name in sorted(missing - self.indirect)]
         problems += [f"{name!r} is not in the policy" for name in given if name not in known]
         problems += [
             f"{name!r} has shape {tuple(given[name].shape)}, not {shape}"
@@ -138,13 +195,58 @@ class WeightSpec:
                 f"{'; '.join(problems[:5])}{more}. "
                 "Pass those of a module with the same structure, wrappers included."
             )
+        if gained:
+            _warn(
+                f"The policy has gained {_some(gained)} since the collector copied it, and the "
+                "copy has no place for them. If the policy acts with them, load them into a module "
+                "that it had from the start, or make a new collector."
+            )
+        if missing:
+            _warn(
+                f"These weights lack {_some(missing)}, which the collector's policy holds, so "
+                "those keep their values. To send all, call update_policy_weights_() with no "
+                "argument, on a policy that still has them."
+            )
         return given
 
+    def _given(self, source: Any) -> Weights:
+        if source is None or (callable(source) and not is_branch(source)):
+            return _with_extra_state(source)
+        if not is_branch(source):
+            kind = type(source).__name__
+            raise TypeError(
+                f"weights must be a module, a state dict or a TensorDict, not a {kind}."
+            )
+        extras = {}
+        if isinstance(source, dict):
+            source = dict(source)
+            bare = not any(str(key).startswith(self.prefix) for key in source)
+            for name, keys in self.extras.items():
+                name = name.removeprefix(self.prefix if bare else "")
+                owner = name.removesuffix(extra_state.SUFFIX)
+                if entries := {
+                    key: source.pop(owner + key) for key in keys if owner + key in source
+                }:
+                    extras[name] = extra_state.serialise(entries)
+        leaves = flatten(source).items()
+        given = {".".join(key): value for key, value in leaves if isinstance(value, torch.Tensor)}
+        for name in _unsafe(given):  # it may come from a file, and is about to be unpickled
+            raise ValueError(f"{name!r} is damaged, or holds more than plain data. Leave it out.")
+        return {**given, **extras}
+
     def split(self, weights: Mapping[str, torch.Tensor]) -> tuple[Weights, Weights]:
-        """Weights as `Module.state_dict` would give them, and the buffers that it leaves out."""
+        """Parameters and buffers as `Module.state_dict` would give them, and all the rest."""
+        if unsafe := _unsafe(weights):
+            _warn(
+                f"The collector's state leaves out {_some(unsafe)}, which "
+                "torch.load(weights_only=True) would refuse. Have the module save numbers, text, "
+                "arrays and tensors, or call update_policy_weights_() after loading."
+            )
+        rest = self.optional | self.extras.keys()
         tied = {name: weights[first] for name, first in self.ties.items() if first in weights}
-        kept = {name: value for name, value in weights.items() if name not in self.optional}
-        return {**kept, **tied}, {name: weights[name] for name in weights if name in self.optional}
+        kept = {name: value for name, value in weights.items() if name not in rest}
+        others = {n: value for n, value in weights.items() if n in rest and n not in unsafe}
+        return {**kept, **tied}, others
 
     def require_built(self) -> None:
         if self.lazy:
@@ -154,12 +256,15 @@ class WeightSpec:
             )
 
 
-def _given_weights(source: Any) -> Weights:
-    if is_branch(source):
-        leaves = flatten(source).items()
-        return {".".join(key): value for key, value in leaves if isinstance(value, torch.Tensor)}
-    if source is None or callable(source):
-        return read_weights(source)
-    raise TypeError(
-        f"weights must be a module, a state dict or a TensorDict, not a {type(source).__name__}."
-    )
+def _unsafe(weights: Mapping[str, torch.Tensor]) -> list[str]:
+    extras = (name for name in weights if name.endswith(extra_state.SUFFIX))
+    return [name for name in extras if not extra_state.is_plain(weights[name])]
+
+
+def _some(names: Iterable[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first!r} and {len(others)} more" if others else repr(first)
+
+
+def _warn(text: str) -> None:
+    warnings.warn(text, RuntimeWarning, 3)

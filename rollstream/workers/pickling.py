@@ -6,12 +6,14 @@ import functools
 import inspect
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
 
 _SEARCH_DEPTH = 8
+
+_Reduce = Callable[[object], Any]
 
 
 class Parcel:
@@ -21,11 +23,14 @@ class Parcel:
         value: What to pack. Later changes to it do not reach the parcel.
         name: What the user calls it, for errors.
         remedy: What to do if it cannot be packed.
+        reduce: Sees each object that is packed, and may answer for it as `__reduce__` would.
     """
 
-    def __init__(self, value: object, name: str, remedy: str) -> None:
+    def __init__(
+        self, value: object, name: str, remedy: str, reduce: _Reduce | None = None
+    ) -> None:
         try:
-            self._bytes: bytes = cloudpickle.dumps(value)
+            self._bytes: bytes = _dumps(value, reduce)
         except Exception as error:
             path, culprit = _find_culprit(value, name, _SEARCH_DEPTH, set())
             raise TypeError(
@@ -40,6 +45,21 @@ class Parcel:
     def open_on(self, device: object | None) -> Any:
         """The same, but tensors that were on a GPU arrive on this device, never touching theirs."""
         return self.open() if device is None else _Relocating(self._bytes, str(device)).load()
+
+
+def _dumps(value: object, reduce: _Reduce | None) -> bytes:
+    file = io.BytesIO()
+    (cloudpickle.Pickler(file) if reduce is None else _Reducing(file, reduce)).dump(value)
+    return file.getvalue()
+
+
+class _Reducing(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, reduce: _Reduce) -> None:
+        super().__init__(file)
+        self._reduce = reduce
+
+    def reducer_override(self, value: object) -> Any:
+        return self._reduce(value) or super().reducer_override(value)
 
 
 class _Relocating(pickle.Unpickler):

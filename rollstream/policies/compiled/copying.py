@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from rollstream.policies.compiled.refusal import NotCompilable, summarise
 from rollstream.policies.compiled.side_effects import global_names
 from rollstream.policies.moving import move_policy
-from rollstream.policies.parts import find_parts
+from rollstream.policies.parts import find_parts, search
+from rollstream.policies.sending import StandIns, out_of_reach
 from rollstream.policies.weights import read_weights
 
 
@@ -27,16 +30,41 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
     Args:
         device: Where the copy is to be. Its weights are never doubled on the original's device.
     """
+    memo = {} if device is None else _weights_on(policy, device)
     try:
-        duplicate = _copy(policy, {} if device is None else _weights_on(policy, device))
+        with _Replacing(StandIns(policy), memo) as replacing:
+            for member in search(policy).seen.values():
+                if isinstance(member, DistributedDataParallel):
+                    replacing.copy(member)
+            duplicate = _copy(policy, memo)
     except Exception as error:
         raise NotCompilable(f"it cannot be copied ({summarise(error)})") from error
     originals = {id(weight) for weight in read_weights(policy).values()}
     if any(id(weight) in originals for weight in read_weights(duplicate).values()):
         raise NotCompilable("it cannot be copied, since its class reads a global module or tensor")
+    if missed := out_of_reach(duplicate, memo.values()):
+        raise NotCompilable(f"it holds {missed}")
     if device is not None:
         move_policy(duplicate, device)  # for modules whose `to` does more than move weights
     return duplicate
+
+
+class _Replacing(TorchFunctionMode):
+    """Has `deepcopy` use stand-ins, however deep a tensor lies."""
+
+    def __init__(self, stand_ins: StandIns, memo: dict[int, Any]) -> None:
+        super().__init__()
+        self._stand_ins, self._memo = stand_ins, memo
+
+    def copy(self, value: object) -> Any:
+        if (recipe := self._stand_ins.reduce(value)) is not None:
+            self._memo[id(value)] = recipe[0](*copy.deepcopy(recipe[1], self._memo))
+        return self._memo.get(id(value))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__deepcopy__ and (duplicate := self.copy(args[0])) is not None:
+            return duplicate
+        return func(*args, **(kwargs or {}))
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
@@ -67,7 +95,6 @@ class _Packer(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, (nn.Module, torch.Tensor)):
-            self._detach_results(value)
             is_new = id(value) not in self._memo
             value = copy.deepcopy(value, self._memo)
             if is_new and isinstance(value, nn.Module):
@@ -89,15 +116,6 @@ class _Packer(pickle.Pickler):
             for name, member in vars(module).items():
                 if isinstance(member, FunctionType) and find_parts(member):
                     vars(module)[name] = _copy(member, self._memo)
-
-    def _detach_results(self, part: nn.Module | torch.Tensor) -> None:
-        """`deepcopy` refuses a tensor that a forward pass with gradients has left behind."""
-        kept: list[Any] = [part]
-        if isinstance(part, nn.Module):
-            kept = [v for m in part.modules() for v in (*vars(m).values(), *m.buffers(False))]
-        for value in kept:
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                self._memo.setdefault(id(value), value.detach().clone())
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, FunctionType):

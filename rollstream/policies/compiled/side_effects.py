@@ -24,6 +24,8 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
 from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.members import slot_names
+from rollstream.policies.weights import read_weights
 
 _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "gymnasium", *sys.stdlib_module_names}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
@@ -208,6 +210,9 @@ def _cells(policy: object) -> Iterator[_Cell]:
                     if cell.attributes is None or not _is_iterator(member)
                 )
         queue.extend((name, member) for member in _fixed_members(value))
+    for name, weight in read_weights(policy).items():  # the check perturbs every one of them
+        if id(weight) not in seen and (cell := _leaf_cell(f"policy.{name}", weight)):
+            yield cell
 
 
 def _is_iterator(value: object) -> bool:
@@ -267,8 +272,8 @@ def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
     elif not inspect.ismodule(value):
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             yield _contents(name, attributes)._replace(attributes=attributes)
-        if _is_users(type(value)) and (slots := getattr(type(value), "__slots__", ())):
-            yield _attributes(name, value, list(slots))
+        if slots := slot_names(type(value)):
+            yield _attributes(name, value, slots)
 
 
 def _contents(name: str, container: Any) -> _Cell:

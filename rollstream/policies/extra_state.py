@@ -1,0 +1,96 @@
+"""What a module's `state_dict()` holds besides parameters and buffers.
+
+That is extra state, the entries of state-dict hooks, and packed weights. Each module's share is
+serialised into one tensor of bytes, which then travels like a buffer.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+#: Follows a module's own prefix in the name of its serialised entries.
+SUFFIX = "<extra state>"
+
+_SAVING_METHODS = "get_extra_state", "_save_to_state_dict", "state_dict"
+
+
+@functools.lru_cache(maxsize=256)
+def _saves_more(kind: type) -> bool:
+    overrides = any(getattr(kind, name) is not getattr(nn.Module, name) for name in _SAVING_METHODS)
+    return overrides and not issubclass(kind, TensorDictBase)
+
+
+def owners(parts: Mapping[str, object]) -> dict[str, nn.Module]:
+    """The outermost modules that have a say in their state dict, by the name for their entries."""
+    found = {}
+    for name, part in parts.items():
+        if isinstance(part, nn.Module):
+            prefix = f"{name}." if name else ""
+            if _saves_more(type(part)) or part._state_dict_hooks:
+                found[prefix + SUFFIX] = part
+            elif part._modules:
+                found.update(owners({prefix + n: child for n, child in part._modules.items()}))
+    return found
+
+
+def _identity(tensor: Tensor) -> object:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.dtype  # it may have been detached
+
+
+def read_entries(module: nn.Module) -> dict[str, Any]:
+    registered = set(map(_identity, chain(module.parameters(), module.buffers())))
+    return {
+        key: value
+        for key, value in module.state_dict().items()
+        if not (isinstance(value, Tensor) and _identity(value) in registered)
+    }
+
+
+def write_entries(module: nn.Module, entries: dict[str, Any]) -> None:
+    state = module.state_dict()  # for its version metadata, and for loaders that need every key
+    state.update(entries)
+    module.load_state_dict(state, strict=False)
+
+
+def serialise(value: object) -> Tensor:
+    file = io.BytesIO()
+    torch.save(value, file, pickle_module=cloudpickle)
+    return torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+
+
+def deserialise(data: Tensor, device: torch.device | str = "cpu", trusted: bool = True) -> Any:
+    """Tensors that were on a GPU arrive on `device`."""
+
+    def place(storage: Any, location: str) -> Any:
+        target = location if location == "cpu" else str(device)
+        return torch.serialization.default_restore_location(storage, target)
+
+    file = io.BytesIO(data.cpu().numpy().tobytes())
+    return torch.load(file, map_location=place, weights_only=not trusted)
+
+
+def is_plain(data: Tensor) -> bool:
+    """Whether it holds only what `weights_only` allows, and numpy's numbers."""
+    builders = [value.__reduce__()[0] for value in (np.empty(0), np.float64())]
+    dtypes = {type(np.dtype(code)) for code in "?bhilqBHILQefd"}
+    allowed = torch.serialization.get_safe_globals()  # leaving the context would remove these
+    more: list[Any] = [x for x in (np.ndarray, np.dtype, *builders, *dtypes) if x not in allowed]
+    try:
+        with torch.serialization.safe_globals(more):
+            deserialise(data, trusted=False)
+    except (pickle.UnpicklingError, RuntimeError, EOFError):
+        return False
+    return True

@@ -1,0 +1,124 @@
+"""Makes sure that a copy of a policy, in a worker or in this process, can follow its weights."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from rollstream.policies import extra_state
+from rollstream.policies.calling import Undistributed
+from rollstream.policies.members import is_result
+from rollstream.policies.parts import search
+from rollstream.policies.weights import read_weights
+from rollstream.workers.pickling import Parcel
+
+
+class StandIns:
+    """Says how to rebuild those members of a policy whose plain copy would be wrong."""
+
+    def __init__(self, policy: object) -> None:
+        self._whole = {id(weight): weight for weight in read_weights(policy).values()}
+        self._by_storage: dict[int, list[Tensor]] = {}
+        for weight in filter(_is_dense, self._whole.values()):
+            self._by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(weight)
+
+    def reduce(self, value: object) -> tuple[Any, tuple[Any, ...]] | None:
+        """A function and its arguments, which are to be copied in turn."""
+        if isinstance(value, DistributedDataParallel):
+            return Undistributed, (value.module, value.training)
+        if not isinstance(value, Tensor):
+            return None
+        if id(value) not in self._whole and (weight := self._viewed_by(value)) is not None:
+            offset = value.storage_offset() - weight.storage_offset()
+            return _view, (weight, tuple(value.shape), value.stride(), offset)
+        if not is_result(value):
+            return None
+        detached = value.detach()  # or its copy is a leaf with a gradient, and looks like a weight
+        self._whole[id(detached)] = detached
+        return Tensor.detach, (detached,)
+
+    def reduce_parameter(self, parameter: nn.Parameter) -> Any:
+        """As pickle would. It passes on `.data`, which is not to be rebuilt as a view of itself."""
+        recipe = parameter.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        self._whole.update((id(each), each) for each in recipe[1] if isinstance(each, Tensor))
+        return recipe
+
+    def _viewed_by(self, tensor: Tensor) -> Tensor | None:
+        if type(tensor) is Tensor and _is_dense(tensor):
+            for weight in self._by_storage.get(tensor.untyped_storage().data_ptr(), ()):
+                offset = tensor.storage_offset() - weight.storage_offset()
+                last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+                if weight.dtype == tensor.dtype and 0 <= offset < weight.numel() - last:
+                    return weight
+        return None
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and tensor.numel() > 0
+
+
+def _view(weight: Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Tensor:
+    return weight.detach().as_strided(shape, stride, weight.storage_offset() + offset)
+
+
+def out_of_reach(policy: object, copied: Iterable[object]) -> str | None:
+    """Describes a weight, among all the objects that a copy took, which no update would reach."""
+    copied = list(copied)
+    optimizers = [each for each in copied if isinstance(each, torch.optim.Optimizer)]
+    optimized = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
+    # What only the policy's unused methods read is copied too, and does no harm.
+    for every_method in (False, True):
+        parts, _, reached = search(policy, every_method)
+        for module in extra_state.owners(parts).values():
+            reached.update((id(x), x) for x in tree_leaves(extra_state.read_entries(module)))
+        copied = [each for each in copied if id(each) not in reached]
+        missed = [f"a {type(each).__name__}" for each in copied if _has_weights(each, reached)]
+        missed += [
+            f"a parameter of shape {tuple(each.shape)}"
+            for each in copied
+            if type(each) is nn.Parameter and id(each) not in optimized
+        ]
+        if not missed:
+            return None
+    return (
+        f"{missed[0]} where update_policy_weights_() cannot find it, such as in a set, in a very "
+        "long container or deep inside other objects. Keep it in an attribute, a list or a dict"
+    )
+
+
+def _has_weights(value: object, reached: dict[int, object]) -> bool:
+    return isinstance(value, nn.Module) and any(
+        id(weight) not in reached for weight in chain(value.parameters(), value.buffers())
+    )
+
+
+def pack_policy(policy: object) -> Parcel:
+    """The pickler sees all that is sent, so the search for weights is checked against it."""
+    stand_ins, sent = StandIns(policy), []
+
+    def reduce(value: object) -> Any:
+        if isinstance(value, (nn.Module, nn.Parameter, torch.optim.Optimizer)):
+            sent.append(value)
+        if type(value) is nn.Parameter:
+            return stand_ins.reduce_parameter(value)
+        return stand_ins.reduce(value)
+
+    parcel = Parcel(
+        policy, "policy", "Pass policy_factory, which builds it in each worker.", reduce
+    )
+    if missed := out_of_reach(policy, sent):
+        warnings.warn(
+            f"The policy holds {missed}, or the workers will go on with its present values.",
+            RuntimeWarning,
+            2,
+        )
+    return parcel
