@@ -55,7 +55,8 @@ def keeping_edits() -> Iterator[None]:
 def _subclasses(base: type) -> Iterator[type]:
     """Those that leave pickling to `EzPickle`."""
     methods = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
-    for kind in base.__subclasses__():
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
         if all(getattr(kind, name) is getattr(EzPickle, name) for name in methods):
             yield kind
             yield from _subclasses(kind)
@@ -99,7 +100,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if _is(value, "MujocoRenderer"):  # it opens its windows again when it needs them
-            state = {**vars(value), "viewer": None, "_viewers": {}}
+            state: dict[str, Any] = {**vars(value), "viewer": None, "_viewers": {}}
             return object.__new__, (type(value),), state
         return super().reducer_override(value)
 
@@ -155,7 +156,8 @@ def _ale_settings(env: Any) -> dict[str, Any]:
 
 
 def _reduce(env: Any) -> tuple[Any, ...]:
-    construct = functools.partial(type(env), *env._ezpickle_args, **env._ezpickle_kwargs)
+    kind: Callable[..., Any] = type(env)
+    construct = functools.partial(kind, *env._ezpickle_args, **env._ezpickle_kwargs)
     digests, values = _survey(env)
     return _rebuild, (construct, digests, _Packer(env, False).pack(values), _ale_settings(env))
 

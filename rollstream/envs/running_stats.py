@@ -29,7 +29,8 @@ class _Frozen(RunningMeanStd):
     """Not `update_running_mean`, which in an AsyncVectorEnv reaches only the outermost wrapper."""
 
     def __init__(self, replaced: RunningMeanStd) -> None:
-        vars(self).update(vars(replaced), replaced=replaced)
+        vars(self).update(vars(replaced))
+        self.replaced = replaced
 
     def update_from_moments(self, *moments: Any, **named: Any) -> None:
         pass
