@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import os
 import pickle
 import socket
@@ -10,7 +12,13 @@ import struct
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from typing import Any
+
+from rollstream.workers.libc import memfd_create
+
+#: Whether `anonymous_file` takes no room on a disk.
+FILES_IN_MEMORY = sys.platform == "linux"
 
 _HEADER = struct.Struct("=Q?")  # payload size; whether the payload is in a file
 # A larger payload travels in a file. So a send never blocks on a peer that is frozen, and a
@@ -23,27 +31,34 @@ _SEND_FLAGS = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _in_transit = threading.local()
 
 
-class Descriptor:
+class Owner:
+    """Calls `on_drop` when it is dropped.
+
+    That must be a C function. Python swallows a Ctrl-C that arrives in a finalizer's Python code.
+    """
+
+    on_drop: Callable[[], object] = int  # does nothing
+    __del__ = property(operator.attrgetter("on_drop"))
+
+
+class Descriptor(Owner):
     """Owns a file descriptor. Sent through a `Channel`, it arrives as a duplicate."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
+        self.on_drop = functools.partial(os.closerange, fd, fd + 1)  # which raises nothing
 
     def fileno(self) -> int:
         return self._fd
 
     def detach(self) -> int:
         """Hands the descriptor to the caller."""
-        fd, self._fd = self._fd, -1
+        fd, self._fd, self.on_drop = self._fd, -1, int
         return fd
 
     def close(self) -> None:
         if self._fd >= 0:
             os.close(self.detach())
-
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         outgoing = getattr(_in_transit, "outgoing", None)
@@ -60,18 +75,25 @@ def _arrived(position: int) -> Descriptor:
 
 def anonymous_file() -> Descriptor:
     """An empty file that no path leads to, in memory where the system allows."""
-    if hasattr(os, "memfd_create"):
-        return Descriptor(os.memfd_create("rollstream"))
+    if FILES_IN_MEMORY:
+        return Descriptor(memfd_create(b"rollstream"))
     fd, path = tempfile.mkstemp(prefix="rollstream-")
     os.unlink(path)
     return Descriptor(fd)
 
 
+class _Socket(socket.socket):
+    __del__ = socket.SocketType.close  # with no ResourceWarning, if Ctrl-C made us drop it
+
+
 class Channel:
-    """One end of a socket pair that carries pickled messages."""
+    """One end of a socket pair that carries pickled messages.
+
+    If an exception cuts `send` or `receive` short, part of a message may be left in it.
+    """
 
     def __init__(self, end: Descriptor) -> None:
-        self._socket = socket.socket(fileno=end.detach())
+        self._socket = _Socket(fileno=end.detach())
         self._socket.settimeout(None)  # whatever socket.setdefaulttimeout() says
         self._socket.set_inheritable(False)
 
@@ -87,18 +109,19 @@ class Channel:
     def send(self, message: object) -> None:
         """Sends a message, or raises `OSError` if the peer has gone."""
         fds: list[int] = []
-        _in_transit.outgoing = fds
         try:
+            _in_transit.outgoing = fds
             payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         finally:
             _in_transit.outgoing = None
         if len(payload) <= _INLINE_LIMIT:
             self._transmit(_HEADER.pack(len(payload), False) + payload, fds)
             return
-        with open(anonymous_file().detach(), "wb") as file:
-            file.write(payload)
-            file.seek(0)
-            self._transmit(_HEADER.pack(len(payload), True), [*fds, file.fileno()])
+        with contextlib.closing(anonymous_file()) as spill:
+            with open(spill.fileno(), "wb", closefd=False) as file:
+                file.write(payload)
+                file.seek(0)
+            self._transmit(_HEADER.pack(len(payload), True), [*fds, spill.fileno()])
 
     def _transmit(self, data: bytes, fds: list[int]) -> None:
         if fds:
@@ -125,10 +148,10 @@ class Channel:
         for descriptor in descriptors:
             os.set_inheritable(descriptor.fileno(), False)
         if in_file:
-            with open(descriptors.pop().detach(), "rb") as file:
+            with open(descriptors[-1].fileno(), "rb", closefd=False) as file:
                 payload = file.read()
-        _in_transit.incoming = descriptors
         try:
+            _in_transit.incoming = descriptors
             return pickle.loads(payload)
         finally:
             _in_transit.incoming = None

@@ -14,7 +14,9 @@ from typing import Any, Generic, TypeVar
 
 from rollstream.workers.channel import Channel
 from rollstream.workers.errors import WorkerError
-from rollstream.workers.serve import Surroundings
+from rollstream.workers.launcher import require_processes
+from rollstream.workers.surroundings import Surroundings
+from rollstream.workers.suspensions import TICK, keep_looking, look, suspended_since
 from rollstream.workers.worker import Limit, ProcessWorker, Request, Worker
 
 #: Seconds that a worker gets to stop and close before it is killed.
@@ -55,9 +57,10 @@ class Supervisor(ABC, Generic[_W]):
         self._preload = preload
         self._owner = os.getpid()
         self._interrupted = False
+        self._stop_looking = keep_looking(self)
 
     @abstractmethod
-    def _launch(self, index: int) -> _W: ...
+    def _make_worker(self, index: int) -> _W: ...
 
     @abstractmethod
     def _poll(self, workers: Iterable[_W], timeout: float, interruptible: bool = False) -> bool:
@@ -69,7 +72,7 @@ class Supervisor(ABC, Generic[_W]):
 
     @abstractmethod
     def _release(self) -> None:
-        """Lets go of what the pool itself holds."""
+        """Lets go of what the pool itself holds. It may be called again."""
 
     def start(self, index: int, build: Callable[..., Any], *args: object) -> Request:
         """Starts the next worker, or replaces a failed one, to host `build(pulse, *args)`.
@@ -78,10 +81,11 @@ class Supervisor(ABC, Generic[_W]):
         """
         if index < len(self.workers):
             self._retire([self.workers[index]], GRACE)
-        worker = self._launch(index)
-        for replaced in self.workers[index : index + 1]:
-            replaced.release()
+        worker, replaced = self._make_worker(index), self.workers[index : index + 1]
         self.workers[index : index + 1] = [worker]
+        for each in replaced:
+            each.release()
+        worker.launch()
         return worker.submit(build, args, Request(self._startup_limit))
 
     def submit(
@@ -103,28 +107,32 @@ class Supervisor(ABC, Generic[_W]):
     def wait(self, until: Callable[[], bool], deadline: float = math.inf) -> bool:
         """Waits for a condition, and returns False if the `time.monotonic` deadline comes first.
 
+        The deadline moves by any time for which this process is suspended.
+
         Raises:
             WorkerError: Any worker has failed, even if the condition holds. It is raised by every
                 wait until that worker is replaced.
         """
         self._raise_fault()
-        holds = until()
+        holds, asked = until(), deadline
+        began = now = monotonic()
         while True:
             nearest = min(deadline, *[worker.next_look for worker in self.workers])
-            timeout = 0 if holds else nearest - monotonic()
+            timeout = 0 if holds else nearest - now
             unread = self._poll(self.workers, timeout, interruptible=True)
             if self._interrupted:
                 raise Interrupted("The workers were shut down during this call.")
             now = monotonic()
             if unread or now >= nearest:
                 self._take_stock()
+                deadline = asked + suspended_since(began)
             self._raise_fault()
             if (holds := until()) or now >= deadline:
                 return holds
 
     def _take_stock(self) -> None:
         """Reads all there is: a fault may lie behind a reply, and a reply excuses silence."""
-        now = monotonic()
+        now = look()
         while self._poll(self.workers, 0):
             pass
         if dying := [w for w in self.workers if not (w.listening or w.exited or w.failed)]:
@@ -150,9 +158,11 @@ class Supervisor(ABC, Generic[_W]):
                 raise worker.report()
 
     def _await_exit(self, workers: Sequence[_W], seconds: float) -> None:
-        deadline = monotonic() + seconds
-        while not all(w.exited for w in workers) and (left := deadline - monotonic()) > 0:
-            self._poll(workers, left)
+        began = look()
+        while not all(w.exited for w in workers):
+            if (left := seconds - (look() - began - suspended_since(began))) <= 0:
+                return
+            self._poll(workers, min(left, TICK))  # as a finalizer, this may be the looking thread
 
     def _retire(self, workers: Sequence[_W], grace: float) -> None:
         try:
@@ -202,10 +212,18 @@ class Supervisor(ABC, Generic[_W]):
                     news.pop(worker.symptom, None)
             faults = [(w.error(), w.fault.closing) for w in news.values() if w.fault]
         finally:
-            for worker in self.workers:
-                worker.release()
-            self._release()
+            try:
+                self._release_all()
+            except BaseException:  # nobody will call again after this Ctrl-C
+                self._release_all()
+                raise
         _report(sorted(faults, key=lambda fault: fault[0].worker), strict)
+
+    def _release_all(self) -> None:
+        for worker in self.workers:
+            worker.release()
+        self._stop_looking()
+        self._release()
 
 
 class Pool(Supervisor[ProcessWorker]):
@@ -214,10 +232,11 @@ class Pool(Supervisor[ProcessWorker]):
     def __init__(
         self, step_timeout: float | None, startup_timeout: float | None, preload: Sequence[str]
     ) -> None:
+        require_processes()
         super().__init__(step_timeout, startup_timeout, preload)
         self._bell, self._bell_end = Channel.pair()
 
-    def _launch(self, index: int) -> ProcessWorker:
+    def _make_worker(self, index: int) -> ProcessWorker:
         if index == len(self.workers) > 0 and index % _LAUNCHES_AT_ONCE == 0:
             self.wait(lambda: self.workers[-1].pid is not None)
         return ProcessWorker(index, self._preload, Surroundings.current())

@@ -10,7 +10,10 @@ import subprocess
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from types import FrameType
 from typing import Any
+
+from rollstream.workers.surroundings import unbind
 
 _CONNECT_SECONDS = 30.0
 _PRIVATE = {
@@ -33,6 +36,32 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
+@contextlib.contextmanager
+def ctrl_c_deferred() -> Iterator[None]:
+    """For short calls into Ray and its futures, where Ctrl-C could leave one of their locks held.
+
+    Ray's thread would then wait for it for ever, and bring no later pool an answer. A second
+    Ctrl-C is not deferred.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
+        yield
+        return
+    due: list[FrameType | None] = []
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        signal.signal(number, handler)
+        due.append(frame)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for frame in due:
+            handler(signal.SIGINT, frame)
+
+
 try:
     with _environment({}):
         import ray as ray
@@ -52,6 +81,7 @@ class Connection:
 
     _current: Connection | None = None
     _lock = threading.RLock()
+    _is_inherited = False
 
     def __init__(self, address: str | None, patience: float | None) -> None:
         self._holders = 0
@@ -72,6 +102,11 @@ class Connection:
 
     @classmethod
     def hold(cls, address: str | None, patience: float | None) -> Connection:
+        if cls._is_inherited:
+            raise RuntimeError(
+                "This process is a fork of one that is connected to Ray, which cannot be used from "
+                "here. Use backend='process', or start this process with 'spawn'."
+            )
         with cls._lock:
             if address is not None and ray.is_initialized():
                 _require_connected_to(address)
@@ -79,6 +114,10 @@ class Connection:
                 cls._current = cls(address, patience)
             cls._current._holders += 1
             return cls._current
+
+    @classmethod
+    def _after_fork(cls) -> None:
+        cls._is_inherited, cls._lock = ray.is_initialized(), threading.RLock()
 
     def release(self) -> None:
         with self._lock:
@@ -111,6 +150,10 @@ class Connection:
 
         threading.Thread(target=keep, name="rollstream-ray", daemon=True).start()
         started.result()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=Connection._after_fork)
 
 
 def _identity() -> object:
@@ -158,6 +201,7 @@ def _own_processes() -> Iterator[None]:
 
     def start(*args: Any, **kwargs: Any) -> subprocess.Popen[bytes]:
         started.append(original(*args, **kwargs, start_new_session=apart))
+        unbind(started[-1].pid)
         return started[-1]
 
     services.ConsolePopen = start

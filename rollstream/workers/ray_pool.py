@@ -16,10 +16,11 @@ from typing import Any
 
 from rollstream.workers.errors import WorkerDied, WorkerTimeout
 from rollstream.workers.pool import GRACE, Supervisor
-from rollstream.workers.ray_cluster import Connection, amounts, ray, shortage
+from rollstream.workers.ray_cluster import Connection, amounts, ctrl_c_deferred, ray, shortage
 from rollstream.workers.ray_relay import Call, Local, Relay, Status
-from rollstream.workers.serve import Surroundings
 from rollstream.workers.shared import Arena, Edition, Image
+from rollstream.workers.surroundings import Surroundings
+from rollstream.workers.suspensions import suspended_since
 from rollstream.workers.worker import LAUNCH_SECONDS, Limit, Request, Worker
 
 _LOOK_SECONDS = 1.0  # between looks for what sends no news: ray.shutdown(), and resources
@@ -83,14 +84,14 @@ class RayWorker(Worker):
         self._last_words = ""
         self._verdict: str | None = None
         self._started = monotonic()
-        self._due = self._started + (limit.seconds or math.inf)
+        self._allowed = limit.seconds or math.inf
         self._actor: Any = None
         self._relay_args = relay_args
         self._attempts = 0
         self._sent_unplaced: list[tuple[Call, Any]] = []
-        self._create_actor()
 
-    def _create_actor(self) -> None:
+    @ctrl_c_deferred()
+    def launch(self) -> None:
         self._drop_actor()
         self._attempts += 1
         if self._is_reachable():
@@ -100,6 +101,7 @@ class RayWorker(Worker):
             for call, edition in self._sent_unplaced:
                 self._send(call, edition)
 
+    @ctrl_c_deferred()
     def _drop_actor(self) -> None:
         actor, self._actor = self._actor, None
         self._answers.clear()
@@ -110,6 +112,7 @@ class RayWorker(Worker):
     def _send(self, call: Call, edition: Any) -> None:
         self._answers.append(self._link.expect(self._actor.call.remote(call, edition)))
 
+    @ctrl_c_deferred()
     def _order(self, method: str, *args: object) -> None:
         if self._is_reachable():
             beside = getattr(self._actor, method).options(concurrency_group=_SIDE)
@@ -120,6 +123,7 @@ class RayWorker(Worker):
             self._lose("Ray was shut down in this process. Shut the collector down first.")
         return not self.exited
 
+    @ctrl_c_deferred()
     def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
         self.pending.append(request)
         if not self._is_reachable():
@@ -156,7 +160,7 @@ class RayWorker(Worker):
                 self._note(future.result())
         except ray.exceptions.RayError as error:
             if self._may_try_again(error):
-                self._create_actor()
+                self.launch()
             else:
                 self._lose(_explain(error))
         self._is_reachable()
@@ -188,7 +192,8 @@ class RayWorker(Worker):
 
     @property
     def launched(self) -> bool:
-        self.read()
+        with ctrl_c_deferred():
+            self.read()
         return self._placed or self.exited
 
     @property
@@ -196,11 +201,12 @@ class RayWorker(Worker):
         """Ray leaves an actor that has no room pending for ever. Later limits are the relay's."""
         if self._placed or self.exited:
             return math.inf
-        now = monotonic()
-        is_patient = now < self._started + LAUNCH_SECONDS and self._link.is_alive
-        if now >= self._due and is_patient and shortage(self._need) is None:
-            self._due = now + _LOOK_SECONDS
-        return self._due
+        started = self._started + suspended_since(self._started)
+        waited = monotonic() - started
+        is_patient = waited < LAUNCH_SECONDS and self._link.is_alive
+        if waited >= self._allowed and is_patient and shortage(self._need) is None:
+            self._allowed = waited + _LOOK_SECONDS
+        return started + self._allowed
 
     def time_out(self, message: str | None = None) -> None:
         if message is None:
@@ -272,7 +278,7 @@ class RayPool(Supervisor[RayWorker]):
             except (TypeError, ValueError) as error:
                 raise ValueError(f"Ray refuses these backend_options: {error}") from error
 
-    def _launch(self, index: int) -> RayWorker:
+    def _make_worker(self, index: int) -> RayWorker:
         if self._link.connection is None:
             self._link.connection = Connection.hold(self._address, self._startup_limit.seconds)
             if self._link.connection.is_private:
@@ -306,8 +312,9 @@ class RayPool(Supervisor[RayWorker]):
             self._link.bell.get(timeout=min(max(timeout, 0), _LOOK_SECONDS))
             while True:
                 self._link.bell.get_nowait()
-        for worker in self.workers:  # all, since the bell does not say whom it rang for
-            worker.read()
+        with ctrl_c_deferred():
+            for worker in self.workers:  # all, since the bell does not say whom it rang for
+                worker.read()
         return False
 
     def _wake(self) -> None:

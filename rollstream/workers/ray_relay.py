@@ -28,8 +28,8 @@ from rollstream.workers import launcher
 from rollstream.workers.errors import WorkerError
 from rollstream.workers.pool import DUMP_SECONDS, Pool
 from rollstream.workers.pulse import Pulse
-from rollstream.workers.serve import Surroundings
 from rollstream.workers.shared import Arena
+from rollstream.workers.surroundings import Surroundings
 from rollstream.workers.worker import Fault, Limit, ProcessWorker, Request
 
 Bytes = NDArray[np.uint8]
@@ -89,6 +89,7 @@ class Relay:
         self._worker = ProcessWorker(index, preload, surroundings)
         self._pool = Pool(None, None, preload)
         self._pool.workers.append(self._worker)
+        self._worker.launch()
         self._editions, self._output = Arena(), Arena()
         self._views: dict[Arena, Bytes] = {}
         self._reading = threading.Lock()

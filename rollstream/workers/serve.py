@@ -10,45 +10,14 @@ import os
 import sys
 import traceback
 from time import monotonic
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.pulse import Pulse, Stopped
 
-# Workers are the parallelism: a thread pool in each would only fight for the same cores.
-ONE_THREAD = dict.fromkeys(
-    ["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"], "1"
-)
-
 RESULT, ERROR, CLOSE_ERROR = range(3)
 _MOST_CHILDREN = 128
 _REAPING_SECONDS = 0.01
-
-
-class Surroundings(NamedTuple):
-    """What a worker takes from its caller now, since the template's copy may be out of date."""
-
-    environ: dict[str, str]
-    directory: str | None
-    path: list[str]
-    argv: list[str]
-
-    @classmethod
-    def current(cls) -> Surroundings:
-        try:
-            directory = os.getcwd()
-        except FileNotFoundError:
-            directory = None
-        return cls({**os.environ, **ONE_THREAD}, directory, list(sys.path), list(sys.argv))
-
-    def adopt(self) -> None:
-        os.environ.clear()
-        os.environ.update(self.environ)
-        if self.directory is not None:
-            os.chdir(self.directory)
-        sys.path[:] = self.path
-        sys.argv[:] = self.argv
-        sys.path_importer_cache.clear()
 
 
 def run_worker(channel_fd: int, pulse_fd: int) -> NoReturn:

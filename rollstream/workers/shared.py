@@ -8,14 +8,14 @@ import math
 import mmap
 import os
 import tempfile
-import weakref
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from rollstream.workers.channel import Descriptor, anonymous_file
+from rollstream.workers.channel import FILES_IN_MEMORY, Descriptor, Owner, anonymous_file
+from rollstream.workers.libc import libc
 
 
 class Region(NamedTuple):
@@ -54,7 +54,7 @@ class Arena:
         """Adds a zeroed array."""
         region = Region(self._size, tuple(shape), np.dtype(dtype))
         size = region.offset + _mapped_size(region)
-        if not hasattr(os, "memfd_create"):
+        if not FILES_IN_MEMORY:
             _require_disk_space(size - self._size)
         os.ftruncate(self._file.fileno(), size)
         self._size = size
@@ -114,31 +114,19 @@ def _require_disk_space(nbytes: int) -> None:
         )
 
 
-class _Mapping:
+class _Mapping(Owner):
     """Bytes mapped from a file. Python's own mmap would keep a descriptor for each mapping."""
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
-        libc = _libc()
         access = mmap.PROT_READ | mmap.PROT_WRITE
-        address = libc.mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
+        address = libc().mmap(None, size, access, mmap.MAP_SHARED, fd, offset)
         if address == ctypes.c_void_p(-1).value:
             reason = os.strerror(ctypes.get_errno())
             raise MemoryError(f"Cannot map {size:,} bytes of shared memory: {reason}.")
-        # Not at exit: a worker's views are still in use while exit handlers run.
-        weakref.finalize(self, libc.munmap, address, size).atexit = False
+        self.on_drop = functools.partial(libc().munmap, address, size)
         self.__array_interface__ = {
             "data": (address, False),
             "shape": (size,),
             "typestr": "|u1",
             "version": 3,
         }
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    libc.mmap.restype = pointer
-    libc.mmap.argtypes = [pointer, size, integer, integer, integer, ctypes.c_int64]
-    libc.munmap.argtypes = [pointer, size]
-    return libc

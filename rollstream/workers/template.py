@@ -7,22 +7,26 @@ still there to kill the workers when the user's process is killed while they are
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
-import math
 import os
 import select
 import signal
+import struct
 import sys
 import weakref
 from dataclasses import dataclass
-from time import monotonic
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from rollstream.workers.channel import Channel, Descriptor
+from rollstream.workers.libc import pidfd_open, prctl
 from rollstream.workers.pulse import Pulse
 from rollstream.workers.serve import child_pids, run_worker
+from rollstream.workers.suspensions import look, suspended_since
+
+#: What a lifeline carries: a worker's pid, whether it has ended, and its exit code. If the fork
+#: failed, the pid is 0 and the code is the errno. One read takes one whole, whatever interrupts it.
+NEWS = struct.Struct("=i?i")
 
 _ORPHAN_GRACE = 3.0  # seconds for workers to close their envs once the user's process is gone
 _STRAY_GRACE = 0.25  # seconds from SIGTERM to SIGKILL for what a worker left running
@@ -31,17 +35,44 @@ _TICK = 0.05
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
+class Order(NamedTuple):
+    """Asks the template for a worker."""
+
+    supervisor_end: Descriptor
+    worker_end: Descriptor
+    lifeline: Descriptor
+    pulse: Pulse
+    stdout: Descriptor
+    stderr: Descriptor
+    spawn: bool
+
+
 @dataclass
 class _Child:
-    lifeline: Channel  # tells the user's process the pid and exit code; at its EOF we stop it
+    supervisor_end: Channel
+    lifeline: Descriptor  # takes `NEWS` to the user's process; at its EOF we stop the worker
     pulse: Pulse
-    kill_time: float = math.inf
+    stop_time: float | None = None
     exit_code: int | None = None
     exit_time: float = 0.0
 
     def stop(self) -> None:
         self.pulse.stop()
-        self.kill_time = min(self.kill_time, monotonic() + _ORPHAN_GRACE)
+        self.supervisor_end.hang_up()  # a fork of the user's process may be keeping it open
+        self.stop_time = self.stop_time or look()
+
+    def tell(self, pid: int, code: int | None = None) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.lifeline.fileno(), NEWS.pack(pid, code is not None, code or 0))
+
+    def close(self) -> None:
+        self.supervisor_end.close()
+        self.lifeline.close()
+        self.pulse.close()
+
+
+def _seconds_since(moment: float) -> float:
+    return look() - moment - suspended_since(moment)
 
 
 def python_command(module: str, function: str, *args: object) -> list[str]:
@@ -53,7 +84,14 @@ def python_command(module: str, function: str, *args: object) -> list[str]:
 
 def run_template(control_fd: int, parent: int | None, preload: list[str]) -> NoReturn:
     """Serves fork requests until the parent has gone, then ends every worker and itself."""
+    import resource  # not on Windows
+
     parent = parent or os.getppid()
+    with contextlib.suppress(
+        OSError, ValueError
+    ):  # the user may yet raise theirs, for more workers
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _preload(preload, parent)
@@ -88,15 +126,13 @@ class _Template:
         self._children: dict[int, _Child] = {}
         self._serving = True
         # EOF on the control channel is not enough: the parent's forked children keep it open.
-        self._parent_fd: int | None = None
-        with contextlib.suppress(AttributeError, OSError):
-            self._parent_fd = os.pidfd_open(parent)
+        self._parent_fd = pidfd_open(parent)
         self._signals, self._signal_writer = os.pipe()
         os.set_blocking(self._signal_writer, False)
         signal.set_wakeup_fd(self._signal_writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, lambda *_: None)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
     def run(self) -> None:
         while self._serving or self._children:
@@ -107,7 +143,8 @@ class _Template:
             for pid, child in self._children.items():
                 if child.lifeline.fileno() in ready:
                     child.stop()
-                if child.exit_code is None and monotonic() > child.kill_time:
+                waited = _seconds_since(child.stop_time) if child.stop_time else 0
+                if child.exit_code is None and waited > _ORPHAN_GRACE:
                     _kill(pid, signal.SIGKILL)
             if self._serving and self._control.fileno() in ready:
                 self._fork()
@@ -124,7 +161,7 @@ class _Template:
             else:
                 fds.append(self._parent_fd)
         for child in self._children.values():
-            if child.exit_code is None and child.kill_time == math.inf:
+            if child.exit_code is None and child.stop_time is None:
                 fds.append(child.lifeline.fileno())
             else:
                 timeout = _TICK
@@ -135,52 +172,50 @@ class _Template:
 
     def _wind_down(self) -> None:
         self._serving = False
+        self._control.close()  # so that the next collector starts a new template
         for child in self._children.values():
             child.stop()
 
     def _fork(self) -> None:
         try:
-            channel, lifeline, pulse, stdout, stderr, spawn = self._control.receive()
+            order: Order = self._control.receive()
         except EOFError:
             self._wind_down()
             return
-        child = _Child(Channel(lifeline), pulse)
-        pid = os.fork()
+        child = _Child(Channel(order.supervisor_end), order.lifeline, order.pulse)
+        try:
+            pid = os.fork()
+        except OSError as error:  # the workers that are running must not suffer for it
+            child.tell(0, error.errno)
+            child.close()
+            return
         if pid == 0:
             try:
                 self._children[0] = child
-                self._become_worker(channel.detach(), os.dup(pulse.fileno()), stdout, stderr, spawn)
+                self._become_worker(order)
             finally:
                 os._exit(1)
         self._children[pid] = child
-        with contextlib.suppress(OSError):
-            child.lifeline.send(pid)
+        child.tell(pid)
 
-    def _become_worker(
-        self, channel_fd: int, pulse_fd: int, stdout: Descriptor, stderr: Descriptor, spawn: bool
-    ) -> NoReturn:
+    def _become_worker(self, order: Order) -> NoReturn:
+        channel_fd, pulse_fd = order.worker_end.detach(), os.dup(order.pulse.fileno())
         os.setsid()  # out of reach of the terminal's Ctrl-C, and one group with its children
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # its daemons become strays only once it has gone
-        with contextlib.suppress(AttributeError, OSError):
-            # The same share of the CPU, but a worker that is woken does not push the parent off
-            # its core before it has woken the others.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        prctl(_PR_SET_CHILD_SUBREAPER, 1)  # its daemons become strays only once it has gone
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for target, stream in enumerate((stdout, stderr), start=1):
+        for target, stream in enumerate((order.stdout, order.stderr), start=1):
             os.dup2(stream.fileno(), target)
             stream.close()
         self._control.close()
         for child in self._children.values():
-            child.lifeline.close()
-            child.pulse.close()
+            child.close()
         for fd in (self._signals, self._signal_writer, self._parent_fd):
             if fd is not None:
                 os.close(fd)
-        if not spawn:
+        if not order.spawn:
             run_worker(channel_fd, pulse_fd)
         os.set_inheritable(channel_fd, True)
         os.set_inheritable(pulse_fd, True)
@@ -192,31 +227,24 @@ class _Template:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if child := self._children.get(ended[0]):
                     child.exit_code = os.waitstatus_to_exitcode(ended[1])
-                    child.exit_time = monotonic()
+                    child.exit_time = look()
 
     def _report(self) -> None:
         """Reports each worker's end, once the processes that it left behind are gone too."""
         ended = {pid: c for pid, c in self._children.items() if c.exit_code is not None}
         strays = child_pids() - self._children.keys() if ended else set()
         for pid, child in ended.items():
-            age = monotonic() - child.exit_time
+            age = _seconds_since(child.exit_time)
             for stray in strays:
                 _kill(stray, signal.SIGTERM if age < _STRAY_GRACE else signal.SIGKILL)
             if strays and age < _STRAY_LIMIT:
                 continue
             _kill(-pid, signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                child.lifeline.send(child.exit_code)
-            child.lifeline.close()
-            child.pulse.close()
+            child.tell(pid, child.exit_code)
+            child.close()
             del self._children[pid]
 
 
 def _kill(pid: int, signum: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, signum)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -14,11 +14,15 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple
 
+from rollstream.workers.channel import Channel
 from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
 from rollstream.workers.launcher import launch
 from rollstream.workers.pulse import DUMP_SIGNAL, Pulse
-from rollstream.workers.serve import ERROR, RESULT, Surroundings
+from rollstream.workers.serve import ERROR, RESULT
 from rollstream.workers.shared import Image
+from rollstream.workers.surroundings import Surroundings
+from rollstream.workers.suspensions import suspended_since
+from rollstream.workers.template import NEWS
 
 #: For the imports before a worker's first beat, which are not user code.
 LAUNCH_SECONDS = 600.0
@@ -71,6 +75,10 @@ class Worker(ABC):
         self.fault: Fault | None = None
 
     @abstractmethod
+    def launch(self) -> None:
+        """Starts it. Apart from `__init__`, so that its pool knows of it wherever Ctrl-C comes."""
+
+    @abstractmethod
     def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request: ...
 
     @abstractmethod
@@ -85,7 +93,7 @@ class Worker(ABC):
     @property
     @abstractmethod
     def deadline(self) -> float:
-        """When the call that the worker is in becomes overdue."""
+        """When the call that the worker is in becomes overdue, as of `suspensions.look`."""
 
     @property
     def next_look(self) -> float:
@@ -111,7 +119,8 @@ class Worker(ABC):
         """The stacks that the worker wrote as it died, if any."""
 
     @abstractmethod
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Kills the worker if need be, and frees what is held for it. It may be called again."""
 
     def _fail(self, kind: type[WorkerError], text: str, closing: bool = False) -> None:
         if self.fault is None:  # what follows the first fault is only its consequence
@@ -141,27 +150,51 @@ class ProcessWorker(Worker):
 
     def __init__(self, index: int, preload: Sequence[str], surroundings: Surroundings) -> None:
         super().__init__(index)
+        self._preload, self._surroundings = preload, surroundings
+        self._released = False
         self.pulse = Pulse.shared()
-        self.channel, self.lifeline = launch(self.pulse, preload)
-        self._send(surroundings)
+        self.channel, self._channel_end = Channel.pair()
+        self.lifeline, self._lifeline_end = Channel.pair()
+
+    def launch(self) -> None:
+        launch(self._preload, self.channel, self._channel_end, self._lifeline_end, self.pulse)
+        self._close_far_ends()
+        with contextlib.suppress(ConnectionError):
+            self.channel.send(self._surroundings)
+
+    def _close_far_ends(self) -> None:
+        self._channel_end.close()
+        self._lifeline_end.close()
 
     def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
-        self._send((target, args))
-        self.pending.append(request)
+        try:
+            self.channel.send((target, args))
+            self.pending.append(request)
+        except ConnectionError:  # the lifeline will say how it died
+            self.pending.append(request)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # else it could not be packed, and was not sent
+                self._lose_track(error)
+            raise
         return request
 
-    def _send(self, message: object) -> None:
-        try:  # noqa: SIM105 (a ParallelEnv comes here at every step)
-            self.channel.send(message)
-        except ConnectionError:
-            pass  # the lifeline will say how it died
+    def _lose_track(self, error: BaseException) -> None:
+        """A message may be lost or torn, so that later replies would answer the wrong requests."""
+        self.listening = False
+        if not self.failed:
+            self.reported = True  # by that error
+            self._fail(WorkerError, f"A {type(error).__name__} cut worker {self.index} off.")
 
     def read_channel(self) -> None:
         try:
-            kind, value = self.channel.receive()
+            self._note_reply(*self.channel.receive())
         except EOFError:
             self.listening = False
-            return
+        except BaseException as error:
+            self._lose_track(error)
+            raise
+
+    def _note_reply(self, kind: int, value: Any) -> None:
         if kind == RESULT:
             request = self.pending.popleft()
             request.result, request.done = value, True
@@ -173,20 +206,32 @@ class ProcessWorker(Worker):
 
     def read_lifeline(self) -> None:
         try:
-            number = self.lifeline.receive()
-        except EOFError:
-            self.kill()
-            self.exited = True
+            self._note_news(os.read(self.lifeline.fileno(), NEWS.size))
+        except BaseException as error:
+            self._lose_track(error)
+            raise
+
+    def _note_news(self, news: bytes) -> None:
+        if not news:
             self._fail(
                 WorkerDied,
                 f"Worker {self.index} was lost, because the template process that starts workers "
                 "was killed or failed (see standard error). The next start makes a new one.",
             )
+            self.kill()
+            self.exited = True
             return
-        if self.pid is None:
-            self.pid = number
+        pid, self.exited, number = NEWS.unpack(news)
+        if not pid:
+            self._fail(
+                WorkerDied,
+                f"Worker {self.index} could not be started: {os.strerror(number)}. Use fewer "
+                "workers, or raise the limit on processes (`ulimit -u`) or on memory.",
+            )
             return
-        self.exited = True
+        self.pid = pid
+        if not self.exited:
+            return
         closing = self.pulse.closing
         if not (self.stopping and closing and number == 0):
             when = " while closing" if closing else ""
@@ -207,11 +252,14 @@ class ProcessWorker(Worker):
         last_beat = self.pulse.last_beat
         if not last_beat:
             seconds = max(seconds, LAUNCH_SECONDS)
-        return max(last_beat, self.pending[0].sent_at) + seconds
+        since = max(last_beat, self.pending[0].sent_at)
+        return since + seconds + suspended_since(since)
 
     @property
     def next_look(self) -> float:
-        if self.pending and not self.pulse.last_beat:
+        if not self.pending:
+            return math.inf
+        if not self.pulse.last_beat:
             # The first beat brings the deadline forward, and wakes nobody.
             return monotonic() + (self.pending[0].limit.seconds or math.inf)
         return self.deadline
@@ -234,7 +282,10 @@ class ProcessWorker(Worker):
         self.channel.hang_up()
 
     def kill(self) -> None:
+        if not (self.failed or self.exited):
+            self.reported = True  # a death of our making is no news
         self.stop()
+        self._close_far_ends()  # if Ctrl-C came before the launch, their EOF says so
         self.lifeline.hang_up()  # for the template, in case we do not know the pid yet
         self._signal(signal.SIGKILL, group=True)
 
@@ -244,9 +295,12 @@ class ProcessWorker(Worker):
                 os.kill(-self.pid if group else self.pid, signum)
 
     def last_words(self) -> str:
-        return self.pulse.last_words()
+        return "" if self._released else self.pulse.last_words()
 
     def release(self) -> None:
+        if not self.exited:
+            self.kill()
+        self.exited = self._released = True
         self.pending.clear()
         self.channel.close()
         self.lifeline.close()

@@ -18,6 +18,7 @@ from tests.support.collectors import (
     over,
     take,
 )
+from tests.support.scripts import run_python
 
 one_second_a_step = partial(CountingEnv, step_seconds=1)
 IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
@@ -124,3 +125,55 @@ def test_preemption_cuts_a_straggler_short_and_loses_none_of_its_rows():
 def test_preemption_at_zero_takes_one_step():
     with make(MultiSync, CountingEnv, steps=4, preemptive_threshold=0) as collector:
         assert collector.next()[MASK].int().tolist() == [[1, 0, 0, 0]] * 2
+
+
+SUSPENDED = """
+    import os, subprocess, time
+    from functools import partial
+    from rollstream import MultiAsyncCollector, MultiSyncCollector
+    from rollstream.envs import ParallelEnv
+    from rollstream.testing import CountingEnv
+
+    class Suspends(CountingEnv):
+        def suspend(self):
+            job = f"{self.parent} {os.getppid()} {os.getpid()}"
+            subprocess.run(f"kill -STOP {job}; sleep 7; kill -CONT {job}", shell=True)
+            time.sleep(0.5)  # the parent looks at a call that has not returned
+
+        def __init__(self, parent, when):
+            super().__init__()
+            self.parent, self.when = parent, when
+            if when == "build":
+                self.suspend()
+
+        def step(self, action):
+            if self.when == "step":
+                self.when = self.suspend()
+            elif self.when == "second step":
+                self.when = "step"
+            return super().step(action)
+
+        def close(self):
+            if self.when == "close":
+                self.suspend()
+
+    env = lambda when: [partial(Suspends, os.getpid(), when)]
+    limits = dict(step_timeout=4, startup_timeout=4)
+    for when in ("build", "step", "close"):
+        with MultiSyncCollector(env(when), frames_per_batch=2, max_idle_count=4, **limits) as it:
+            it.next()
+    with ParallelEnv(1, env("step"), **limits) as it:
+        it.rollout(2)
+    with MultiAsyncCollector(env("second step"), frames_per_batch=1, **limits) as it:
+        it.next()
+        time.sleep(3)  # the caller is elsewhere when it happens
+        it.next()
+    print("done")
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.process_only
+def test_a_job_that_is_suspended_as_a_whole_goes_on(tmp_path):
+    result = run_python(SUSPENDED, tmp_path)
+    assert (result.stdout, result.stderr) == ("done\n", "")

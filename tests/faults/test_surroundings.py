@@ -3,9 +3,12 @@
 import gc
 import multiprocessing
 import os
+import resource
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import gymnasium
@@ -14,6 +17,7 @@ import pytest
 import torch
 
 from rollstream import WorkerDied
+from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
 from tests.support import leftovers
 from tests.support.collectors import MultiAsync, MultiSync, assert_counting, make, take
@@ -156,6 +160,98 @@ def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypa
                 assert collector.call("surroundings") == [(str(folder), name, name, 1, dtype)]
         finally:
             torch.set_default_dtype(torch.float32)
+
+
+def inherited():
+    limits = [resource.getrlimit(kind) for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_FSIZE)]
+    os.umask(mask := os.umask(0))
+    return os.sched_getaffinity(0), limits, mask, os.nice(0), sys.getrecursionlimit(), time.tzname
+
+
+class Inherits(CountingEnv):
+    def inherited(self):
+        return inherited()
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.exhaustive)])
+@pytest.mark.process_only
+def test_workers_inherit_what_the_caller_has_now(method, monkeypatch):
+    monkeypatch.setenv("ROLLSTREAM_START_METHOD", method)
+
+    def check():  # in a thread, since niceness cannot be taken back
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        os.nice(1)
+        with ParallelEnv(1, Inherits) as env:
+            assert env.call("inherited") == [inherited()]
+        assert collector.call("inherited") == [before]
+        psutil.Process(collector.worker_pids[0]).kill()
+        with pytest.warns(RuntimeWarning, match="Restarting"):
+            assert collector.call("inherited") == [inherited()]
+
+    before = inherited()
+    _, (files, size), mask, _, depth, _ = before
+    with MultiSync([Inherits], frames_per_batch=1, max_restarts=1) as collector:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (files[0] - 1, files[1]))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 40, size[1]))
+            os.umask(mask ^ 0o005)
+            sys.setrecursionlimit(depth + 1)
+            monkeypatch.setenv("TZ", "XYZ-3")
+            time.tzset()
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(check).result()
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, files)
+            resource.setrlimit(resource.RLIMIT_FSIZE, size)
+            os.umask(mask)
+            sys.setrecursionlimit(depth)
+            monkeypatch.undo()
+            time.tzset()
+
+
+BOUND_BY_OPENMP = """
+    import ctypes, importlib.util, os
+    from rollstream.workers.resources import allowed_cores, usable_cores
+    from rollstream.workers.surroundings import Surroundings
+
+    job, count = os.sched_getaffinity(0), usable_cores()
+    (torch,) = importlib.util.find_spec("torch").submodule_search_locations
+    ctypes.CDLL(f"{torch}/lib/libtorch_global_deps.so")  # the first step of `import torch`
+    assert os.sched_getaffinity(0) == {min(job)}
+    assert (Surroundings.current().cores, usable_cores()) == (job, count)
+    os.sched_setaffinity(0, {max(job)})
+    assert allowed_cores() == {max(job)}
+"""
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+
+
+@two_cores
+@pytest.mark.parametrize("variable", ["OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"])
+@pytest.mark.process_only
+def test_openmps_binding_is_undone_and_the_users_own_is_not(variable, tmp_path):
+    listed = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    places = ",".join(f"{{{core}}}" for core in listed.split(","))
+    value = {"OMP_PROC_BIND": "true", "OMP_PLACES": places, "GOMP_CPU_AFFINITY": listed}[variable]
+    result = run_python(BOUND_BY_OPENMP, tmp_path, **{variable: value})
+    assert result.stderr == ""
+
+
+@two_cores
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("method", "pinned"), [("fork", False), ("spawn", False), ("fork", True)])
+@pytest.mark.process_only
+def test_under_omp_proc_bind_workers_get_all_the_jobs_cores(method, pinned, tmp_path):
+    script = f"""
+        import os
+        os.sched_setaffinity(0, job := set(sorted(os.sched_getaffinity(0))[:{1 if pinned else 2}]))
+        import torch, rollstream
+
+        with rollstream.MultiSyncCollector("CartPole-v1", frames_per_batch=2) as collector:
+            collector.next()
+            print([os.sched_getaffinity(pid) == job for pid in collector.worker_pids])
+    """
+    result = run_python(script, tmp_path, OMP_PROC_BIND="true", ROLLSTREAM_START_METHOD=method)
+    assert result.stdout == ("[True]\n" if pinned else "[True, True]\n")
 
 
 @pytest.mark.process_only

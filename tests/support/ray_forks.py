@@ -18,7 +18,6 @@ def serve(listener_fd, template_fd):
     import runpy
     import select
     import signal
-    import threading
 
     import ray._private.workers.default_worker  # noqa: F401
 
@@ -32,7 +31,6 @@ def serve(listener_fd, template_fd):
         client, _ = listener.accept()
         if os.fork() == 0:
             os.setsid()
-            launcher._locks[os.getpid()] = threading.Lock()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             message, streams, *_ = socket.recv_fds(client, 1 << 20, 3)
             for target, stream in enumerate(streams):
