@@ -6,6 +6,7 @@ for JPEG. Here the columns' types decide.
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from rollstream.datasets.layout import METADATA, library
 
 FORMATS = ("arrow", "parquet")
 _STEP_COLUMNS = ("actions", "rewards", "terminations", "truncations")
+#: Arrow writes more rows than this in pieces, from several threads.
+_ORDERED_ROWS = 2**15
 
 
 def open_episode(folder: Path, kind: str) -> Any:
@@ -25,6 +28,13 @@ def open_episode(folder: Path, kind: str) -> Any:
 def read_episode(folder: Path, kind: str) -> dict[str, Any]:
     """Nested dicts of arrays, whose rows are flat. All but the observations end with padding."""
     table = open_episode(folder, kind).to_table(columns=["observations", *_STEP_COLUMNS])
+    if len(table) > _ORDERED_ROWS:
+        warnings.warn(
+            f"{folder} has more than {_ORDERED_ROWS:,} rows, which Minari's {kind} format may have "
+            "stored out of order. Record such long episodes in the hdf5 format.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     steps = {name: _arrays(table[name].combine_chunks()[:-1]) for name in _STEP_COLUMNS}
     return {"observations": _arrays(table["observations"].combine_chunks()), **steps}
 

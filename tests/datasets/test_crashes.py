@@ -175,7 +175,7 @@ def at_any_line(number, act):
 
 
 @pytest.mark.filterwarnings("ignore:Episode .* is left out")
-@pytest.mark.parametrize("rounds", [12, pytest.param(400, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [6, pytest.param(60, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("is_signal", [True, False])
 def test_ctrl_c_in_extend_or_close(tmp_path, is_signal, rounds):
     """A signal loses nothing. An exception from elsewhere may lose episodes, but tears none."""

@@ -295,6 +295,15 @@ def test_arrow_and_parquet(tmp_path, kind, jpeg):
         DatasetReader(tmp_path)
 
 
+def test_a_long_arrow_episode_is_read_whole_with_a_warning(tmp_path):
+    pytest.importorskip("pyarrow")
+    episode = steps(np.ones((40_001, 1), np.float32))
+    both = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    write_with_minari(tmp_path, *both, [episode], data_format="arrow")
+    with pytest.warns(RuntimeWarning, match="out of order"):
+        assert len(everything(tmp_path)) == 40_000
+
+
 def test_a_format_whose_library_is_absent(tmp_path, monkeypatch):
     record(tmp_path, frames=10)
     edit_metadata(tmp_path, data_format="arrow")
