@@ -8,6 +8,7 @@ import sys
 import typer
 
 from rollstream.cli.app import app
+from rollstream.common.text import printable
 
 
 def main() -> None:
@@ -19,7 +20,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("ROLLSTREAM_TRACEBACK"):
             raise
-        print(f"rollstream: {_one_line(error)}", file=sys.stderr)
+        print(f"rollstream: {printable(_one_line(error))}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
 
 

@@ -1,8 +1,10 @@
 """The flags of `rollstream train`."""
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +12,8 @@ from typing import Annotated
 import typer
 
 from rollstream.cli.streams import stdout_to_stderr
+from rollstream.common.locks import FileLock
+from rollstream.common.text import printable
 
 
 class Algorithm(str, Enum):
@@ -30,6 +34,7 @@ class Backend(str, Enum):
 
 
 def train(
+    context: typer.Context,
     algorithm: Annotated[Algorithm, typer.Argument(case_sensitive=False)],
     env: Annotated[str, typer.Argument(help="A Gymnasium id, or module:factory.")],
     total_frames: Annotated[
@@ -54,34 +59,50 @@ def train(
 ) -> None:
     """Train an agent, and print the return of its last evaluation."""
     loggers = list(dict.fromkeys(kind.value for kind in logger or ()))
-    checkpoint = _checkpoint(out, resume, loggers)
-    sys.path.insert(0, os.getcwd())  # for module:factory, as under `python -m`
-    if backend is Backend.PROCESS:
-        from rollstream.workers.launcher import warm_up
+    source = context.get_parameter_source("backend")
+    host = None if resume and source is not None and source.name == "DEFAULT" else backend.value
+    with _claimed(out, resume, loggers) as checkpoint:
+        sys.path.insert(0, os.getcwd())  # for module:factory, as under `python -m`
+        if backend is Backend.PROCESS:
+            from rollstream.workers.launcher import warm_up
 
-        warm_up(["rollstream.collectors.hosted"])  # it imports torch while we do
-    from rollstream.cli.training import Run, run
+            warm_up(["rollstream.collectors.hosted"])  # it imports torch while we do
+        from rollstream.cli.run_file import Run
+        from rollstream.cli.training import run
 
-    request = Run(algorithm.value, env, total_frames, seed, workers, backend.value)
-    with stdout_to_stderr():
-        result = run(request, checkpoint, resume, loggers)
+        request = Run(algorithm.value, env, total_frames, seed, workers, host, loggers or None)
+        with stdout_to_stderr():
+            result = run(request, checkpoint, resume)
     if as_json:
         print(json.dumps(result, indent=2))
     else:
+        saved = f" Saved as {printable(checkpoint)}" if checkpoint else ""
         print(
             f"Evaluation return {result['eval_return']:.1f} after {result['frames']:,} frames, "
-            f"in {result['seconds']:.1f} s." + (f" Saved as {checkpoint}" if checkpoint else "")
+            f"in {result['seconds']:.1f} s.{saved}"
         )
 
 
-def _checkpoint(out: Path | None, resume: bool, loggers: list[str]) -> Path | None:
+@contextlib.contextmanager
+def _claimed(out: Path | None, resume: bool, loggers: list[str]) -> Iterator[Path | None]:
+    """The checkpoint's path, in a folder that no other command may use meanwhile."""
     if out is None:
         writers = [f"--logger {name}" for name in loggers if name in ("csv", "tensorboard")]
         for flag in ["--resume"] if resume else writers:
             raise ValueError(f"{flag} needs the run's directory. Give --out.")
-        return None
+        yield None
+        return
     if out.exists() and not out.is_dir():
         raise ValueError(f"--out must be a directory, and {out} is a file.")
+    if not out.exists():
+        _checkpoint(out, resume)  # a mistyped --out is not made
+        out.mkdir(parents=True, exist_ok=True)
+    refusal = f"Another run is using {out}. Wait for its end, or give another --out."
+    with FileLock(out / ".rollstream-lock", refusal):
+        yield _checkpoint(out, resume)
+
+
+def _checkpoint(out: Path, resume: bool) -> Path:
     checkpoint = out / "checkpoint.pt"
     if checkpoint.exists():
         if not resume:

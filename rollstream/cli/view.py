@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
 from rollstream.cli.race import Show
+from rollstream.common.text import printable
 
 
 @contextlib.contextmanager
@@ -33,7 +34,7 @@ def progress() -> Iterator[Show]:
 
 
 def print_report(report: Mapping[str, Any]) -> None:
-    title = report["env"]
+    title = printable(report["env"])
     headings = ["frames/s", "share of\nbare loop"]
     if "call" not in report:
         title += f": {report['num_envs']} envs, {report['frames_per_batch']:,} frames a batch"
@@ -52,4 +53,4 @@ def print_report(report: Mapping[str, Any]) -> None:
         table.add_row(result["name"], *cells, style="dim" if "bare" in result["name"] else None)
     Console().print(table)
     if "call" in report:
-        print(report["call"])  # not through Rich, which would wrap it
+        print(printable(report["call"], keep="\n"))  # not through Rich, which would wrap it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from abc import ABC, abstractmethod
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple
 from typing_extensions import Self
 
 from rollstream.common.checks import integer
+from rollstream.common.text import printable
 from rollstream.loggers.values import (
     Histogram,
     Hyperparameters,
@@ -115,8 +117,9 @@ class Guard:
         except Exception as error:
             if not self._warned:
                 self._warned = True
+                cause = printable(error, keep="\n")
                 warnings.warn(
-                    f"{self._name} failed with {type(error).__name__}: {error}\nThe run goes on, "
+                    f"{self._name} failed with {type(error).__name__}: {cause}\nThe run goes on, "
                     "and the logger will be tried again, without another warning.",
                     RuntimeWarning,
                     stacklevel=4,
@@ -128,13 +131,16 @@ class RecordLogger(Logger):
 
     def __init__(self) -> None:
         self._guard = Guard(self)
-        self._closed = False
+        self._closed, self._process = False, os.getpid()
         self._lock = threading.RLock()  # a signal's handler may log in the middle of a record
 
     def log(
         self, values: Mapping[str, Value], *, iteration: int, env_step: int | None = None
     ) -> None:
         record = Record.of(values, iteration, env_step)
+        if self._process != os.getpid():  # a thread that the fork left behind may hold the lock
+            self._process, self._lock = os.getpid(), threading.RLock()
+            self._after_fork()
         with self._lock, self._guard.active():
             if self._closed:
                 raise RuntimeError("It has been closed, so the record is lost. Make a new one.")
@@ -142,13 +148,22 @@ class RecordLogger(Logger):
                 self._write(record)
 
     def close(self) -> None:
+        if self._process != os.getpid():
+            return  # what is pending is the parent's to write
         with self._lock, self._guard.active():
             if not self._closed:
-                self._closed = True
-                self._finish()
+                try:
+                    self._closed = True
+                    self._finish()
+                except KeyboardInterrupt:
+                    self._closed = False  # so that another call does the rest
+                    raise
 
     @abstractmethod
     def _write(self, record: Record) -> None: ...
 
     def _finish(self) -> None:
         pass
+
+    def _after_fork(self) -> None:
+        """Gives up what belongs to the parent, before a child's first record."""

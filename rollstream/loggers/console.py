@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rollstream.common.text import printable
 from rollstream.loggers.base import Record, RecordLogger
 from rollstream.loggers.values import Histogram, Hyperparameters
 
@@ -32,12 +33,11 @@ class ConsoleLogger(RecordLogger):
         env_step = "" if record.env_step is None else f"env step {record.env_step:,}"
         table.add_column(env_step, justify="right", overflow="fold", min_width=18)
         for name, value in record.flat():
-            # As Text, or Rich would take "[bold]" in a name for markup.
             if isinstance(value, Hyperparameters):
                 for key, setting in value.values.items():
-                    table.add_row(Text(f"{name}/{key}"), Text(str(setting)))
+                    table.add_row(_cell(f"{name}/{key}"), _cell(setting))
             else:
-                table.add_row(Text(name), Text(_show(value)))
+                table.add_row(_cell(name), _cell(_show(value)))
         self._console.print(table, "")
 
 
@@ -46,6 +46,11 @@ class _Console(Console):
         """Rich's own answer is to exit."""
         self.quiet = True
         raise BrokenPipeError("Nothing reads the output any more.")
+
+
+def _cell(value: object) -> Text:
+    """As Text, or Rich would take "[bold]" in a name for markup."""
+    return Text(printable(value, keep="\n\t"))
 
 
 def _show(value: object) -> str:

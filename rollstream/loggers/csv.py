@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
+import weakref
 from collections.abc import Iterator, Sequence
 
+from typing_extensions import Self
+
+from rollstream.common.locks import FileLock
 from rollstream.loggers import files
 from rollstream.loggers.base import Record, RecordLogger
 from rollstream.loggers.sheet import read_sheet
@@ -12,6 +17,9 @@ from rollstream.loggers.values import Histogram, Hyperparameters, Image, Setting
 
 # What a spreadsheet's cell holds. Python's own reader fails on much longer ones, too.
 _LONGEST_TEXT = 32_767
+#: Open outside a `with` block, and so perhaps forgotten, as when a notebook's cell is run again.
+_left_open: weakref.WeakSet[CSVLogger] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_left_open.clear)
 
 
 class CSVLogger(RecordLogger):
@@ -20,7 +28,8 @@ class CSVLogger(RecordLogger):
     A histogram is summed up in several columns, and a picture is only named.
 
     Raises:
-        ValueError: The file exists and is not a log. It is left as it was.
+        ValueError: The file exists and is not a log, or another logger is writing to it. It is
+            left as it was.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -29,7 +38,41 @@ class CSVLogger(RecordLogger):
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{self._path} is not a file. Give a name such as run/metrics.csv.")
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._adopt_file()
+        self._file_lock: FileLock | None = None
+        try:
+            self._claim_file()
+            with self._lock:
+                self._adopt_file()
+        except BaseException:
+            self._finish()
+            raise
+        _left_open.add(self)
+
+    def _claim_file(self) -> None:
+        for other in list(_left_open):
+            if other._path == self._path:  # the two take turns, as threads do
+                self._file_lock, self._lock = other._file_lock, other._lock
+                return
+        self._file_lock = FileLock(
+            self._path.with_name(f".{self._path.name}.rollstream-lock"),
+            f"Another logger is writing to {self._path}. Close that one, or log to another file.",
+        )
+
+    def __enter__(self) -> Self:
+        _left_open.discard(self)
+        return self
+
+    def _finish(self) -> None:
+        _left_open.discard(self)
+        self._file_lock = None  # it is released once no logger has it
+
+    def _after_fork(self) -> None:
+        warnings.warn(
+            f"The logger of {self._path} was made before this process was forked. If both write, "
+            "rows may be lost. Log in one process, or give each a file.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
     def _adopt_file(self, names: Sequence[str] = ()) -> None:
         """Learns the file's columns and style, and gives it a column for each of `names`."""

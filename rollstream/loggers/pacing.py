@@ -108,6 +108,9 @@ class ThrottledLogger(_Paced):
         held, self._held = self._held, {}
         self._send(held.values())
 
+    def _after_fork(self) -> None:
+        self._held = {}
+
 
 class _Mean:
     def __init__(self, first: Number, record: Record) -> None:
@@ -155,6 +158,9 @@ class AveragingLogger(_Paced):
     def _flush(self) -> None:
         means, self._means = self._means, {}
         self._send(Record({name: mean.value()}, *self._steps(mean)) for name, mean in means.items())
+
+    def _after_fork(self) -> None:
+        self._means = {}
 
     def _steps(self, mean: _Mean) -> tuple[int, int | None]:
         return mean.steps if mean.count == 1 else self._last_steps[mean.steps[1] is None]

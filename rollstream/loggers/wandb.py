@@ -76,6 +76,9 @@ class WandbLogger(RecordLogger):
             # Our steps are ordinary values, since wandb drops a row whose own step goes back.
             self.run.log({**row, **record.steps()})
 
+    def _after_fork(self) -> None:
+        self._owns_run = False
+
     def _finish(self) -> None:
         if self._owns_run:
             error = sys.exc_info()[1]

@@ -12,15 +12,14 @@ CRC-32 of every byte before the last space. Later formats keep that line.
   "checksum" (CRC-32) of the tensor file.
 
 No file is ever changed once it is part of a checkpoint: a write ends with one rename, of the file
-or the index. Work in progress lies in `.NAME.rollstream-writing` beside PATH, which is also the
-writers' lock, and in a directory also in `rollstream-TOKEN.pending`, the index to be.
+or the index. Work in progress lies in `.NAME.rollstream-writing` beside PATH, and in a directory
+also in `rollstream-TOKEN.pending`, the index to be.
 """
 
 from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
 import warnings
@@ -30,6 +29,7 @@ from pathlib import Path
 from typing import Any
 
 from rollstream.common.checks import one_of
+from rollstream.common.locks import FileLock
 from rollstream.training import checkpoint_files_format as formats
 from rollstream.training.checkpoint_files_values import savable
 
@@ -156,7 +156,10 @@ def _workspace(path: Path) -> Iterator[Path]:
     """An empty directory beside `path`, which one writer has at a time."""
     workspace = _previous(path).parent
     _make_directories(path.parent)
-    with _locked(workspace):
+    with FileLock(workspace.with_suffix(".rollstream-turn"), refusal=None):
+        workspace.mkdir(exist_ok=True)
+        if workspace.is_symlink():
+            raise FileExistsError(f"{workspace} is a link, and so is not ours to clear. Remove it.")
         _tidy(workspace, path)
         try:
             yield workspace
@@ -171,31 +174,6 @@ def _make_directories(directory: Path) -> None:
         _make_directories(directory.parent)
         directory.mkdir(exist_ok=True)
         formats.sync_directory(directory.parent)
-
-
-@contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    while True:
-        with suppress(FileExistsError):
-            directory.mkdir()
-        try:
-            descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except FileNotFoundError:
-            continue
-        try:
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:  # the writer that we waited for removes the directory
-                is_current = os.path.samestat(os.fstat(descriptor), directory.stat())
-            except FileNotFoundError:
-                continue
-            if is_current:
-                yield
-                return
-        finally:
-            with suppress(OSError):  # closing is not enough if a fork has copied the descriptor
-                fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
 
 
 def _tidy(workspace: Path, path: Path) -> None:

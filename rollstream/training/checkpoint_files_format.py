@@ -87,7 +87,9 @@ def write_sealed(contents: dict[Any, Any], path: Path, kind: str) -> None:
         out = _Summing(file)
         try:
             torch.save(contents, cast(BinaryIO, out))
-        except RuntimeError:
+        except RuntimeError as error:
+            if isinstance(error.__context__, KeyboardInterrupt):  # it came just outside a write
+                out.error = error.__context__
             if out.error is None:
                 raise
         if out.error is not None:  # torch hides a full disk, or Ctrl-C, behind an error of its own
@@ -189,20 +191,33 @@ def read_directory(directory: Path) -> dict[Any, Any]:
             "missing. Name the checkpoint itself, or use another copy."
         )
     index = read_sealed(directory / INDEX, "index")
-    if not is_part(index["name"]):
-        raise _damaged(directory / INDEX, "names a file that is no part of it")
-    memory = _map(directory / index["name"], index["size"], index["checksum"])
+    name, size = index.get("name"), index.get("size")
+    if not (isinstance(name, str) and is_part(name) and isinstance(size, int)):
+        raise _damaged(directory / INDEX, "does not describe its tensor file")
+    memory = _map(directory / name, size, index.get("checksum"))
+    try:
+        return _with_tensors(index, memory)
+    except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+        raise _damaged(directory / INDEX, "does not fit its tensor file") from error
+
+
+def _with_tensors(index: dict[Any, Any], memory: mmap.mmap | None) -> dict[Any, Any]:
     mapped = {
         id(meta): torch.frombuffer(memory, dtype=torch.uint8, count=meta.nbytes, offset=offset)
         .view(meta.dtype)
         .view(meta.shape)
         for meta, offset in index["offsets"]
     }
-    state = map_data(index["state"], lambda tensor, _: mapped.get(id(tensor), tensor))
-    return cast(dict[Any, Any], state)
+
+    def restore(value: Tensor | bytes, where: str) -> Tensor | bytes:
+        return mapped[id(value)] if isinstance(value, Tensor) and value.is_meta else value
+
+    if not isinstance(state := map_data(index["state"], restore), dict):
+        raise TypeError("The state is not a dict.")
+    return state
 
 
-def _map(path: Path, size: int, checksum: int) -> mmap.mmap | None:
+def _map(path: Path, size: int, checksum: object) -> mmap.mmap | None:
     if not path.is_file():
         raise _damaged(path, "is missing")
     with path.open("rb") as file:

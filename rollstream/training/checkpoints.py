@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-import tempfile
 import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.nn.parameter import is_lazy
 
-from rollstream.training.checkpoint_files import choose_backend, write_checkpoint
+from rollstream.common.locks import FileLock
+from rollstream.training.checkpoint_files import choose_backend, read_checkpoint, write_checkpoint
 from rollstream.training.checkpoint_files_values import savable
+from rollstream.training.finite import not_finite_in_buffers
+from rollstream.training.signals import warn_quietly
 from rollstream.training.state import all_parameters, is_buffer
 
 if TYPE_CHECKING:
@@ -24,6 +28,7 @@ class Checkpoints:
 
     Attributes:
         mid_step: An optimiser step has begun and not ended.
+        met_not_finite: The run has failed on NaN or infinity, which any part may now hold.
         best_is_due: An evaluation has beaten all before it, and is not saved yet.
     """
 
@@ -41,7 +46,8 @@ class Checkpoints:
         except ValueError as error:
             raise ValueError(f"checkpoint_{error}" if backend else str(error)) from None
         self.file = None if file is None else Path(file).absolute()  # the run may change directory
-        self.mid_step = self.best_is_due = False
+        self.mid_step = self.met_not_finite = self.best_is_due = False
+        self._is_claimed = self._buffer_is_doubted = False
         self._saved_at = 0
 
     def path(self, name: str | None = None) -> Path:
@@ -57,18 +63,35 @@ class Checkpoints:
         trainer = self._trainer
         return trainer.collected_frames if self._unit == "frames" else trainer.optim_count
 
-    def prepare(self) -> None:
-        """Fails now, and not after hours, if there is nowhere to write or a state cannot be."""
-        if self.file is None:
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other trainers off the path, and fails if its folder cannot be written."""
+        if self.file is None or self._is_claimed:
+            yield
             return
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self.file.parent).close()
-        if not any(map(is_lazy, all_parameters(self._trainer))):
+        file = Path(os.path.realpath(self.file))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        refusal = (
+            f"Another trainer is saving to {self.file}. Wait for its end, or give this one another "
+            "save_trainer_file."
+        )
+        with FileLock(file.with_name(f".{file.name}.rollstream-lock"), refusal):
+            try:
+                self._is_claimed = True
+                yield
+            finally:
+                self._is_claimed = False
+
+    def prepare(self) -> None:
+        """Fails now, and not after hours, if a state cannot be saved."""
+        self.met_not_finite = False
+        if self.file is not None and not any(map(is_lazy, all_parameters(self._trainer))):
             modules = self._trainer.modules.items()
             savable({name: each.state_dict() for name, each in modules if not is_buffer(each)})
 
     def after_load(self) -> None:
         self._saved_at, self.mid_step, self.best_is_due = self._position(), False, False
+        self.met_not_finite = False
 
     def is_due(self) -> bool:
         if self.file is None or self._interval is None:
@@ -80,11 +103,28 @@ class Checkpoints:
         if name is None:
             self._saved_at = self._position()
         written = path if doubt is None else self.path("failed")
-        write_checkpoint(self._trainer.state_dict(), written, self._backend)
+        with self.claimed():
+            state = self._trainer.state_dict()
+            if written == self.file:
+                self._keep_last_finite(state)
+            write_checkpoint(state, written, self._backend)
         if doubt is not None:
             message = f"{doubt}, so the state went to {written}, and {path} is as it was."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return written
+
+    def _keep_last_finite(self, state: Mapping[str, Any]) -> None:
+        """A bad row harms nothing until it is sampled, and may be in a key that no loss reads."""
+        keys, was_doubted = not_finite_in_buffers(state), self._buffer_is_doubted
+        self._buffer_is_doubted = bool(keys)
+        if not keys or was_doubted:
+            return
+        message = f"The replay buffer that is being saved has NaN or infinity in {keys}."
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError):  # there is none to keep
+            if not not_finite_in_buffers(earlier := read_checkpoint(self.path())):
+                write_checkpoint(earlier, self.path("finite"), self._backend)
+                message += f" The last checkpoint without any is kept as {self.path('finite')}."
+        warn_quietly(message)
 
     def save_what_is_due(self, *, force: bool = False) -> None:
         # The best comes first: once the latest knows of it, a resumed run would not save it again.
@@ -99,6 +139,8 @@ class Checkpoints:
         self.save_what_is_due(force=True)
 
     def _doubt(self) -> str | None:
+        if self.met_not_finite:
+            return "The run met values that are not finite"
         if self.mid_step:
             return "An optimizer step was cut short"
         if not all(

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from tensordict import is_tensor_collection
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.state import read_state
@@ -98,6 +100,19 @@ class Feed:
         if hasattr(self.replay_buffer, "write_count"):
             return int(self.replay_buffer.write_count)
         raise TypeError("Only a collector with a replay_buffer may yield None in place of a batch.")
+
+    def acts_with_copy_of(self, parameters: list[Tensor]) -> bool:
+        """Judged by shapes, since a factory's policy has nothing else in common with its model."""
+        if self.ours is None:
+            return False
+        source: Any = self.ours._source
+        if self.ours._inline and (acting := source.rollout.acting) is source._policy:
+            if not (self._setting("policy_factory") and isinstance(acting, nn.Module)):
+                return False
+            if set(map(id, acting.parameters())) & set(map(id, parameters)):
+                return False
+        shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
+        return not shapes.isdisjoint(source.descriptions[0].weights.shapes.values())
 
     def check_state(self, state: Any) -> None:
         """Raises what loading would, where that can be known, and changes nothing."""

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import NonTensorData
 
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Scalars, Video, number
+
+TYPED = (Scalars, Histogram, Image, Video, Hyperparameters)
 
 
 def is_scalar(value: Any) -> bool:
@@ -18,6 +22,21 @@ def is_scalar(value: Any) -> bool:
     return isinstance(value, (numbers.Real, np.bool_)) or (
         isinstance(value, np.ndarray) and value.size == 1
     )
+
+
+def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """With the members of each group as `group/member`."""
+    for key, value in values.items():
+        name = prefix + ("/".join(map(str, key)) if isinstance(key, tuple) else str(key))
+        if isinstance(value, torch.Tensor):  # the usual case, and the quickest check
+            yield name, value
+            continue
+        if isinstance(value, NonTensorData):
+            value = value.data
+        if isinstance(value, (Scalars, Mapping)):
+            yield from _flat(value.values if isinstance(value, Scalars) else value, f"{name}/")
+        elif value is not None:
+            yield name, value
 
 
 class Metrics:
@@ -32,38 +51,47 @@ class Metrics:
         self._latest: dict[str, list[Any]] = {}
         self._this_batch: dict[str, list[Any]] = {}
         self._unsent: dict[str, Any] = {}
+        self._left_out: set[str] = set()
 
     def begin_batch(self) -> None:
         self._this_batch = {}
 
     def add_step(self, values: Mapping[str, Any]) -> None:
-        """Scalars of one optimiser step, to be averaged over the batch. Others are left out."""
-        for name, value in values.items():
+        """What the loss returned. Scalars are averaged over the batch; arrays are left out."""
+        for name, value in _flat(values):
             if is_scalar(value):
-                if (series := self._this_batch.get(name)) is None:
-                    series = self._this_batch[name] = self._latest[name] = []
-                series.append(value.detach() if isinstance(value, torch.Tensor) else value)
-                self._unsent[name] = None
+                self._append(name, value)
+            elif isinstance(value, TYPED):
+                self._unsent[name] = value
+            elif isinstance(value, (str, list)) and name not in self._left_out:
+                self._left_out.add(name)
+                warnings.warn(
+                    f"The loss's {name!r} is a {type(value).__name__}, and is not logged. Several "
+                    "numbers go in Scalars or Histogram, and text in Hyperparameters.",
+                    stacklevel=2,
+                )
+
+    def _append(self, name: str, value: Any) -> None:
+        if (series := self._this_batch.get(name)) is None:
+            series = self._this_batch[name] = self._latest[name] = []
+        series.append(value.detach() if isinstance(value, torch.Tensor) else value)
+        self._unsent[name] = None
 
     def add(self, values: Mapping[str, Any], *, per_step: bool = False) -> bool:
         """Takes what a hook returned. Returns whether it holds more than scalars."""
-        rich = False
-        for name, value in values.items():
-            if name == "log_pbar" or value is None:
-                continue
-            if isinstance(value, Scalars):
-                group = {f"{name}/{key}": member for key, member in value.values.items()}
-                self.add({**group, "log_pbar": values.get("log_pbar")}, per_step=per_step)
+        rich, on_bar = False, values.get("log_pbar", False)
+        for name, value in _flat(values):
+            if name == "log_pbar":
                 continue
             if not is_scalar(value):
-                if not isinstance(value, (Histogram, Image, Video, Hyperparameters)):
+                if not isinstance(value, TYPED):
                     number(name, value)  # raises, and says what to wrap it in
                 self._unsent[name], rich = value, True
                 continue
             if not per_step:
                 self._this_batch.pop(name, None)
-            self.add_step({name: value})
-            if values.get("log_pbar"):
+            self._append(name, value)
+            if on_bar:
                 self.on_bar[name] = None
         return rich
 

@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
+from tensordict import NonTensorData
 from torch import Tensor, nn
 
 from rollstream.common.checks import integer, one_of, refuse
+from rollstream.training.finite import NotFinite, is_finite
 from rollstream.training.hooks import Losses, Op, Stage, TrainerHookBase
+from rollstream.training.metrics import TYPED
 
 Unit = Literal["batches", "optim_steps"]
 
@@ -53,7 +56,11 @@ class OptimizerHook(TrainerHookBase):
 
     def _total(self, losses: Losses) -> Tensor:
         given = list(losses.keys())
-        names = self.loss_components or [name for name in given if str(name).startswith("loss")]
+        names = self.loss_components or [
+            name
+            for name, value in losses.items()
+            if str(name).startswith("loss") and not isinstance(value, (NonTensorData, *TYPED))
+        ]
         total: Tensor | None = None
         for name in names:
             if (loss := losses.get(name)) is None:
@@ -103,6 +110,9 @@ class OptimizerHook(TrainerHookBase):
                 nn.utils.clip_grads_with_norm_(parameters, clip_norm, norm)
             else:
                 nn.utils.clip_grad_value_(parameters, clip_norm)
+        # On another device, reading the norm would make each step wait. The trainer checks later.
+        if norm.is_cpu and not norm.isfinite() and not all(map(is_finite, gradients)):
+            raise NotFinite(f"The gradients of optimizer {index} are not finite.")
         self.optimizer.step()
         return losses
 

@@ -10,6 +10,8 @@ from time import monotonic
 from rich import progress
 from rich.console import Console
 
+from rollstream.common.text import printable
+
 _SECONDS_BETWEEN_DRAWS = 0.2
 
 
@@ -42,7 +44,7 @@ class ProgressBar:
         bar = self._bar
         if bar is not None and (force or monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWS):
             frames, values = self._read()
-            text = "  ".join(f"{name} {_short(value)}" for name, value in values.items())
+            text = "  ".join(f"{printable(name)} {_short(x)}" for name, x in values.items())
             bar.update(bar.task_ids[0], completed=frames, description=text, refresh=True)
             self._drawn_at = monotonic()
 

@@ -43,21 +43,25 @@ class Signals:
         self.received: int | None = None
         self._owner = os.getpid()
         self._previous: dict[int, Any] = {}
-        self._interruptible = self._from_timer = False
+        self._interruptible = self._from_timer = self._deferring = False
         self._timer: threading.Timer | None = None
         self._give_up: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         """On the way out, gives a signal that came to the handler that would have got it."""
-        self._from_timer, self._previous = False, {}
+        if self._deferring or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.received, self._from_timer, self._previous = None, False, {}
         self._owner = os.getpid()
-        if threading.current_thread() is threading.main_thread():
+        try:
+            self._deferring = True
             for number in (signal.SIGTERM, signal.SIGINT):
                 # None is a handler that was set in C, which could not be put back.
-                if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self._previous[number] = signal.signal(number, self._handle)
-        try:
+                if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                    self._previous[number] = handler
+                    signal.signal(number, self._handle)
             yield
         except Signalled:
             pass
@@ -69,12 +73,16 @@ class Signals:
             self.received = None  # the process is on its way out already
             raise
         finally:
+            self._deferring = False  # from here on, a signal is only noted
             if self._timer is not None:
                 self._timer.cancel()
-                self._timer.join()
-            self._restore()
-            received, self.received = self.received, None
-            if received is not None:
+                if self._timer.is_alive():  # a second Ctrl-C may have kept it from starting
+                    self._timer.join()
+            try:
+                self._restore()
+            finally:
+                received, self.received = self.received, None
+            if received is not None and os.getpid() == self._owner:
                 _deliver(received)
 
     def _restore(self) -> None:
@@ -86,6 +94,8 @@ class Signals:
         if os.getpid() != self._owner:  # a fork, such as a pool's worker, which nobody would stop
             self._restore()
             _deliver(number)
+        elif not self._deferring:
+            self.received = self.received or number
         elif self.received is None:
             self.received = number
             self._start_timer(number)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import operator
 import random
 from collections.abc import Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rollstream.common.checks import format_version
+from rollstream.common.checks import format_version, integer
 from rollstream.training.hooks import Stateful
 
 if TYPE_CHECKING:
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _COUNTERS = ("collected_frames", "batches", "optim_count")
 _RETURNS = ("latest_return", "best_return")
+_MISFITS = (LookupError, TypeError, AttributeError, ArithmeticError, ValueError, RuntimeError)
 
 
 def write_state(trainer: Trainer) -> dict[str, Any]:
@@ -48,8 +48,9 @@ def load_state(trainer: Trainer, state: Any) -> None:
     if "modules" not in state:
         raise ValueError("This is not a rollstream trainer's state. Pass what state_dict() gave.")
     with _blaming("the trainer"):
-        counters = {name: operator.index(state["counters"][name]) for name in _COUNTERS}
-        returns = {name: state["returns"][name] for name in _RETURNS}
+        counters = {name: integer(0)(name, state["counters"][name]) for name in _COUNTERS}
+        saved_returns = {name: state["returns"][name] for name in _RETURNS}
+        returns = {name: x if x is None else float(x) for name, x in saved_returns.items()}
         _check(trainer, state)
     with contextlib.ExitStack() as undo:
         undo.callback(_set_generators, _generator_states())
@@ -62,7 +63,8 @@ def load_state(trainer: Trainer, state: Any) -> None:
             with _blaming(repr(name)):
                 module.load_state_dict(state["modules"][name])
         if trainer._feed.has_state:
-            trainer._feed.source.load_state_dict(state["collector"])
+            with trainer._signals.bounded(trainer._feed.cut_off):
+                trainer._feed.source.load_state_dict(state["collector"])
         undo.pop_all()
     with torch.no_grad():
         for parameter, saved in zip(_loose_parameters(trainer), state["parameters"], strict=True):
@@ -75,7 +77,7 @@ def load_state(trainer: Trainer, state: Any) -> None:
 def _blaming(part: str) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, AttributeError, IndexError, ValueError, RuntimeError) as error:
+    except _MISFITS as error:
         cause = str(error) if isinstance(error, (ValueError, RuntimeError)) else repr(error)
         raise ValueError(
             f"This checkpoint does not fit {part}: {cause.rstrip('. ')}. Build the trainer as the "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from rollstream.collectors.ledger import Episode
 from rollstream.common.checks import flag, integer, one_of, optional, positive, such_that
@@ -20,13 +22,16 @@ from rollstream.training import hooks
 from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.checkpoints import Checkpoints
 from rollstream.training.feed import Feed, count_rows
-from rollstream.training.hooks import Batch, Stateful
+from rollstream.training.finite import NotFinite, not_finite_keys
+from rollstream.training.hooks import Batch, Losses, Stateful
 from rollstream.training.optim_hooks import OptimizerHook
 from rollstream.training.reporter import Reporter
 from rollstream.training.signals import Signalled, Signals, warn_quietly
-from rollstream.training.state import load_state, write_state
+from rollstream.training.stale_weights import StaleWeights
+from rollstream.training.state import all_parameters, load_state, write_state
 
 _END = object()
+_STEPS_BETWEEN_CHECKS = 100
 
 
 class Trainer:
@@ -191,12 +196,15 @@ class Trainer:
 
     def train(self) -> None:
         """Runs to the end. However that comes: saves, shuts the collector down, closes the log."""
-        first_batch, self.finished = self.batches, False
-        with self._signals.deferred():
+        first_batch, process, self.finished = self.batches, os.getpid(), False
+        with self._signals.deferred(), contextlib.ExitStack() as stack:
             try:
+                stack.enter_context(self._checkpoints.claimed())
                 self._run()
             except BaseException as error:
-                self._wind_up(error, progressed=self.batches > first_batch)
+                self._checkpoints.met_not_finite |= isinstance(error, NotFinite)
+                if os.getpid() == process:  # and not a hook's fork, which is calling sys.exit
+                    self._wind_up(error, progressed=self.batches > first_batch)
                 raise
             self._wind_up(None, progressed=self.batches > first_batch)
 
@@ -209,6 +217,7 @@ class Trainer:
         if self.async_collection:
             self.collector.start()
         batches = self._feed.batches(self.batches, self._is_warm)
+        stale, checked_at = StaleWeights(self), self.optim_count
         while not self._stopped and self.collected_frames < (self.total_frames or math.inf):
             with self._reporter.timed("collect"), self._signals.interruptible():
                 batch = next(batches, _END)
@@ -216,14 +225,31 @@ class Trainer:
                 break
             self._learn_from(batch)
             self._reporter.end_batch()
+            stale.after_batch()
+            if self.optim_count >= checked_at + _STEPS_BETWEEN_CHECKS:
+                checked_at = self.optim_count
+                self._check_weights()
             with self._reporter.timed("checkpoint"):
                 self._checkpoints.save_what_is_due()
+        if self.optim_count > checked_at:
+            self._check_weights()
+        stale.at_end()
         self.finished = self._signals.received is None
         if self.finished and not (self._stopped or self._is_warm()):
             warnings.warn(
                 f"Nothing was learned: the run ended at {self.collected_frames} frames, within "
                 f"init_random_frames={self.init_random_frames}. Raise total_frames.",
                 stacklevel=3,
+            )
+
+    def _check_weights(self) -> None:
+        """For the steps that nothing has checked: on a GPU, or by a function of the user's."""
+        if any(not is_lazy(each) and each.isnan().any() for each in all_parameters(self)):
+            losses = [repr(name) for name, value in self.metrics.items() if math.isnan(value)]
+            raise NotFinite(
+                f"The weights are not finite after optimizer step {self.optim_count}"
+                + (f", nor {'is' if len(losses) == 1 else 'are'} " if losses else "")
+                + f"{', '.join(losses)}. Check the batches for NaN, or lower the learning rate."
             )
 
     def _is_warm(self) -> bool:
@@ -273,13 +299,26 @@ class Trainer:
                 "The collector fills a replay buffer and yields no batches, so the loss has none. "
                 "Register a ReplayBufferTrainer with that buffer."
             )
+        losses: Losses = {}
+        try:
+            batch, losses = self._optimize(batch, losses)
+        except Exception as error:
+            self._blame_not_finite(error, batch, losses)
+            raise
+        self.optim_count += 1
+        self._ops.run("post_optim")
+        self._reporter.metrics.add_step(losses)
+        for op in self._ops["post_optim_log"]:
+            self._reporter.add(op(batch), per_step=True)
+
+    def _optimize(self, batch: Batch, losses: Losses) -> tuple[Batch, Losses]:
         ops, output = self._ops, self.loss_module(batch)
         if not hasattr(output, "items"):
             raise TypeError(
                 f"loss_module must return a dict or a TensorDict, not a {type(output).__name__}. "
                 "Return {'loss': value}."
             )
-        losses = dict(output.items())
+        losses.update(output.items())
         batch = ops.transform("post_loss", batch)
         for op in ops["backward"]:
             op(losses)
@@ -288,11 +327,21 @@ class Trainer:
             if (result := op(losses, self.clip_grad_norm, self.clip_norm, index)) is not None:
                 losses = result
         self._checkpoints.mid_step = False
-        self.optim_count += 1
-        ops.run("post_optim")
-        self._reporter.metrics.add_step(losses)
-        for op in ops["post_optim_log"]:
-            self._reporter.add(op(batch), per_step=True)
+        return batch, losses
+
+    def _blame_not_finite(self, error: Exception, batch: Batch, losses: Losses) -> None:
+        """A distribution or a prioritised buffer may refuse NaN before it reaches a gradient."""
+        if not isinstance(error, ValueError):
+            return
+        in_batch, in_losses = not_finite_keys(batch), not_finite_keys(losses)
+        if isinstance(error, NotFinite) or in_losses or (in_batch and not losses):
+            places = {"the batch's": in_batch, "the loss's": in_losses}
+            found = ", and in ".join(f"{owner} {keys}" for owner, keys in places.items() if keys)
+            remedy = "Mend or leave out such rows" if in_batch else "Check the loss and its lr"
+            raise NotFinite(
+                f"Optimizer step {self.optim_count + 1} met NaN or infinity in "
+                f"{found or 'the gradients'}. {remedy}. It failed with: {error}"
+            ) from error
 
     def _wind_up(self, error: BaseException | None, progressed: bool) -> None:
         """Takes every step whatever fails, and lets no later failure hide the first."""
@@ -320,12 +369,17 @@ class Trainer:
     def save_trainer(self, force_save: bool = False, *, name: str | None = None) -> Path | None:
         """Saves if that is due, forced, or by name. Returns the path that was written, if any."""
         if force_save or name is not None or self._checkpoints.is_due():
-            return self._checkpoints.save(name)
+            with self._signals.deferred():
+                return self._checkpoints.save(name)
         return None
 
     def load_from_file(self, file: str | os.PathLike[str]) -> Trainer:
         """Loads a checkpoint of either backend. Register all hooks first."""
-        self.load_state_dict(read_checkpoint(file))
+        state = read_checkpoint(file)
+        try:
+            self.load_state_dict(state)
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(file)}: {error}") from error
         return self
 
     def state_dict(self) -> dict[str, Any]:
@@ -338,5 +392,6 @@ class Trainer:
         Raises:
             ValueError: The state does not fit this trainer, which is left as it was.
         """
-        load_state(self, state_dict)
-        self._checkpoints.after_load()
+        with self._signals.deferred():  # half a state would pass for a whole one
+            load_state(self, state_dict)
+            self._checkpoints.after_load()

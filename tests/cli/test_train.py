@@ -1,12 +1,27 @@
 import csv
 import json
+import random
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from rollstream import evaluate
+from rollstream.cli.run_file import Run, as_before
+from rollstream.cli.training import _with_envs
 from rollstream.training import load_policy
+from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
 from tests.support.scripts import run
+
+RELEASED_RUN = Path(__file__).parents[1] / "fixtures" / "run-1"
+NO_FLAGS = Run("ppo", "CartPole-v1", None, None, None, None, None)
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """From `train ppo CartPole-v1 --total-frames 2048 --seed 3 --workers 2 --logger csv`."""
+    return shutil.copytree(RELEASED_RUN, tmp_path / "run")
 
 
 def logged(folder, name):
@@ -35,9 +50,84 @@ def test_a_run_is_saved_logged_and_resumed(cli, tmp_path):
     assert json.loads(out)["eval_return"] == result["eval_return"]
     assert (tmp_path / "checkpoint.pt").read_bytes() == saved
 
-    code, out, _ = cli(*command, "--total-frames", "4000", "--resume")
+    assert flags["loggers"] == ["csv", "tensorboard"]
+    code, out, _ = cli(*command[:-4], "--total-frames", "4000", "--resume")
     assert code == 0 and "after 4,096 frames" in out
     assert [step for step, _ in logged(tmp_path, "total_r_evaluation")] == [2048, 4096]
+
+
+def test_a_run_of_format_1_goes_on_with_its_flags(cli, old_run):
+    command = ["train", "ppo", "CartPole-v1", "--out", old_run, "--resume", "--json"]
+    code, out, _ = cli(*command)
+    assert (code, json.loads(out)["eval_return"], json.loads(out)["frames"]) == (0, 81.5, 2048)
+    assert cli(*command, "--total-frames", "4096", "--workers", "1")[0] == 0
+    steps = logged(old_run, "total_r_evaluation")
+    assert (steps[0], steps[1][0], len(steps)) == ((2048, "81.5"), 4096, 2)
+    state = read_checkpoint(old_run / "checkpoint.pt")
+    assert state["counters"] == {"collected_frames": 4096, "batches": 2, "optim_count": 160}
+    assert state["modules"]["optimizer"]["optimizer"]["state"][0]["step"] == 160
+    assert load_policy(old_run / "checkpoint.pt").norm.count == 4096
+    flags = json.loads((old_run / "run.json").read_text())
+    assert [flags[name] for name in ("seed", "workers", "num_envs")] == [3, 1, 16]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "envs", "asked", "workers"),
+    [("ppo", 20, 4, 4), ("ppo", 16, 20, 16), ("sac", 4, 2, 2), ("sac", 4, 3, 2), ("sac", 1, 2, 1)],
+)
+def test_a_resumed_run_keeps_its_envs(algorithm, envs, asked, workers, tmp_path, capsys):
+    flags = {"total_frames": 1, "seed": None, "workers": envs}
+    (tmp_path / "run.json").write_text(json.dumps(flags))
+    write_checkpoint({"collector": {"layout": {"num_envs": envs}}}, tmp_path / "checkpoint.pt")
+    request = NO_FLAGS._replace(algorithm=algorithm, workers=asked)
+    request = _with_envs(as_before(request, tmp_path / "checkpoint.pt"))
+    assert (request.num_envs, request.workers) == (envs, workers)
+    assert (f"goes on with {workers}" in capsys.readouterr().err) == (asked != workers)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_run_json_opens_however_it_was_saved(old_run, encoding):
+    file = old_run / "run.json"
+    file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
+    expected = Run("ppo", "CartPole-v1", 2048, 3, 2, "process", ["csv"], 16)
+    assert as_before(NO_FLAGS, old_run / "checkpoint.pt") == expected
+
+
+def test_a_damaged_run_json_is_named(old_run):
+    file, chance = old_run / "run.json", random.Random(0)
+    whole = file.read_bytes()
+    wrong = [-1, 0.5, "two", True, {}, [[]], float("nan")]
+    names = ["total_frames", "seed", "workers", "backend", "loggers", "num_envs"]
+    edits = [(name, value) for name in names for value in wrong]
+    edits += [("workers", 10**9), ("num_envs", 10**9), ("algorithm", "sac")]
+    certain = [json.dumps({**json.loads(whole), name: value}).encode() for name, value in edits]
+    certain += [whole[:end] for end in range(0, len(whole) - 1, 9)]
+    certain += [b"[" * 100_000, b"null", b"[]", b"{}", b"9" * 5000, chance.randbytes(100)]
+    spots = [chance.randrange(len(whole)) for _ in range(40)]
+    for data in certain + [whole[:at] + chance.randbytes(1) + whole[at + 1 :] for at in spots]:
+        file.write_bytes(data)
+        try:
+            request = as_before(NO_FLAGS, old_run / "checkpoint.pt")
+        except ValueError as error:
+            assert str(file) in str(error)
+        else:
+            assert data not in certain and request.num_envs == 16
+
+
+def test_a_second_command_on_one_folder_is_refused(cli, old_run, monkeypatch):
+    def contents():
+        return {path.name: path.read_bytes() for path in old_run.iterdir()}
+
+    def meanwhile(trainer):
+        before = contents()
+        refusals.extend(cli(*command, *more) for more in ([], ["--resume", "--seed", "9"]))
+        assert contents() == before
+
+    command, refusals = ["train", "ppo", "CartPole-v1", "--out", old_run, "--json"], []
+    monkeypatch.setattr("rollstream.training.Trainer.train", meanwhile)
+    assert cli(*command, "--resume")[0] == 0
+    assert [(code, "Another run is using" in err) for code, _, err in refusals] == [(1, True)] * 2
+    assert contents().keys() == {"checkpoint.pt", "metrics.csv", "run.json"}
 
 
 def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
@@ -63,6 +153,7 @@ def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
         (["dqn", "CartPole-v1"], "'ppo', 'sac'"),
         (["ppo", "CartPol-v1"], "CartPol"),
         (["sac", "CartPole-v1"], "Use PPO"),
+        (["ppo", "CartPole-v1", "--resume", "--out", "\x1b[2J"], "no ?[2J/checkpoint.pt"),
         (["ppo", "CartPole-v1", "--resume"], "--resume needs the run's directory"),
         (["ppo", "CartPole-v1", "--logger", "csv"], "--logger csv needs the run's directory"),
         (["ppo", "CartPole-v1", "--resume", "--out", "."], "no checkpoint.pt to resume from"),

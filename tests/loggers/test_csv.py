@@ -5,12 +5,21 @@ import math
 import os
 import resource
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 
-from rollstream.loggers import CSVLogger, Histogram, Hyperparameters, Scalars, Video
+from rollstream.loggers import (
+    AveragingLogger,
+    CSVLogger,
+    Histogram,
+    Hyperparameters,
+    Scalars,
+    ThrottledLogger,
+    Video,
+)
 from tests.loggers.support import film
 
 
@@ -40,6 +49,7 @@ def test_late_names_and_a_resume_lose_nothing_even_without_close(tmp_path):
         {"iteration": "2", "g/x": "nan", "g/é": "-inf"},
         {"iteration": "2", "a": "-1e-09", "v": "Video(3 frames of 5x4)", **summary},
     ]
+    del first
     assert os.listdir(path.parent) == ["log.csv"]
     assert path.stat().st_mode & 0o777 == 0o640
 
@@ -147,6 +157,7 @@ def test_a_full_disk_warns_once_and_leaves_whole_rows(path):
             logger.log({"a": 0.123456}, iteration=1)
             logger.log({"a long new name": 1}, iteration=2)
     logger.log({"a": 4}, iteration=3)
+    logger.close()
     assert len(caught) == 1
     assert path.read_text() == "iteration,env_step,a\n0,,1\n3,,4\n"
     assert os.listdir(path.parent) == ["log.csv"]
@@ -178,3 +189,70 @@ def test_threads_lose_no_row(path):
         cells = [cell for row in csv.DictReader(file) for cell in row.items() if "/" in cell[0]]
     expected = [(f"{thread}/{i // 10}", str(i)) for thread in "abc" for i in range(30)]
     assert sorted(cell for cell in cells if cell[1]) == sorted(expected)
+
+
+def test_a_second_logger_is_refused_until_the_first_is_closed(path):
+    path.with_name("link.csv").symlink_to(path)
+    with CSVLogger(path) as first:
+        first.log({"a": 1}, iteration=0)
+        with pytest.raises(ValueError, match=r"Another logger is writing to .*log\.csv"):
+            CSVLogger(path.with_name("link.csv"))
+        first.log({"b": 2}, iteration=1)
+    with CSVLogger(path) as second:
+        second.log({"a": 3}, iteration=2)
+    assert path.read_text() == "iteration,env_step,a,b\n0,,1,\n1,,,2\n2,,3,\n"
+
+
+def test_loggers_that_one_process_leaves_open_lose_no_row(path):
+    def write(name):
+        for i in range(20):
+            loggers[name].log({f"{name}{i}": i}, iteration=i)
+
+    loggers = {name: CSVLogger(path) for name in "ab"}
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, "ab"))
+    cells = [cell for row in read(path) for cell in row.items() if cell[0] != "iteration"]
+    assert sorted(cells) == sorted((f"{name}{i}", str(i)) for name in "ab" for i in range(20))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_process_leaves_no_lock_though_its_fork_lives(path):
+    ours, theirs = socket.socketpair()
+    if (pid := os.fork()) == 0:
+        try:
+            ours.close()
+            with CSVLogger(path):
+                if os.fork() == 0:
+                    theirs.send(b"forked")
+                theirs.recv(1)
+        finally:
+            os._exit(0)
+    theirs.close()
+    with ours:
+        assert ours.recv(6) == b"forked"
+        with pytest.raises(ValueError, match="Another logger"):
+            CSVLogger(path)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        CSVLogger(path).close()
+    assert os.listdir(path.parent) == ["log.csv"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("wrapper", [AveragingLogger, ThrottledLogger])
+@pytest.mark.parametrize("child_logs", [False, True])
+def test_a_fork_writes_none_of_its_parents_rows(path, wrapper, child_logs):
+    with wrapper(CSVLogger(path), iterations=100) as logger:
+        for iteration in range(3):
+            logger.log({"a": 1}, iteration=iteration)
+        if (pid := os.fork()) == 0:
+            try:
+                if child_logs:
+                    logger.log({"b": 2}, iteration=2)
+                logger.close()
+            finally:
+                os._exit(0)
+        os.waitpid(pid, 0)
+    rows = read(path)
+    assert rows.count({"iteration": "2", "a": "1"}) == 1
+    assert rows.count({"iteration": "2", "b": "2"}) == child_logs

@@ -282,8 +282,26 @@ def test_weights_that_are_not_finite_replace_no_checkpoint(file):
     trainer = make(batches, save_trainer_file=file, save_trainer_interval=8)
     trainer.register_op("post_steps", lambda: trainer.report_evaluation(trainer.batches))
     with pytest.warns(RuntimeWarning, match="not finite"):
-        trainer.train()
-    assert [saved_steps(trainer, name) for name in (None, "best", "failed")] == [2, 2, 4]
+        with pytest.raises(ValueError, match=r"step 3 .* batch's \('next', 'reward'\).* 'loss'"):
+            trainer.train()
+    assert [saved_steps(trainer, name) for name in (None, "best", "failed")] == [2, 2, 2]
+    assert_same_weights(make().load_from_file(file).loss_module, trainer.loss_module)
+
+
+def test_a_second_trainer_on_one_path_is_refused(file):
+    def intrude():
+        (link := file.with_name("link")).symlink_to(file)
+        other = make(save_trainer_file=link)
+        for attempt in (other.train, lambda: other.save_trainer(force_save=True)):
+            with pytest.raises(ValueError, match=r"Another trainer is saving to .*link"):
+                attempt()
+        assert (other.batches, file.exists()) == (0, False)
+        link.unlink()
+
+    at_step(trainer := make(save_trainer_file=file), 2, intrude)
+    trainer.train()
+    assert saved_steps(trainer) == 4
+    assert list(file.parent.iterdir()) == [file]
 
 
 def test_a_run_that_fails_at_once_leaves_an_earlier_checkpoint(file):

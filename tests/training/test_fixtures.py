@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.fixtures import make_replay_states as replay
 from tests.fixtures.make_trainer_checkpoints import build
 from tests.training.support import watch
 
@@ -42,3 +43,19 @@ def test_format_1_loads_and_goes_on(backend):
     assert trainer.collector.stats()["frames"] == 40
     assert seen[0]["collector", "traj_ids"].min() > 5
     assert buffer[5:15]["collector", "traj_ids"].equal(seen[0]["collector", "traj_ids"])
+
+
+@pytest.mark.parametrize("kind", ["uniform", "prioritized"])
+def test_replay_state_1_loads_and_goes_on(kind):
+    buffer = replay.build(kind)
+    buffer.load_state_dict(torch.load(FIXTURES / f"replay-1-{kind}.pt", weights_only=True))
+    assert buffer.write_count == 8
+    assert (buffer[:] == replay.rows([6, 7, 2, 3, 4, 5])).all()
+    sample, generator = buffer.sample(200), torch.Generator().manual_seed(7)
+    if kind == "uniform":
+        assert sample["index"].equal(torch.randint(6, (200,), generator=generator))
+    else:
+        torch.testing.assert_close(sample["priority_weight"], (3 / sample["td_error"]).sqrt())
+        assert sample["index_generation"].equal((sample["index"] < 2).long())
+    assert buffer.extend(replay.rows([8, 9])).tolist() == [2, 3]
+    assert (buffer[:] == replay.rows([6, 7, 8, 9, 4, 5])).all()

@@ -4,10 +4,11 @@ import warnings
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 from rollstream import aSyncDataCollector, evaluate
-from rollstream.loggers import ConsoleLogger, Histogram, Image, Scalars, Video
+from rollstream.loggers import ConsoleLogger, Histogram, Hyperparameters, Image, Scalars, Video
 from rollstream.replay import ListStorage, TensorDictReplayBuffer
 from rollstream.testing import CountingEnv
 from rollstream.training import (
@@ -287,3 +288,49 @@ def test_on_a_terminal_the_bar_makes_way_for_tables(monkeypatch):
     assert sum("grad_norm_0" in line for line in lines) == 4
     assert [line for line in lines if "/32" in line] == [lines[-2]]
     assert "32/32" in lines[-2]
+
+
+@pytest.mark.parametrize("origin", ["dict", "TensorDict", "post_optim_log", "post_steps_log"])
+def test_typed_values_and_groups_reach_the_logger(origin):
+    def extras(batch=None):
+        step = torch.tensor(float(trainer.batches))
+        return {
+            "loss_errors": Histogram([step, 9]),
+            "losses": Scalars({"first": step}),
+            "outer": {"inner": {"step": step}},
+        }
+
+    def loss(batch):
+        output = {**model(batch), **({} if origin.endswith("log") else extras())}
+        return TensorDict(output) if origin == "TensorDict" else output
+
+    model = Regression()
+    trainer = make(dataset(2), model, loss_module=loss, logger=Memory(), log_interval=0)
+    if origin.endswith("log"):
+        trainer.register_op(origin, extras)
+    trainer.train()
+
+    def logged(name):
+        return [record.values[name] for record in trainer.logger.having(name)]
+
+    assert [each.values.tolist() for each in logged("loss_errors")] == [[1, 9], [2, 9]]
+    assert logged("losses/first") == logged("outer/inner/step") == [1, 2]
+
+
+def test_text_from_the_loss_is_not_dropped_in_silence():
+    model = Regression()
+    trainer = make(model=model, loss_module=lambda batch: {**model(batch), "phase": "warm"})
+    with pytest.warns(UserWarning, match="'phase' is a str, and is not logged") as caught:
+        trainer.train()
+    assert len(caught) == 1
+
+
+def test_names_cannot_steer_the_terminal(capsys):
+    trainer = make(progress_bar=True, logger=ConsoleLogger())
+    settings = Hyperparameters({"\x9bkey": "\x1b]0;title\a", "net": "größe\nzwei"})
+    trainer.log({"\x1b[2Jx": 1, "run": settings, "log_pbar": True})
+    trainer.train()
+    out, err = capsys.readouterr()
+    assert (out + err).replace("\n", "").isprintable()
+    assert "?[2Jx 1" in err
+    assert re.search(r"run/\?key +\?]0;title\?\s+run/net +größe *\n +zwei", out)

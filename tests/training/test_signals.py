@@ -1,5 +1,9 @@
+import csv
+import gc
 import os
+import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +12,7 @@ from functools import partial
 import pytest
 
 from rollstream import MultiSyncDataCollector, SyncDataCollector, aSyncDataCollector
+from rollstream.loggers import CSVLogger
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.testing import CountingEnv
 from rollstream.training import LogValidationReward, ReplayBufferTrainer
@@ -17,6 +22,7 @@ from tests.training.support import (
     assert_same_weights,
     at_step,
     counting,
+    dataset,
     fail,
     make,
     saved_steps,
@@ -198,3 +204,91 @@ def test_by_default_sigterm_ends_the_process_after_the_save_and_a_fork_at_once(t
     result = run_python(script, tmp_path, check=False)
     assert (result.returncode, result.stdout) == (-signal.SIGTERM, "-15\n"), result.stderr
     assert make().load_from_file(tmp_path / "x").optim_count == 2
+
+
+def test_a_fork_that_exits_from_a_hook_saves_and_logs_nothing(tmp_path):
+    def fork():
+        if not (pid := os.fork()):
+            raise SystemExit
+        os.waitpid(pid, 0)
+        assert not trainer.checkpoint_path().exists()
+        with pytest.raises(ValueError, match="Another trainer"):
+            make(save_trainer_file=tmp_path / "x").train()
+
+    class Lines(Memory):
+        def log(self, values, *, iteration, env_step=None):
+            with (tmp_path / "log").open("a") as file:
+                print(iteration, file=file)
+
+    trainer, parent = make(save_trainer_file=tmp_path / "x", logger=Lines()), os.getpid()
+    at_step(trainer, 3, fork)
+    try:
+        trainer.train()
+    finally:
+        if os.getpid() != parent:
+            os._exit(0)
+    assert (tmp_path / "log").read_text() == "1\n4\n"
+
+
+def interrupted(call, at=()):
+    """Sends Ctrl-C as those of its function calls begin. Gives how many it made."""
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        # Python swallows an error in a finalizer, or in a generator that is being dropped.
+        if frame.f_code.co_name not in ("__del__", "_remove", "remove", "<genexpr>"):
+            count += 1
+            if count in at:
+                signal.raise_signal(signal.SIGINT)
+
+    gc.disable()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(None)
+        gc.enable()
+    return count
+
+
+@pytest.mark.filterwarnings("ignore:While the run was ending", "ignore:.*cut short")
+@pytest.mark.parametrize("trials", [6, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("presses", [1, 2])
+@pytest.mark.parametrize("action", ["train", "save", "load"])
+def test_ctrl_c_at_a_random_moment(tmp_path, action, presses, trials):
+    def build(backend):
+        options = {"checkpoint_backend": backend, "save_trainer_interval": 8, "log_interval": 0}
+        trainer = make(dataset(2), save_trainer_file=file, logger=CSVLogger(log), **options)
+        if action == "save":
+            trainer.load_state_dict(trained.state_dict())
+        return trainer, {
+            "train": trainer.train,
+            "save": lambda: trainer.save_trainer(force_save=True),
+            "load": lambda: trainer.load_from_file(tmp_path / "trained"),
+        }[action]
+
+    def assert_whole(trainer):
+        assert_same_weights(trainer.loss_module, after[trainer.optim_count].loss_module)
+
+    after = [make(dataset(steps), save_trainer_file=tmp_path / "trained") for steps in range(3)]
+    for trained in after:
+        trained.train()
+    file, log, chance = tmp_path / "x", tmp_path / "log.csv", random.Random(0)
+    calls = min(interrupted(build(backend)[1]) for backend in ("torch", "memmap", "torch"))
+    for trial in range(trials):
+        trainer, call = build(("torch", "memmap")[trial % 2])
+        first = chance.randrange(1, calls - 30)
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(call, (first, first + chance.randrange(1, 300))[:presses])
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGTERM) is handler
+        assert not any(isinstance(each, threading.Timer) for each in threading.enumerate())
+        if presses == 1:
+            assert_whole(trainer)
+        if action != "load":
+            assert_whole(saved := make().load_from_file(file))
+            assert saved.optim_count == trainer.optim_count or presses == 2 or not trainer.batches
+        trainer.logger.close()
+        with log.open() as lines:
+            assert len({len(row) for row in csv.reader(lines)}) == 1

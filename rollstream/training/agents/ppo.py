@@ -19,6 +19,7 @@ from rollstream.training.agents.advantage import gae
 from rollstream.training.agents.agent import Setting, adam
 from rollstream.training.agents.networks import Design, PPOPolicy, network, orthogonal
 from rollstream.training.batch_hooks import MiniBatches
+from rollstream.training.finite import require_finite_steps
 from rollstream.training.trainer import Trainer
 
 _ENVS = 16
@@ -162,4 +163,5 @@ class PPOTrainer(Trainer):
 
     def _optim_steps(self, batch: TensorDictBase) -> None:
         """Only these get the prepared rows, so other hooks see the collector's own batch."""
+        require_finite_steps(batch)
         super()._optim_steps(self._prepare(batch))

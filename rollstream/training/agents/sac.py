@@ -16,6 +16,7 @@ from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training.agents.agent import Setting, adam
 from rollstream.training.agents.networks import Design, SACPolicy, network
 from rollstream.training.batch_hooks import ReplayBufferTrainer, SelectKeys
+from rollstream.training.finite import require_finite_steps
 from rollstream.training.optim_hooks import OptimizerHook, TargetNetUpdaterHook
 from rollstream.training.trainer import Trainer
 
@@ -77,6 +78,7 @@ class _Replay(ReplayBufferTrainer):
     """Stores only what the loss reads, and leaves the batch whole for the hooks that log."""
 
     def extend(self, batch: TensorDictBase) -> None:
+        require_finite_steps(batch)
         super().extend(SelectKeys(_STORED)(batch))
 
 
