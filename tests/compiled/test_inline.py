@@ -319,6 +319,8 @@ class Saturating(nn.Module):
             "logaddexp": torch.logaddexp(logits, -logits),
             "squashed": logits.tanh(),
             "log_of_sigmoid": logits.clamp(min=-80).sigmoid().log(),
+            "log1p": (logits / 2).exp().log1p().log(),
+            "expm1": (1 - logits.abs() / 2).exp().expm1().log(),
         }
 
 
@@ -335,16 +337,16 @@ def test_values_stay_right_when_updates_make_logits_large():
 
 
 class Vanishing(nn.Module):
-    """The exporter writes expm1(x) as exp(x) - 1, which is 0 for a small x."""
+    """The sigmoid inside `glu` is the runtime's own, which is 0 below about -17."""
 
     def __init__(self):
         super().__init__()
-        self.gap = nn.Parameter(torch.ones(1, 1))
+        self.gate = nn.Parameter(torch.ones(1, 2))
 
     def forward(self, observation):
         noise = torch.rand(len(observation), 1)
         logits = observation.masked_fill(observation > 0, -torch.inf)
-        value = self.gap.expm1().log() + noise
+        value = nn.functional.glu(self.gate).log() + noise
         return {"action": noise[:, 0].long(), "noise": noise, "value": value, "logits": logits}
 
 
@@ -364,10 +366,10 @@ def test_a_step_that_the_engine_makes_infinite_is_redone_on_the_same_noise(monke
         collector.set_seed(1)
         before = collector.next()
         assert before["logits"].isneginf().any() and not redone  # masks cost nothing
-        policy.gap.data.fill_(1e-12)
+        policy.gate.data[0, 1] = -30
         collector.update_policy_weights_()
         collector.set_seed(1)
         after = collector.next()
     assert len(redone) == 4
     assert torch.equal(after["noise"], before["noise"])
-    torch.testing.assert_close(after["value"], after["noise"] + torch.tensor(1e-12).log())
+    torch.testing.assert_close(after["value"], after["noise"] - 30)

@@ -42,6 +42,21 @@ def _logaddexp(self: Any, other: Any) -> Any:
     return op.Add(larger, op.Softplus(op.Neg(gap)))
 
 
+# Its log(1 + x) and exp(x) - 1 lose a small x. Each ratio here cancels that rounding error.
+def _log1p(self: Any) -> Any:
+    one = op.CastLike(1.0, self)
+    total = op.Add(self, one)
+    corrected = op.Mul(op.Log(total), op.Div(self, op.Sub(total, one)))
+    return op.Where(op.Equal(total, one), self, corrected)
+
+
+def _expm1(self: Any) -> Any:
+    one, power = op.CastLike(1.0, self), op.Exp(self)
+    rough = op.Sub(power, one)
+    small = op.Where(op.Equal(power, one), self, op.Mul(rough, op.Div(self, op.Log(power))))
+    return op.Where(op.Less(op.Abs(self), one), small, rough)
+
+
 def _with_bounded_tanh(module: fx.GraphModule) -> fx.GraphModule:
     """The runtime's tanh reaches 1.0000001, of which atanh is NaN. A next layer does not mind."""
     graph = copy.deepcopy(module.graph)
@@ -79,6 +94,8 @@ def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
             custom_translation_table={
                 aten.log_sigmoid.default: _log_sigmoid,
                 aten.logaddexp.default: _logaddexp,
+                aten.log1p.default: _log1p,
+                aten.expm1.default: _expm1,
             },
             verbose=False,
         )
