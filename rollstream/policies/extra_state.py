@@ -37,7 +37,8 @@ def owners(parts: Mapping[str, object]) -> dict[str, nn.Module]:
     for name, part in parts.items():
         if isinstance(part, nn.Module):
             prefix = f"{name}." if name else ""
-            if _saves_more(type(part)) or part._state_dict_hooks:
+            kind: type = type(part)
+            if _saves_more(kind) or part._state_dict_hooks:
                 found[prefix + SUFFIX] = part
             elif part._modules:
                 found.update(owners({prefix + n: child for n, child in part._modules.items()}))

@@ -62,9 +62,10 @@ def indirect_members(value: Any) -> Members:
         for position, (key, member) in enumerate(list(items)):
             if is_state_dict or leads_on(member):
                 yield _key_name(key, position), member
-    if _users_classes(type(value)):
-        yield "", type(value)
-        held = {name: getattr(value, name, None) for name in slot_names(type(value))}
+    kind: type = type(value)
+    if _users_classes(kind):
+        yield "", kind
+        held = {name: getattr(value, name, None) for name in slot_names(kind)}
         if isinstance(value, (dict, list, tuple)):
             held.update(getattr(value, "__dict__", {}))
     else:
@@ -112,9 +113,7 @@ def slot_names(kind: type) -> list[str]:
 
 
 def _class_members(kind: type) -> Members:
-    if issubclass(kind, enum.Enum):
-        return
-    for base in _users_classes(kind):
+    for base in () if isinstance(kind, enum.EnumMeta) else _users_classes(kind):
         for name, member in sorted(vars(base).items()):  # pickling does not keep their order
             if isinstance(member, (staticmethod, classmethod)):
                 member = member.__func__

@@ -107,9 +107,10 @@ def _explores_by_dropout(kind: type) -> bool:
 
 def _explorers(modules: Iterable[nn.Module]) -> set[nn.Module]:
     """With their owners, since they return a mask too in train mode, which an owner unpacks."""
-    found = {module for module in modules if _explores_by_dropout(type(module))}
+    kinds: dict[nn.Module, type] = {module: type(module) for module in modules}
+    found = {module for module, kind in kinds.items() if _explores_by_dropout(kind)}
     if found:
-        found |= {module for module in modules if not found.isdisjoint(module.children())}
+        found |= {module for module in kinds if not found.isdisjoint(module.children())}
     return found
 
 

@@ -136,11 +136,11 @@ COPIED_ANYWHERE = {
     "detached_tensordict": lambda net: in_tensordict(net, detach=True),
     "state": in_state_dict,
     "inherited_slot": InheritsSlot,
+    "hook": in_hook,
 }
 COPIED_BY_WORKERS = {
     "class_attribute": in_class,
     "helpers_method": in_helpers_method,
-    "hook": in_hook,
     "mapping_proxy": in_mapping_proxy,
 }
 
@@ -332,7 +332,7 @@ def test_results_that_a_policy_keeps_are_not_weights(kind):
             assert_acts_as(collector, policy)
 
 
-@over(Sync, MultiSync)
+@pytest.mark.parametrize("kind", [pytest.param(Sync, marks=pytest.mark.exhaustive), MultiSync])
 def test_a_distributed_policy(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)

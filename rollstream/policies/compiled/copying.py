@@ -113,9 +113,11 @@ class _Packer(pickle.Pickler):
     def _copy_functions(self, duplicate: nn.Module) -> None:
         """`deepcopy` shares them, as in `TensorDictModule(lambda x: net(x), ...)`."""
         for module in duplicate.modules():
-            for name, member in vars(module).items():
-                if isinstance(member, FunctionType) and find_parts(member):
-                    vars(module)[name] = _copy(member, self._memo)
+            holders: list[dict[Any, Any]] = [module._forward_pre_hooks, module._forward_hooks]
+            for holder in (vars(module), *holders):
+                for key, member in holder.items():
+                    if isinstance(member, FunctionType) and find_parts(member):
+                        holder[key] = _copy(member, self._memo)
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, FunctionType):

@@ -272,7 +272,8 @@ def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
     elif not inspect.ismodule(value):
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             yield _contents(name, attributes)._replace(attributes=attributes)
-        if slots := slot_names(type(value)):
+        kind: type = type(value)
+        if slots := slot_names(kind):
             yield _attributes(name, value, slots)
 
 
