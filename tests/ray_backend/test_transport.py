@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+from concurrent.futures import Future
 from functools import partial
 
 import psutil
@@ -204,3 +205,37 @@ def test_train_passes_its_backend_on(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     result = training.run(training.Run("ppo", "CartPole-v1", 1, 0, 1, "ray"), None, False, [])
     assert (len(actors), result["frames"]) == (1, 2048)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_of_the_driver_is_refused_ray():
+    if (child := os.fork()) == 0:
+        try:
+            MultiSync([CountingEnv], frames_per_batch=1)
+        except RuntimeError as error:
+            os._exit(0 if "fork of one that is connected" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_ctrl_c_inside_a_futures_lock_leaves_ray_usable(monkeypatch):
+    held = []
+
+    def done(future, original=Future.done):
+        if threading.current_thread() is not threading.main_thread():
+            return original(future)
+        monkeypatch.undo()
+        held.append(future)
+        future._condition.acquire()  # as `with` does, before the block that would release it
+        signal.raise_signal(signal.SIGINT)
+        future._condition.release()
+        return False
+
+    with MultiSync([CountingEnv], frames_per_batch=1) as collector:
+        monkeypatch.setattr(Future, "done", done)
+        with pytest.raises(KeyboardInterrupt):
+            collector.next()
+    assert not held[0]._condition._is_owned()
+    with MultiSync([CountingEnv], frames_per_batch=1) as collector:
+        assert collector.next().numel() == 1
