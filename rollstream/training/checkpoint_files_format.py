@@ -191,10 +191,11 @@ def read_directory(directory: Path) -> dict[Any, Any]:
             "missing. Name the checkpoint itself, or use another copy."
         )
     index = read_sealed(directory / INDEX, "index")
-    name, size = index.get("name"), index.get("size")
-    if not (isinstance(name, str) and is_part(name) and isinstance(size, int)):
+    name, size, checksum = (index.get(key) for key in ("name", "size", "checksum"))
+    is_named = isinstance(name, str) and is_part(name)
+    if not (is_named and isinstance(size, int) and isinstance(checksum, int)):
         raise _damaged(directory / INDEX, "does not describe its tensor file")
-    memory = _map(directory / name, size, index.get("checksum"))
+    memory = _map(directory / str(name), size, checksum)
     try:
         return _with_tensors(index, memory)
     except (LookupError, TypeError, AttributeError, ValueError, RuntimeError) as error:
@@ -217,7 +218,7 @@ def _with_tensors(index: dict[Any, Any], memory: mmap.mmap | None) -> dict[Any, 
     return state
 
 
-def _map(path: Path, size: int, checksum: object) -> mmap.mmap | None:
+def _map(path: Path, size: int, checksum: int) -> mmap.mmap | None:
     if not path.is_file():
         raise _damaged(path, "is missing")
     with path.open("rb") as file:

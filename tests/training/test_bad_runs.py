@@ -34,6 +34,11 @@ from tests.training.support import (
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
+class Greedy(Stamping):
+    def forward(self, observation):
+        return self.net(observation).argmax(-1)
+
+
 @pytest.mark.parametrize(
     ("acting", "interval", "expected"),
     [
@@ -53,7 +58,7 @@ def test_a_collector_that_never_gets_weights(acting, interval, expected):
     options = {
         "workers": {"policy": policy, **workers},
         "factory": {"policy_factory": lambda: copy.deepcopy(policy)},
-        "compiled": {"policy": policy, "compile_policy": "onnx"},
+        "compiled": {"policy": Greedy(model.net), "compile_policy": "onnx"},
         "itself": {"policy": policy},
         "factory of itself": {"policy_factory": lambda: policy},
         "random workers": workers,
