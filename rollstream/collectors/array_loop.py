@@ -18,6 +18,7 @@ from rollstream.common.arrays import OBJECT, Array, to_tensor
 from rollstream.common.keys import FLAGS, Key
 from rollstream.common.transfers import pin_in_place
 from rollstream.envs.base import ArrayEnv, Ending
+from rollstream.envs.values import reward_keys
 from rollstream.policies.agent import Agent
 from rollstream.policies.moving import DistantAgent
 from rollstream.policies.uniform import UniformActions
@@ -48,7 +49,7 @@ class ArrayLoop:
         for group, agents in env.groups.items():
             block.branch_shapes[group,] = block.branch_shapes["next", group] = (agents,)
         self._results: list[tuple[Array, Array]] = []
-        self._outputs = OutputWriter(block, env.action_leaves[0], env.observed, env.outcome)
+        self._outputs = OutputWriter(block, env.action_leaves[0], env.observed, reward_keys(env))
         self._uniform: UniformActions
         self._seeds: Sequence[int] | None = None
         self._to_reset: list[int] = []

@@ -60,6 +60,8 @@ class TorchRLLoop:
         self._stale: set[Key] | None = None  # what the last step's policy left in the TensorDicts
         self._seeds: Sequence[int] | None = None
         self._abandoned = True
+        # The steps that are sure to be followed by another in their batch.
+        self._followed = block.steps - 1 if settings["preemptive_threshold"] in (None, 1) else 0
         self._env_seconds = self._policy_seconds = 0.0
 
     @cached_property
@@ -125,6 +127,10 @@ class TorchRLLoop:
             self.agent.begin_episodes(rows.reshape(self._batch_size))
 
     def _step(self, step: int, random: bool) -> None:
+        for driver in self._drivers:
+            started = self._beat()
+            driver.reset_ended()
+            self._env_seconds += monotonic() - started
         shown = [self._observe(driver) for driver in self._drivers]
         outputs = {} if self.agent is None else self._act(self.agent, shown)
         ndim = len(self._shape)
@@ -137,13 +143,10 @@ class TorchRLLoop:
                 row.update((key, value) for key, value in drawn.items() if self._is_action(key))
             self._before.write(step, self._rows(position), row)
             started = self._beat()
-            result = driver.step()
+            result = driver.step(step < self._followed)
             self._env_seconds += monotonic() - started
             after = self._forms.split(result, ndim, ("next",))
             self._after.write(step, self._rows(position), after)
-            started = self._beat()
-            driver.advance()
-            self._env_seconds += monotonic() - started
 
     def _is_action(self, key: Key) -> bool:
         return _is_among(key, self._env.actions)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextvars
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,31 @@ def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
 def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """Zeros, or empty strings for non-tensor data."""
     return np.full(shape, "", OBJECT) if dtype == OBJECT else np.zeros(shape, dtype)
+
+
+def _run_guarded(function: Callable[..., Any], *args: Any) -> Any:
+    with np.errstate(all="ignore", over="raise"):
+        return function(*args)
+
+
+# Numpy 2 keeps its error state in the context, which is far cheaper to enter than `errstate`.
+_GUARDED = contextvars.Context() if np.lib.NumpyVersion(np.__version__).major >= 2 else None
+if _GUARDED is not None:
+    _GUARDED.run(np.seterr, all="ignore", over="raise")
+
+
+def overflow_guard() -> Callable[..., Any]:
+    """`guard(function, *args)` raises `FloatingPointError` if a cast overflows. For one thread."""
+    return _run_guarded if _GUARDED is None else _GUARDED.copy().run
+
+
+def narrowed(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """Floats in a smaller float dtype, or `None` if one is too large for it."""
+    try:
+        cast: Array = overflow_guard()(array.astype, dtype)
+    except FloatingPointError:
+        return None
+    return cast
 
 
 def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> Array:

@@ -105,11 +105,13 @@ def sample(leaf: Leaf, count: int, rng: np.random.Generator) -> Array:
         values = np.array(["".join(rng.choice(characters, length)) for length in lengths])
     else:
         assert isinstance(space, spaces.Box)
-        values = _sample_box(space, size, rng)
+        values = _sample_box(space, size, rng, leaf.dtype)
     return values.astype(leaf.dtype)
 
 
-def _sample_box(space: spaces.Box, size: tuple[int, ...], rng: np.random.Generator) -> Array:
+def _sample_box(
+    space: spaces.Box, size: tuple[int, ...], rng: np.random.Generator, stored: np.dtype[Any]
+) -> Array:
     bounds: tuple[Array, Array] = space.low, space.high
     if space.low.dtype.kind != "f":
         whole: Array = rng.integers(*bounds, size, bounds[0].dtype, endpoint=True)
@@ -117,6 +119,9 @@ def _sample_box(space: spaces.Box, size: tuple[int, ...], rng: np.random.Generat
     below, above = np.isfinite(space.low), np.isfinite(space.high)
     low = np.where(below, space.low, 0).astype(np.float64)
     high = np.where(above, space.high, 0).astype(np.float64)
+    if stored.itemsize < space.low.itemsize:  # the bounds may lie beyond what can be stored
+        largest = float(np.finfo(stored).max)
+        low, high = low.clip(-largest, largest), high.clip(-largest, largest)
     share = rng.random(size)
     values: Array = low * (1 - share) + high * share  # high - low may overflow
     if (below & above).all():

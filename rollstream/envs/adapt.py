@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -15,12 +15,13 @@ from rollstream.envs.torchrl import TorchRLEnvs
 from rollstream.envs.torchrl_specs import is_a
 
 
-def adapt(envs: Sequence[Any], settings: EnvSettings) -> BatchedEnv:
+def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
     if all(is_a(env, "EnvBase") for env in envs):
         return TorchRLEnvs(envs, settings)
     if all(isinstance(env, TorchEnv) for env in envs):
         return TorchEnvs(envs, settings)
     if (adapted := adapt_arrays(envs, settings)) is not None:
+        adapted.envs = list(envs)  # closing empties the owner's list, and `collector.env` stays
         return adapted
     kinds = ", ".join(sorted({type(env).__name__ for env in envs}))
     raise TypeError(

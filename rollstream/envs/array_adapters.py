@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
@@ -17,10 +16,11 @@ from rollstream.envs.pettingzoo import PettingZooEnvs
 from rollstream.envs.vector import VectorEnvs
 
 
-def adapt_arrays(envs: Sequence[Any], settings: EnvSettings) -> ArrayEnv | None:
-    """Returns `None` for envs of another kind."""
+def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
+    """Returns `None` for envs of another kind. Seeding an EnvPool replaces it in `envs`."""
     if all(map(_is_batched, envs)):
-        return JoinedEnvs(envs, settings, [_adapt_batched(env, settings) for env in envs])
+        parts = [_adapt_batched(envs, index, settings) for index in range(len(envs))]
+        return JoinedEnvs(envs, settings, parts)
     if all(isinstance(env, gymnasium.Env) and not _is_batched(env) for env in envs):
         return GymnasiumEnvs(envs, settings)
     if all(_is_a(env, "pettingzoo.utils.env", "ParallelEnv") for env in envs):
@@ -47,11 +47,12 @@ def _is_batched(env: Any) -> bool:
     return isinstance(inner, (OwnEnv, VectorEnv)) or _is_pool(inner)
 
 
-def _adapt_batched(env: Any, settings: EnvSettings) -> ArrayEnv:
+def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayEnv:
+    env = envs[index]
     if isinstance(env, OwnEnv):
         return env._adapt(settings)
     if _is_pool(env):
-        return PoolEnvs(env, settings)
+        return PoolEnvs(envs, index, settings)
     if _is_pool(env.unwrapped):
         raise TypeError(
             f"{type(env).__name__} wraps an EnvPool, which can only be driven without filler steps "

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +17,7 @@ from typing_extensions import Self
 
 from rollstream.common import checks
 from rollstream.common.arrays import numpy_dtype, to_numpy
+from rollstream.common.plain import UnsavableState, from_plain, to_plain
 from rollstream.common.seeding import derive, seed_chain
 from rollstream.envs.base import ArrayEnv, EnvSettings
 from rollstream.envs.host import EnvHost
@@ -28,6 +31,24 @@ from rollstream.workers.pulse import Pulse
 from rollstream.workers.resources import usable_cores
 
 Kwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _closing_on_interrupt(method: _Method) -> _Method:
+    """After Ctrl-C some envs may be a step ahead of the others, or a step's result lost."""
+
+    @functools.wraps(method)
+    def guarded(self: _ManyEnvs, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except Exception:
+            raise
+        except BaseException:
+            self._closed = True
+            self._abort()
+            raise
+
+    return cast(_Method, guarded)
 
 
 class _ManyEnvs(OwnEnv):
@@ -40,13 +61,21 @@ class _ManyEnvs(OwnEnv):
         float32 = numpy_dtype(torch.float32)
         self._stepper = Stepper(self._host.adapt(EnvSettings(float32)))
 
+    @_closing_on_interrupt
     def _adapt(self, settings: EnvSettings) -> ArrayEnv:
         self._require_open()
         return self._host.adapt(settings)
 
     def _require_open(self) -> None:
         if self._closed:
-            raise RuntimeError(f"This {type(self).__name__} has been closed. Make a new one.")
+            raise RuntimeError(
+                f"This {type(self).__name__} has been closed, by close() or by Ctrl-C during a "
+                "call. Make a new one."
+            )
+
+    def _abort(self) -> None:
+        with contextlib.suppress(Exception):  # the first error is the one to report
+            self._host.close()
 
     @property
     def _live(self) -> Stepper:
@@ -59,13 +88,15 @@ class _ManyEnvs(OwnEnv):
         """`[number of envs]`, counting each member of a vector env."""
         return torch.Size([self._stepper.env.num_envs])
 
+    @_closing_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seeds the envs at their next reset, as a collector would. Returns the following seed."""
         seed = checks.integer(0)("seed", seed)
+        self._live.seed_actions(derive(seed, 0))
         self._pending_seeds, following = seed_chain(seed, self.batch_size[0], static_seed)
-        self._live.rng = np.random.default_rng(derive(seed, 0))
         return following
 
+    @_closing_on_interrupt
     def reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Starts new episodes, in all envs or in those that `tensordict["_reset"]` marks."""
         stepper, count = self._live, self.batch_size[0]
@@ -79,10 +110,12 @@ class _ManyEnvs(OwnEnv):
             return stepper.reset(positions)
         return stepper.reset(positions, self._take_seeds())
 
+    @_closing_on_interrupt
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""
         return self._live.step(tensordict)
 
+    @_closing_on_interrupt
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -90,6 +123,7 @@ class _ManyEnvs(OwnEnv):
         stepped = self.step(tensordict)
         return stepped, self._stepper.following(stepped)
 
+    @_closing_on_interrupt
     def rollout(
         self, max_steps: int, policy: Any = None, *, break_when_any_done: bool = True
     ) -> TensorDictBase:
@@ -97,31 +131,44 @@ class _ManyEnvs(OwnEnv):
 
         Args:
             max_steps: For each env.
-            policy: A callable on TensorDicts, a module from observation to action, or `None` for
-                uniform actions.
+            policy: As for a collector, but called in the mode that it is in.
             break_when_any_done: Stop at the first episode's end; else reset that env and go on.
         """
         max_steps = checks.integer(1)("max_steps", max_steps)
         return self._live.rollout(self.reset(), max_steps, policy, break_when_any_done)
 
+    @_closing_on_interrupt
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every env, through wrappers. Returns the results in env order."""
         return self._live.env.call(name, *args, **kwargs)
 
+    @_closing_on_interrupt
     def get_attr(self, name: str) -> list[Any]:
         """An attribute of every env, found through wrappers, in env order."""
         return self._live.env.get_attr(name)
 
+    @_closing_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an existing attribute of every env, on whichever wrapper has it."""
         self._live.env.set_attr(name, value)
 
+    @_closing_on_interrupt
     def state_dict(self) -> dict[str, Any]:
         """Copies of the envs' own states, by "worker0", "worker1"...; empty if none has any."""
+        states = self._states()
+        try:
+            plain: dict[str, Any] = to_plain(states)
+        except UnsavableState as error:
+            warnings.warn(str(error), RuntimeWarning, stacklevel=3)
+            return copy.deepcopy(states)
+        return plain
+
+    def _states(self) -> dict[str, Any]:
         self._require_open()
-        states = copy.deepcopy(self._host.states())
+        states = self._host.states()
         return {f"worker{i}": state for i, state in enumerate(states)} if any(states) else {}
 
+    @_closing_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Gives each env its part of a `state_dict()`."""
         self._require_open()
@@ -132,8 +179,9 @@ class _ManyEnvs(OwnEnv):
                 "Load it into an env of the size that saved it."
             )
         if state_dict:
-            self._host.load_states([copy.deepcopy(state_dict[name]) for name in names])
+            self._host.load_states([from_plain(copy.deepcopy(state_dict[n])) for n in names])
 
+    @_closing_on_interrupt
     def close(self) -> None:
         """Closes the envs that were built here. Calling it again does nothing."""
         self._closed = True
@@ -181,8 +229,7 @@ class SerialEnv(_ManyEnvs):
             host.build(recipes, Pulse(), copies=False)
             self._start()
         except BaseException:
-            with contextlib.suppress(Exception):  # the first error is the one to report
-                host.close()
+            self._abort()
             raise
 
     def __getstate__(self) -> dict[str, Any]:
@@ -242,30 +289,40 @@ class ParallelEnv(_ManyEnvs):
         try:
             host.build(self._recipes, self._num_processes)
             self._start()
+            # Made after the template process's finalizer, so that at exit it runs before that one.
+            weakref.finalize(self, host.close, SHORT_GRACE, strict=False)
         except BaseException:
-            host.close(SHORT_GRACE, strict=False)
+            self._abort()
             raise
-        # Made after the template process's finalizer, so that at exit it runs before that one.
-        weakref.finalize(self, host.close, SHORT_GRACE, strict=False)
+
+    def _require_open(self) -> None:
+        super()._require_open()
+        self._host.require_usable()
+
+    def _abort(self) -> None:
+        self._host.close(SHORT_GRACE, strict=False)
 
     @property
     def worker_pids(self) -> list[int]:
         """The ids of the processes."""
         return [worker.pid for worker in self._host.pool.workers if worker.pid is not None]
 
+    @_closing_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an existing attribute of every env, on whichever wrapper has it."""
         super().set_attr(name, value)
         self._assignments.pop(name, None)  # a copy replays them in the order of last use
         self._assignments[name] = Parcel(value, "The value", "Pass plain data.")
 
+    @_closing_on_interrupt
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         own = {key: value for key, value in vars(self).items() if key not in ("_host", "_stepper")}
-        return own, self.state_dict()
+        return own, self._states()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         vars(self).update(state[0])
         self._launch()
         for name, value in self._assignments.items():
             super().set_attr(name, value.open())
-        self.load_state_dict(state[1])
+        if state[1]:
+            self._host.load_states(list(state[1].values()))

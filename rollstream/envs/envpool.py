@@ -19,21 +19,34 @@ _DEFAULT_SEED = 42
 
 
 class PoolEnvs(MemberEnvs):
-    """Rows come back labelled with `info["env_id"]`, which is followed and not assumed."""
+    """Rows come back labelled with `info["env_id"]`, which is followed and not assumed.
 
-    def __init__(self, pool: Any, settings: EnvSettings) -> None:
-        _vet(pool)
-        super().__init__(pool, settings)
-        config = pool.config
-        # Every such pool plays the same episodes, in every worker.
-        self._on_default_seed = config["seed"] == _DEFAULT_SEED and not config["env_seed"]
+    Args:
+        held: The owner's list of envs. Seeding replaces the pool there, and nothing else here
+            refers to it, so that the old one's threads and emulators are freed.
+        index: The pool's place in that list.
+    """
+
+    def __init__(self, held: list[Any], index: int, settings: EnvSettings) -> None:
+        _vet(held[index])
+        super().__init__(held[index], settings)
+        self.envs, self._index = held, index
+        self._has_begun = False
         self._ended: set[int] = set()
         self._last_actions: list[Array] = []
         self._info_names = {key[0] for key in settings.info_keys}
 
+    @property
+    def _pool(self) -> Any:
+        return self.envs[self._index]
+
+    def _holder(self, name: str) -> Any:
+        return self._pool
+
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
-        if seeds is None and self._on_default_seed:
+        if seeds is None and not self._has_begun and _is_on_default_seed(self._pool):
             seeds, _ = seed_chain(fresh_entropy(), self.num_envs)
+        self._has_begun = True
         if seeds is not None:
             self._rebuild(seeds)
         ended = np.array([each for each in positions if each in self._ended], np.int32)
@@ -44,27 +57,26 @@ class PoolEnvs(MemberEnvs):
             # on with the game, where `reset` would start a new one.
             self.settings.pulse.beat()
             ignored = self._encode([array[ended] for array in self._last_actions])
-            seen, *_, info = self.envs[0].step(ignored, ended)
+            seen, *_, info = self._pool.step(ignored, ended)
             self._store(seen, info["env_id"])
         if len(running):
             self.settings.pulse.beat()
-            seen, info = self.envs[0].reset(running)
+            seen, info = self._pool.reset(running)
             self._store(seen, info["env_id"])
 
     def _rebuild(self, seeds: Sequence[int]) -> None:
         """A pool takes seeds only when it is made, so an equal one takes its place."""
         self.settings.pulse.beat()
-        old = self.envs[0]
+        old = self._pool
         config = old.spec.config._replace(env_seed=[seed % 2**31 for seed in seeds])
-        self.envs[0] = new = type(old)(type(old.spec)(config))
+        self.envs[self._index] = new = type(old)(type(old.spec)(config))
         vars(new).update({**vars(old), "spec": new.spec})
-        self._on_default_seed = False
         self._ended.clear()
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         self.settings.pulse.beat()
         self._last_actions = self._codec(actions)
-        result = self.envs[0].step(self._encode(self._last_actions))
+        result = self._pool.step(self._encode(self._last_actions))
         seen, rewards, terminated, truncated, info = result
         ids = info["env_id"]
         self._store(seen, ids)
@@ -83,6 +95,11 @@ class PoolEnvs(MemberEnvs):
     def _store(self, observation: Any, ids: Array) -> None:
         for key, array in self._decode(observation, len(ids)).items():
             self.observed[key][ids] = array
+
+
+def _is_on_default_seed(pool: Any) -> bool:
+    """Every such pool plays the same episodes, in every worker."""
+    return bool(pool.config["seed"] == _DEFAULT_SEED and not pool.config["env_seed"])
 
 
 def _vet(pool: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Env, Space
 
-from rollstream.common.arrays import Array, blank, conform, to_numpy
+from rollstream.common.arrays import Array, blank, conform, overflow_guard, to_numpy
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
 from rollstream.common.spaces import assemble, leaves
 from rollstream.envs.base import (
@@ -20,13 +20,14 @@ from rollstream.envs.base import (
     require_same_leaves,
 )
 from rollstream.envs.values import (
+    FLOATS,
+    MAX_REWARD,
     SCALARS,
     ActionCodec,
     checked,
     first_observation,
     is_scalar_box,
     pick_info,
-    safe_dtypes,
 )
 
 
@@ -51,7 +52,8 @@ class GymnasiumEnvs(ArrayEnv):
         # The usual case, one array, skips the walk over leaves. No array has the shape None.
         self._flat = self.observed.get(OBSERVATION, np.empty(0))
         self._flat_shape = self._flat.shape[1:] if OBSERVATION in self.observed else None
-        self._flat_dtypes = safe_dtypes(self._leaves[0]) if self._leaves else frozenset()
+        self._flat_dtypes = FLOATS if self._flat.dtype in FLOATS else frozenset()
+        self._guard, self._assign = overflow_guard(), self._flat.__setitem__
         first = self.action_leaves[0][0] if self.action_leaves[0] else None
         self._flat_actions = first is not None and not first.path and not is_scalar_box(first.space)
 
@@ -69,6 +71,7 @@ class GymnasiumEnvs(ArrayEnv):
         beat, info_keys = self.settings.pulse.beat, self.settings.info_keys
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
         rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
+        least, most = -MAX_REWARD, MAX_REWARD
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
         arrays = self._encode(actions)
@@ -77,11 +80,16 @@ class GymnasiumEnvs(ArrayEnv):
             beat()
             seen, reward, terminated, truncated, info = env.step(each_action[position])
             is_array = type(seen) is ndarray and seen.shape == shape
-            if is_array and (seen.dtype is usual or seen.dtype in dtypes):
+            if is_array and seen.dtype is usual:
                 flat[position] = seen
+            elif is_array and seen.dtype in dtypes:
+                try:
+                    self._guard(self._assign, position, seen)
+                except FloatingPointError:
+                    self._store_observation(position, seen)  # which names the value
             else:
                 self._store_observation(position, seen)
-            if rewards is not None and type(reward) in SCALARS:
+            if rewards is not None and type(reward) in SCALARS and least <= reward <= most:
                 rewards[position] = reward
             else:
                 self._store_reward(position, reward)

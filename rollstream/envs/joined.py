@@ -60,10 +60,9 @@ class JoinedEnvs(ArrayEnv):
         parts: The adapter of each entry of `envs`.
     """
 
-    def __init__(
-        self, envs: Sequence[Any], settings: EnvSettings, parts: Sequence[ArrayEnv]
-    ) -> None:
+    def __init__(self, envs: list[Any], settings: EnvSettings, parts: Sequence[ArrayEnv]) -> None:
         super().__init__(envs, settings)
+        self.envs = self._held = envs  # a copy would keep alive an EnvPool that was replaced
         self._first = first = parts[0]
         for index, part in enumerate(parts):
             require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
@@ -98,8 +97,7 @@ class JoinedEnvs(ArrayEnv):
             part.first_index = self.first_index + rows.start
             self.settings.pulse.beat()
             part.reset_envs(own, own_seeds)
-            if not isinstance(env, OwnEnv):
-                self.envs[index] = part.envs[0]  # seeding replaces an EnvPool
+            self.envs[index] = self._held[index]  # seeding replaces an EnvPool
             if not self._lone:
                 for key, array in self.observed.items():
                     array[rows] = part.observed[key]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from rollstream.common.arrays import OBJECT, Array, blank, conform, to_numpy
+from rollstream.common.arrays import OBJECT, Array, blank, conform, narrowed, to_numpy
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
 from rollstream.common.spaces import assemble, leaves
 from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
@@ -56,9 +56,10 @@ class MemberEnvs(ArrayEnv):
         if not self.outcome:
             self.outcome[REWARD] = np.zeros((self.num_envs, *array.shape[1:2]), np.float32)
         stored = self.outcome[REWARD]
-        if array.shape != stored.shape or array.dtype.kind != "f":
-            array = conform(array, stored.shape, stored.dtype, f"{self._owner}'s 'reward'")
-        stored[rows] = array
+        is_usual = array.shape == stored.shape and array.dtype.kind == "f"
+        if not is_usual or (cast := narrowed(array, stored.dtype)) is None:
+            cast = conform(array, stored.shape, stored.dtype, f"{self._owner}'s 'reward'")
+        stored[rows] = cast
 
     def _endings(self, terminated: Any, truncated: Any) -> list[Ending]:
         shape = (self.num_envs,)

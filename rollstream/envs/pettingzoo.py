@@ -24,6 +24,7 @@ from rollstream.envs.base import (
     require_same_leaves,
 )
 from rollstream.envs.values import (
+    MAX_REWARD,
     SCALARS,
     ActionCodec,
     checked,
@@ -218,7 +219,7 @@ class PettingZooEnvs(ArrayEnv):
             done, terminated, truncated = (self.observed[group.name, f][position] for f in FLAGS)
             for index, agent in enumerate(group.agents):
                 reward = rewards.get(agent, 0.0)
-                if type(reward) not in SCALARS:
+                if type(reward) not in SCALARS or not -MAX_REWARD <= reward <= MAX_REWARD:
                     what = f"{self.name(position)}'s 'reward' for {agent}"
                     reward = conform(np.atleast_1d(to_numpy(reward)), (1,), stored.dtype, what)
                 stored[position, index] = reward

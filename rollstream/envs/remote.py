@@ -66,12 +66,23 @@ class Processes:
             requests.append(self.submit(process, "build", recipes[share], *ambient, startup=True))
         self.gather(requests)
 
-    def submit(self, process: int, method: str, *args: object, startup: bool = False) -> Request:
+    def require_usable(self) -> None:
+        """Call it before writing shared memory too, which a forked child shares with its parent."""
+        if os.getpid() != self._owner:
+            raise RuntimeError(
+                "A ParallelEnv works only in the process that made it, and this is a fork of that "
+                "one. Make a new ParallelEnv here."
+            )
         if self.pool.closed:
             raise RuntimeError("This ParallelEnv has been closed, or has failed. Make a new one.")
-        if os.getpid() != self._owner:
-            raise RuntimeError("A ParallelEnv works only in the process that made it.")
-        return self.pool.submit(process, method, *args, startup=startup)
+
+    def submit(self, process: int, method: str, *args: object, startup: bool = False) -> Request:
+        self.require_usable()
+        try:
+            return self.pool.submit(process, method, *args, startup=startup)
+        except BaseException:  # after half a request, answers would go to the wrong ones
+            self.close(SHORT_GRACE, strict=False)
+            raise
 
     def gather(self, requests: Sequence[Request]) -> list[Any]:
         """Any failure ends all processes, since some would be a step ahead of the others."""
@@ -182,6 +193,7 @@ class RemoteEnvs(ArrayEnv):
         self._steps_promised: dict[range, int] = defaultdict(lambda: count)
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        self._processes.require_usable()
         due = [p for p in positions if seeds is not None or p not in self._already_reset]
         self._already_reset.difference_update(positions)
         if due:
@@ -209,6 +221,7 @@ class RemoteEnvs(ArrayEnv):
 
         Their rows of `observed` and `outcome` are in flux until `wait_step` has covered them.
         """
+        self._processes.require_usable()
         for key, array in self._actions.items():
             array[rows] = actions[key]
         self._steps_promised[processes] -= 1
@@ -247,6 +260,7 @@ class RemoteEnvs(ArrayEnv):
 
     def set_attr(self, name: str, value: Any) -> None:
         self._control("set_attr", name, value)
+        self._already_reset.clear()  # a batch that was cut short has begun episodes too early
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._control("call", name, *args, kwargs=kwargs)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +10,14 @@ import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import Array, conform, to_tensor, to_tensordict
-from rollstream.common.keys import FLAGS, Key, flatten, is_branch, is_under, show
-from rollstream.common.spaces import sample
+from rollstream.common.forms import Forms
+from rollstream.common.keys import FLAGS, Key, flatten, is_under, show
+from rollstream.common.seeding import fresh_entropy
 from rollstream.envs.base import ArrayEnv
+from rollstream.envs.values import reward_keys
+from rollstream.policies.agent import Agent
+from rollstream.policies.calling import make_caller
+from rollstream.policies.uniform import UniformActions
 
 
 class Stepper:
@@ -21,20 +25,24 @@ class Stepper:
 
     def __init__(self, env: ArrayEnv) -> None:
         self.env = env
-        self.rng = np.random.default_rng()
         self.idle = set(range(env.num_envs))
+        self._branches: dict[Key, tuple[int, ...]] = {(g,): (n,) for g, n in env.groups.items()}
+        self.seed_actions(fresh_entropy())
+
+    def seed_actions(self, entropy: int) -> None:
+        self._uniform = UniformActions(self.env.action_leaves, entropy, 0)
 
     def _pack(self, arrays: Mapping[Key, Array], flags: Array) -> TensorDictBase:
         copies = {key: array.copy() for key, array in arrays.items()}
         copies.update({(name,): flag for name, flag in zip(FLAGS, flags, strict=True)})
-        branches: dict[Key, tuple[int, ...]] = {(g,): (n,) for g, n in self.env.groups.items()}
-        return to_tensordict(copies, (self.env.num_envs,), branches)
+        return to_tensordict(copies, (self.env.num_envs,), self._branches)
 
     def _no_flags(self) -> Array:
         return np.zeros((len(FLAGS), self.env.num_envs, 1), bool)
 
     def reset(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> TensorDictBase:
         if positions:
+            self.idle.update(positions)  # and so they stay, if one of them fails
             self.env.reset_envs(positions, seeds)
             self.idle.difference_update(positions)
         return self._pack(self.env.observed, self._no_flags())
@@ -46,20 +54,28 @@ class Stepper:
                 f"Envs {sorted(self.idle)} are outside an episode. Call reset() first, or step "
                 "with step_and_maybe_reset()."
             )
-        actions = {}
-        for leaf in env.action_leaves[0]:
-            if (value := tensordict.get(leaf.key, None)) is None:
-                raise ValueError(f"step needs {show(leaf.key)}, with a row for each env.")
-            shape = (env.num_envs, *leaf.shape)
-            actions[leaf.key] = conform(value, shape, leaf.dtype, f"The {show(leaf.key)}")
-        flags = self._no_flags()
-        for position, terminated, truncated in env.step_envs(actions):
+        actions, flags = self._actions(tensordict), self._no_flags()
+        try:
+            endings = env.step_envs(actions)
+        except Exception:  # some envs have stepped, and nobody has seen where to
+            self.idle.update(range(env.num_envs))
+            raise
+        for position, terminated, truncated in endings:
             flags[:, position, 0] = True, terminated, truncated
             self.idle.add(position)
         after = self._pack({**env.observed, **env.outcome}, flags)
         if (written := tensordict.get("next", None)) is not None:  # the policy's memory
             after.update({k: v for k, v in flatten(written).items() if after.get(k, None) is None})
         return tensordict.set("next", after)
+
+    def _actions(self, tensordict: TensorDictBase) -> dict[Key, Array]:
+        actions = {}
+        for leaf in self.env.action_leaves[0]:
+            if (value := tensordict.get(leaf.key, None)) is None:
+                raise ValueError(f"step needs {show(leaf.key)}, with a row for each env.")
+            shape = (self.env.num_envs, *leaf.shape)
+            actions[leaf.key] = conform(value, shape, leaf.dtype, f"The {show(leaf.key)}")
+        return actions
 
     def following(self, stepped: TensorDictBase) -> TensorDictBase:
         """The next step's input, with ended envs reset and their memory zeroed."""
@@ -71,70 +87,54 @@ class Stepper:
                 memory[ended] = 0
         return root
 
-    def act(self, policy: Any, root: TensorDictBase) -> TensorDictBase:
-        if policy is None:
-            for same in zip(*self.env.action_leaves, strict=True):
-                drawn = np.concatenate([sample(leaf, 1, self.rng) for leaf in same])
-                root.set(same[0].key, to_tensor(drawn))
-            return root
-        given = root.clone()  # the policy may edit it
-        if _takes_observation(policy):
-            result = policy(given.get("observation"), **_further_inputs(policy, given))
-            result = result if is_branch(result) else {"action": result}
-        elif (result := policy(given)) is None:
-            result = given
-        inputs = flatten(root)
-        for key, value in _outputs(result).items():
-            if not any(is_under(key, seen) or is_under(seen, key) for seen in inputs):
-                root.set(key, value)
-        return root
-
     def rollout(
         self, root: TensorDictBase, max_steps: int, policy: Any, break_when_any_done: bool
     ) -> TensorDictBase:
+        agent = None if policy is None else self._agent(policy)
         rows: list[TensorDictBase] = []
         with torch.no_grad():
             while len(rows) < max_steps and not (self.idle and break_when_any_done):
-                root = self.following(rows[-1]) if rows else root
-                rows.append(self.step(self.act(policy, root)).clone())
-        for key, value in flatten(rows[-1]).items():
-            if rows[0].get(key, None) is None:  # memory, whose shape the first call only revealed
-                rows[0].set(key, torch.zeros_like(value))
+                if rows:
+                    if agent is not None and self.idle:
+                        agent.begin_episodes(rows[-1]["next", "done"][:, 0])
+                    root = self.reset(sorted(self.idle))
+                rows.append(self.step(self._act(agent, root)).clone())
+                if changed := flatten(rows[0]).keys() ^ flatten(rows[-1]).keys():
+                    raise ValueError(
+                        f"The policy writes {', '.join(map(show, sorted(changed)))} at some steps "
+                        "and not at others. Write the same keys at every step."
+                    )
         batch: TensorDictBase = torch.stack(rows, 1)  # type: ignore[arg-type, assignment]
         batch.names = [None, "time"]
         return batch
 
+    def _agent(self, policy: Any) -> Agent:
+        forms, size = None, (self.env.num_envs,)
+        if self._branches:  # the policy sees the groups' agent dimension, as `reset` gives it
+            forms = Forms()
+            forms.shapes.update(self._branches)
+        return Agent(make_caller(policy, size, forms=forms), size, {})
 
-def _takes_observation(policy: Any) -> bool:
-    if not isinstance(policy, torch.nn.Module) or hasattr(policy, "in_keys"):
-        return False
-    first = next(iter(inspect.signature(policy.forward).parameters.values()))
-    annotated = "TensorDict" in str(first.annotation) and "obs" not in first.name
-    return not (annotated or first.name in ("td", "tensordict"))
+    def _act(self, agent: Agent | None, root: TensorDictBase) -> TensorDictBase:
+        env = self.env
+        if agent is None:
+            actions = self._uniform.allowed(env.observed) if env.groups else self._uniform()
+        else:
+            inputs = flatten(root.clone())  # the policy may edit them
+            taken = [("next", *key) for key in (*inputs, *reward_keys(env))]
+            for key, value in agent.act(dict(inputs)).items():
+                if _clashes(key, taken):
+                    raise ValueError(
+                        f"The policy writes {show(key)}, which the env fills. Give that output "
+                        "another name."
+                    )
+                if not _clashes(key, inputs):
+                    root.set(key, value)
+            actions = self._actions(root)
+        for key, array in actions.items():
+            root.set(key, to_tensor(array.copy()))
+        return root
 
 
-def _further_inputs(module: torch.nn.Module, given: TensorDictBase) -> dict[str, Any]:
-    """The module's memory, which is absent at the first step."""
-    inputs: dict[str, Any] = {}
-    for name, parameter in list(inspect.signature(module.forward).parameters.items())[1:]:
-        if name in ("is_init", "step_count"):
-            raise ValueError(f"rollout does not provide {name!r}. Use a SyncDataCollector.")
-        if (value := given.get(name, None)) is not None:
-            is_tuple = is_branch(value) and all(part.isdigit() for part in set(value.keys()))
-            inputs[name] = (
-                tuple(value[k] for k in sorted(value.keys(), key=int)) if is_tuple else value
-            )
-        elif parameter.default is parameter.empty and "VAR_" not in parameter.kind.name:
-            inputs[name] = None
-    return inputs
-
-
-def _outputs(tree: Any) -> dict[Key, Any]:
-    """A tuple nests by "0", "1", as in a collector."""
-    flat: dict[Key, Any] = {}
-    for key, value in flatten(tree).items():
-        if isinstance(value, tuple):
-            flat.update(_outputs({(*key, str(i)): item for i, item in enumerate(value)}))
-        elif value is not None:
-            flat[key] = value
-    return flat
+def _clashes(key: Key, others: Iterable[Key]) -> bool:
+    return any(is_under(key, other) or is_under(other, key) for other in others)

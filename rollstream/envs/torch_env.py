@@ -12,11 +12,12 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from rollstream.common.arrays import OBJECT, torch_dtype
+from rollstream.common.arrays import OBJECT, conform, torch_dtype
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, flatten, is_under, show
 from rollstream.common.spaces import Leaf, assemble, leaves
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
+from rollstream.envs.values import narrow_actions
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -165,6 +166,7 @@ class _Member:
         for leaf in self.observed + self.actions:
             if leaf.dtype == OBJECT:
                 raise TypeError(f"{show(leaf.key)} is text, which a TorchEnv cannot have.")
+        self._narrow = narrow_actions(self.actions)
         self._codes = [
             (leaf.key, torch_dtype(np.dtype(leaf.space.dtype)), self._bounds(leaf, settings))
             for leaf in self.actions
@@ -186,6 +188,9 @@ class _Member:
 
     def encode(self, actions: Tensors) -> Any:
         """New tensors of the space's own dtypes, clipped if asked."""
+        for key, dtype in self._narrow:
+            if actions[key].is_cpu:
+                conform(actions[key], tuple(actions[key].shape), dtype, f"The {show(key)}")
         parts = [
             actions[key].to(dtype, copy=True)
             if bounds is None
@@ -206,6 +211,13 @@ def fit(value: Any, target: torch.Tensor, who: str, key: Key) -> torch.Tensor:
     if value.dtype is target.dtype:
         return value
     cast = value.to(target.dtype)
+    # The sum is only a quick first look: it is finite unless some value is huge.
+    is_suspect = cast.is_cpu and cast.is_floating_point() and not math.isfinite(cast.detach().sum())
+    if is_suspect and (lost := cast.isinf() & ~value.isinf()).any():
+        raise ValueError(
+            f"{who}'s {show(key)} holds {value[lost][0].item()} ({value.dtype}), which "
+            f"{target.dtype} cannot store. Convert the value, or declare a dtype that holds it."
+        )
     widens = not value.is_floating_point() and value.element_size() < target.element_size()
     safe = target.is_floating_point() or (widens and target.is_signed())
     if not (safe or (value.is_cpu and bool((cast == value).all()))):

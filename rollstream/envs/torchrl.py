@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from gymnasium import Space
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from tensordict import TensorDictBase
 
 from rollstream.common.forms import Forms
@@ -78,7 +78,7 @@ class TorchRLEnvs(BatchedEnv):
     def set_attr(self, name: str, value: Any) -> None:
         owners = self._owners(name)
         for owner, remote in owners:
-            if remote:
+            if remote and not isinstance(owner, _Members):
                 raise AttributeError(
                     f"set_attr cannot reach {name!r} inside TorchRL's ParallelEnv. Give the env a "
                     "method that sets it and use call(), or use num_envs in place of ParallelEnv."
@@ -94,7 +94,10 @@ class TorchRLEnvs(BatchedEnv):
         results = []
         for owner, remote in self._owners(name):
             self.settings.pulse.beat()
-            result = _get(owner, name)(*args, **kwargs)
+            if isinstance(owner, _Members):
+                result = owner.vector.call(name, *args, **kwargs)
+            else:
+                result = _get(owner, name)(*args, **kwargs)
             results += list(result) if remote else [result]
         return results
 
@@ -120,13 +123,22 @@ def _require_no_filler(env: Any) -> None:
     """`GymWrapper` refuses such a vector env, but `GymEnv(..., num_envs=n)` builds one."""
     for layer in layers(env):
         core: Any = getattr(vars(layer).get("_env"), "unwrapped", None)
-        is_vector = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
-        if is_vector and core.autoreset_mode is AutoresetMode.NEXT_STEP:
+        if isinstance(core, VectorEnv) and _takes_filler_steps(core):
             raise ValueError(
                 f"This {type(layer).__name__} holds a vector env with next-step autoreset, whose "
                 "rows around an episode's end TorchRL reports wrongly. Leave num_envs out of the "
                 "env, and give it to the collector."
             )
+        # Its members may be in other processes, but it describes them, and can build another.
+        if is_a(layer, "BatchedEnvBase") and "VecGymEnvTransform" in repr(layer):
+            member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
+            with contextlib.closing(member):
+                _require_no_filler(member)
+
+
+def _takes_filler_steps(core: VectorEnv[Any, Any, Any]) -> bool:
+    mode = getattr(core, "autoreset_mode", None) or core.metadata.get("autoreset_mode")
+    return mode is not None and AutoresetMode(mode) is AutoresetMode.NEXT_STEP
 
 
 def _batch_size(env: Any) -> dict[str, str]:
@@ -136,6 +148,22 @@ def _batch_size(env: Any) -> dict[str, str]:
 def _get(owner: Any, name: str) -> Any:
     wrapped = hasattr(type(owner), "get_wrapper_attr")
     return owner.get_wrapper_attr(name) if wrapped else getattr(owner, name)
+
+
+class _Members:
+    """Those of a Gymnasium vector env."""
+
+    def __init__(self, vector: Any) -> None:
+        self.vector = vector
+
+    def have(self, name: str) -> bool:
+        return all(self.vector.call("has_wrapper_attr", name))
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return self.vector.call("get_wrapper_attr", name)
+
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
+        self.vector.set_attr(name, [copy.deepcopy(value) for _ in range(self.vector.num_envs)])
 
 
 def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
@@ -155,6 +183,10 @@ def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
             inner.start()
         return [owner for member in inner._envs for owner in _owners(member, name)]
     if is_a(inner, "_EnvWrapper"):
+        core = getattr(inner._env, "unwrapped", None)
+        is_vector = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
+        if is_vector and not hasattr(inner._env, name) and (members := _Members(core)).have(name):
+            return [(members, True)]
         return [(inner._env, False)]
     return [(inner, is_a(inner, "ParallelEnv"))]
 
@@ -181,30 +213,41 @@ class Driver:
         self.current: TensorDictBase
         self._stream: torch.Tensor
         self._device = torch.device(env.device or "cpu")
-        self._stepped: TensorDictBase | None = None
-        self._resets_itself = (
+        self._reset_due = False
+        self._after_step = getattr(env, "_post_step_mdp_hooks", None)
+        # These have a faster `step_and_maybe_reset`, but can also step and reset separately.
+        self._is_fused = is_a(env, "ParallelEnv") or "_compiled_step_and_maybe_reset" in vars(env)
+        self._resets_itself = vars(env).get("_torchrl_native_autoreset", False) or (
             type(env).step_and_maybe_reset is not torchrl.EnvBase.step_and_maybe_reset
-            or vars(env).get("_torchrl_native_autoreset", False)
-            or getattr(env, "_post_step_mdp_hooks", None) is not None
+            # The wrapper for EnvPool skips the reset there, and so takes a filler step.
+            and not (self._is_fused or is_a(env, "MultiThreadedEnvWrapper"))
         )
 
     def reset(self, seeds: Sequence[int] | None) -> None:
         """Starts new episodes. A batched env derives its members' seeds by the same chain."""
         if seeds is not None:
             self.env.set_seed(seeds[0], static_seed=len(seeds) > 1 and seeds[0] == seeds[1])
-        self.current = self.env.reset()
+        self.current, self._reset_due = self.env.reset(), False
 
-    def step(self) -> Any:
-        """Returns what is under "next". Store it before `advance`, whose reset may reuse it."""
-        if self._resets_itself:
+    def step(self, may_reset: bool) -> Any:
+        """Returns what is under "next". Store it before `reset_ended`, which may reuse it.
+
+        Args:
+            may_reset: Another step follows at once, so nothing is lost by an early reset.
+        """
+        if self._resets_itself or (may_reset and self._is_fused):
             stepped, self.current = self.env.step_and_maybe_reset(self.current)
-        else:
-            stepped = self._stepped = self.env.step(self.current)
+            return stepped.get("next")
+        stepped = self.env.step(self.current)
+        self.current, self._reset_due = self.env.step_mdp(stepped), True
+        if self._after_step is not None:
+            stepped, self.current = self._after_step(stepped, self.current)
         return stepped.get("next")
 
-    def advance(self) -> None:
-        if not self._resets_itself:
-            self.current = self.env.maybe_reset(self.env.step_mdp(self._stepped))
+    def reset_ended(self) -> None:
+        """Call it before each step, and no earlier, so that `set_attr` reaches the new episodes."""
+        if self._reset_due:
+            self.current, self._reset_due = self.env.maybe_reset(self.current), False
 
     def seed_actions(self, seed: int) -> None:
         self._stream = torch.Generator(self._device).manual_seed(seed).get_state()

@@ -8,27 +8,28 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rollstream.common.arrays import OBJECT, Array, conform, to_numpy
-from rollstream.common.keys import Key, flatten, show
+from rollstream.common.arrays import OBJECT, Array, conform, narrowed, to_numpy
+from rollstream.common.keys import REWARD, Key, flatten, show
 from rollstream.common.spaces import Leaf
-from rollstream.envs.base import InfoEntry
+from rollstream.envs.base import ArrayEnv, InfoEntry
 
-_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
+FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 #: Reward types that can be stored without a look at their shape.
 SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
-
-
-def safe_dtypes(leaf: Leaf) -> frozenset[np.dtype[Any]]:
-    """The dtypes that can be assigned to this leaf without a look at their values."""
-    return _FLOATS if leaf.dtype in _FLOATS else frozenset([leaf.dtype])
+#: The same goes for their size, within this. Rewards are float32.
+MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 def checked(leaf: Leaf, value: Any, owner: str, batch: tuple[int, ...] = ()) -> Any:
-    """A leaf's value in a form that numpy will neither broadcast nor truncate."""
-    shape = batch + leaf.shape
-    if type(value) is np.ndarray and value.shape == shape and value.dtype in safe_dtypes(leaf):
-        return value
-    if not shape and leaf.dtype == np.int64 and type(value) in (int, np.int64):
+    """A leaf's value in a form that numpy will neither broadcast, truncate nor overflow."""
+    shape, dtype = batch + leaf.shape, leaf.dtype
+    if type(value) is np.ndarray and value.shape == shape:
+        if value.dtype == dtype and dtype.kind != "O":
+            return value
+        are_floats = value.dtype in FLOATS and dtype in FLOATS
+        if are_floats and (cast := narrowed(value, dtype)) is not None:
+            return cast
+    elif not shape and dtype == np.int64 and type(value) in (int, np.int64) and abs(value) < 2**62:
         return value
     if leaf.dtype == OBJECT:
         # Not through numpy's own strings, which drop trailing NULs.
@@ -46,9 +47,20 @@ def first_observation(result: Any, owner: str) -> Any:
     return result[0]
 
 
+def reward_keys(env: ArrayEnv) -> list[Key]:
+    """Those of `env.outcome`, which may be empty until the first step has shown their shape."""
+    return [(group, *REWARD) for group in env.groups] or [REWARD]
+
+
 def is_scalar_box(space: spaces.Space[Any]) -> bool:
     """Such a space wants an array of no dimensions, where indexing gives a numpy scalar."""
     return isinstance(space, spaces.Box) and space.shape == ()
+
+
+def narrow_actions(leaves: Sequence[Leaf]) -> list[tuple[Key, np.dtype[Any]]]:
+    """`Discrete` actions are stored as int64. These have a dtype of their own that holds less."""
+    stored = (leaf for leaf in leaves if leaf.dtype == np.int64)
+    return [(x.key, np.dtype(x.space.dtype)) for x in stored if x.space.dtype != np.int64]
 
 
 class ActionCodec:
@@ -60,6 +72,7 @@ class ActionCodec:
 
     def __init__(self, leaves: Sequence[Sequence[Leaf]], clip: bool) -> None:
         self._plan: list[tuple[Key, Any, tuple[Array, Array] | None]] = []
+        self._narrow = narrow_actions(leaves[0])
         for same in zip(*leaves, strict=True):
             leaf, bounds = same[0], None
             boxes = [each.space for each in same if isinstance(each.space, spaces.Box)]
@@ -71,6 +84,8 @@ class ActionCodec:
 
     def __call__(self, actions: Mapping[Key, Array]) -> list[Array]:
         """One `[num_envs, ...]` array for each leaf."""
+        for key, dtype in self._narrow:
+            conform(actions[key], actions[key].shape, dtype, f"The {show(key)}")
         arrays = []
         for key, dtype, bounds in self._plan:
             array = actions[key].astype(dtype, order="C")

@@ -19,6 +19,7 @@ from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
+from rollstream.envs.atari import AtariGames
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
 from rollstream.envs.members import MemberEnvs, member_info
 from rollstream.envs.values import checked, first_observation, pick_info
@@ -33,9 +34,10 @@ _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
 
 class VectorEnvs(MemberEnvs):
     def __init__(self, env: Any, settings: EnvSettings) -> None:
-        self._layers, self._same_step, self._is_atari, self._trusted = examine(env)
+        self._layers, self._same_step, is_atari, self._trusted = examine(env)
         super().__init__(env, settings)
         self._core = self._layers[-1]
+        self._games = AtariGames(self._core, settings.pulse) if is_atari else None
         self._has_members = isinstance(self._core, (SyncVectorEnv, AsyncVectorEnv))
         self._holds_reset = self._same_step and type(self._core).step is SyncVectorEnv.step
         self._same_step &= not self._holds_reset
@@ -64,21 +66,27 @@ class VectorEnvs(MemberEnvs):
         self.settings.pulse.beat()
         if mask.all():
             options = {} if seeds is None else {"seed": self._seed_argument(seeds)}
-            self._store(first_observation(self.envs[0].reset(**options), self._owner))
+            self._store(self._reset(**options))
         elif mask.any():
             self._reset_some(mask)
 
+    def _reset(self, **options: Any) -> Any:
+        if self._games is None:
+            return first_observation(self.envs[0].reset(**options), self._owner)
+        with self._games.following():
+            return first_observation(self.envs[0].reset(**options), self._owner)
+
     def _seed_argument(self, seeds: Sequence[int]) -> Any:
-        if self._is_atari:
+        if self._games is not None:
             return np.array([seed % 2**31 for seed in seeds])
         return list(seeds) if self._has_members else seeds[0]  # the general API takes one seed
 
     def _reset_some(self, mask: Array) -> None:
         totals = [getattr(layer, name).copy() for layer, name in self._totals]
-        result = self.envs[0].reset(options={"reset_mask": mask.copy()})
+        seen = self._reset(options={"reset_mask": mask.copy()})
         for (layer, name), before in zip(self._totals, totals, strict=True):
             getattr(layer, name)[~mask] = before[~mask]
-        found = self._decode(first_observation(result, self._owner), self.num_envs)
+        found = self._decode(seen, self.num_envs)
         for key, array in self.observed.items():
             if not self._trusted:
                 self._require_untouched(array[~mask], found[key][~mask])
@@ -108,6 +116,9 @@ class VectorEnvs(MemberEnvs):
         return endings
 
     def _step(self, action: Any) -> Any:
+        if self._games is not None:
+            with self._games.following():
+                return self.envs[0].step(action)
         if not self._holds_reset:
             return self.envs[0].step(action)
         self._core.autoreset_mode = AutoresetMode.DISABLED
@@ -176,6 +187,8 @@ class VectorEnvs(MemberEnvs):
             self._core.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
         else:
             super().set_attr(name, value)
+        if self._games is None:  # episodes that the env has begun by itself must begin again
+            self._put_aside.clear()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         if self._members_have(name):

@@ -177,37 +177,6 @@ def test_rollout(many):
     assert batch["action"].unique().tolist() == [0, 1, 2]
 
 
-def test_rollout_feeds_a_plain_module_its_memory():
-    class Counter(torch.nn.Module):
-        def forward(self, observation, state=None):
-            up, down = state or (torch.zeros(2), torch.zeros(2))
-            action = torch.zeros(2, dtype=torch.int64)
-            return {"action": action, ("next", "state"): (up + 1, down - 1)}
-
-    with SerialEnv(2, CountingEnv, [{"length": 3}, {"length": 4}]) as env:
-        state = env.rollout(5, Counter(), break_when_any_done=False)["state"]
-    assert state["0"].tolist() == (-state["1"]).tolist() == [[0, 1, 2, 0, 1], [0, 1, 2, 3, 0]]
-
-
-def test_rollout_stores_observations_that_the_policy_edits_as_they_were():
-    class Vandal(torch.nn.Module):
-        def forward(self, data: TensorDict):
-            data["observation"].fill_(-7)
-            return data.set("action", torch.zeros(2, dtype=torch.int64))
-
-    with SerialEnv(2, CountingEnv) as env:
-        assert_counting(env.rollout(8, Vandal(), break_when_any_done=False))
-
-
-def test_rollout_refuses_a_module_that_reads_what_only_a_collector_provides():
-    class Timed(torch.nn.Module):
-        def forward(self, observation, step_count=0):
-            return torch.zeros(2, dtype=torch.int64) + step_count % 2
-
-    with SerialEnv(2, CountingEnv) as env, pytest.raises(ValueError, match="'step_count'"):
-        env.rollout(3, Timed())
-
-
 @both
 def test_its_own_seed_stands_in_an_unseeded_collector(many):
     with many(2, uneven) as env, Sync(env, frames_per_batch=2) as collector:

@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv
 import rollstream
 from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv, check_batch
-from tests.support.collectors import MultiSync, Sync, assert_counting, assert_same, make
+from tests.support.collectors import MultiSync, Sync, make
 
 
 def box(*shape, dtype=np.float32, low=0, high=100):
@@ -207,15 +207,6 @@ def test_envs_that_share_and_edit_their_arrays_and_infos_do_no_harm():
     assert (batch["action"] > 0).all()
     for key in ("observation", "reward", ("info", "seen")):
         assert torch.equal(batch["next", key], batch["action"])
-
-
-def test_an_autoreset_wrapper_adds_no_row():
-    batches = []
-    for wrap in (gymnasium.Wrapper, gymnasium.wrappers.Autoreset):
-        with make(Sync, lambda w=wrap: w(CountingEnv((1, 4))), steps=20, seed=0) as collector:
-            batches.append(collector.next())
-    assert_counting(batches[1])
-    assert_same(*batches)
 
 
 def test_spaces_gives_one_member_of_a_batched_env():

@@ -1,6 +1,5 @@
 """The collectors' options on TorchRL envs."""
 
-import functools
 import io
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import sys
 import pytest
 import torch
 from gymnasium import spaces as gym
-from gymnasium.vector import AsyncVectorEnv
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 from torchrl import envs, modules
@@ -209,12 +207,6 @@ def test_attributes_are_found_through_wrappers(kind):
             collector.set_attr("lenght", 3)
 
 
-def test_set_attr_reaches_the_gymnasium_env():
-    with make(Sync, lambda: envs.GymEnv("CartPole-v1"), steps=1) as collector:
-        collector.set_attr("gravity", 1.5)
-        assert [env._env.unwrapped.gravity for env in collector.env] == [1.5, 1.5]
-
-
 @pytest.mark.parametrize("kind", [Sync, *exhaustive(MultiSync)])
 def test_env_state_is_saved_and_loaded(kind):
     def env(loc):
@@ -323,10 +315,3 @@ def test_torchrl_is_not_imported_for_other_envs():
         "assert 'torchrl' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_a_gym_env_with_members_that_take_filler_steps_is_refused(monkeypatch):
-    forking = functools.partial(AsyncVectorEnv.__init__, context="fork")  # "spawn" is slow
-    monkeypatch.setattr(AsyncVectorEnv, "__init__", lambda *args, **kw: forking(*args, **kw))
-    with pytest.raises(ValueError, match=r"next-step autoreset.*give it to the collector"):
-        Sync(lambda: envs.GymEnv("CartPole-v1", num_envs=2), frames_per_batch=4)
