@@ -25,6 +25,7 @@ from rollstream.common.spaces import FloatDtype
 from rollstream.common.transfers import CPU, move, synchronize
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
+from rollstream.envs.freezing import carried_by, freeze, frozen
 from rollstream.envs.moving import env_device, move_env
 from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
 from rollstream.policies.compiled.compiler import Compiler, Exports
@@ -32,6 +33,7 @@ from rollstream.policies.extra_state import deserialise, serialise
 from rollstream.policies.moving import flatten_rnns, weight_devices
 from rollstream.policies.parts import (
     evaluating,
+    find_modules,
     find_parts,
     read_modes,
     set_policy_attr,
@@ -120,6 +122,7 @@ class Rollout:
             settings = {**settings, "set_truncated": False}
         self._pulse, self._settings, self._arena = pulse, settings, arena
         self._to_close: list[Any] = []
+        self._to_undo = contextlib.ExitStack()
         self._compiler: Compiler | None = None
         self.policy: Any = None
         #: The policy itself, unless the host has put a snapshot of it here.
@@ -145,6 +148,11 @@ class Rollout:
         make_envs([recipe] * count, self._pulse, envs)
         if wanted.env is not None:
             envs[:] = [move_env(each, wanted.env) for each in envs]
+        statistics = carried_by(find_modules(policy))
+        if envs is self._to_close:
+            freeze(envs, statistics)
+        else:  # the user's own env gets its statistics back
+            self._to_undo.enter_context(frozen(envs, statistics))
         info_keys = tuple(cast(Iterable[Key], settings["info_keys"]))
         self.env = env = adapt(
             envs,
@@ -283,4 +291,5 @@ class Rollout:
             self._compiler.stale |= changed  # a graph holds modes and extra state as constants
 
     def close(self) -> None:
-        close_envs(self._to_close)
+        with self._to_undo:
+            close_envs(self._to_close)

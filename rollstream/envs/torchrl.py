@@ -18,6 +18,7 @@ from rollstream.common.forms import Forms
 from rollstream.common.keys import show
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
+from rollstream.envs.running_stats import STATISTICS, read_statistics, write_statistics
 from rollstream.envs.torchrl_specs import is_a, read_spec, to_space
 from rollstream.envs.vecnorm import keeping_shared, layers, require_shared
 
@@ -108,15 +109,21 @@ class TorchRLEnvs(BatchedEnv):
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        states = {f"env{i}": dict(env.state_dict()) for i, env in enumerate(self._each())}
+        states = {
+            f"env{i}": {**env.state_dict(), **read_statistics(env)}
+            for i, env in enumerate(self._each())
+        }
         if len(states) == 1:
             return states["env0"]
         return states if any(states.values()) else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for position, env in enumerate(self._each()):
+            own = dict(state if len(self.envs) == 1 else state[f"env{position}"])
+            if STATISTICS in own:
+                write_statistics(env, own.pop(STATISTICS))
             with keeping_shared(env):
-                env.load_state_dict(state if len(self.envs) == 1 else state[f"env{position}"])
+                env.load_state_dict(own)
 
 
 def _require_no_filler(env: Any) -> None:

@@ -115,6 +115,18 @@ def test_they_lie_beside_an_envs_own_state():
 
 
 @slow
+def test_a_state_carries_them_from_inside_a_torchrl_env():
+    wrap = pytest.importorskip("torchrl.envs").GymWrapper
+    with SyncDataCollector(wrap(make()), frames_per_batch=30) as collector:
+        collector.next()
+        state, (saved,) = collector.state_dict(), collector.get_attr("return_rms")
+    with SyncDataCollector(wrap(make()), frames_per_batch=30) as collector:
+        collector.load_state_dict(state)
+        (loaded,) = collector.get_attr("return_rms")
+    assert (loaded.var, round(loaded.count)) == (saved.var, 30)
+
+
+@slow
 def test_a_restarted_worker_gets_them():
     with MultiSyncDataCollector([make], frames_per_batch=30, max_restarts=1) as collector:
         collector.next()
@@ -167,6 +179,12 @@ def test_a_policy_carries_them(kind, tmp_path):
         with policy.register_forward_pre_hook(lambda _, given, to=seen: to.append(given[0].item())):
             assert evaluate(make, policy, episodes=2).mean_return == pytest.approx(6, abs=1e-4)
         assert [seen[0]] == [seen[3]] == expected
+    policy, env = load_policy(tmp_path / "run.pt"), make()
+    for collect, source in ((SyncDataCollector, env), (MultiSyncDataCollector, [make])):
+        with collect(source, policy, frames_per_batch=4) as collector:
+            seen = collector.next()["observation"].flatten().tolist()
+        assert [seen[0]] == [seen[3]] == expected
+    assert env.get_wrapper_attr("obs_rms").count < 1
     with pytest.warns(RuntimeWarning, match="trained under NormalizeObservation"):
         evaluate(Drift, policy, episodes=1)
     state = read_checkpoint(tmp_path / "run.pt")
