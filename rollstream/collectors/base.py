@@ -366,5 +366,8 @@ def _require_consistent(policy: Any, settings: Settings) -> None:
 
 def _copies(shares: list[Share]) -> list[bool]:
     """Which workers get a copy of an env that an earlier worker gets too."""
-    sources = [id(share.recipe.source) for share in shares]
-    return [s.recipe.is_instance and sources[w] in sources[:w] for w, s in enumerate(shares)]
+    firsts: dict[int, int] = {}
+    return [
+        recipe.is_instance and firsts.setdefault(id(recipe.source), worker) != worker
+        for worker, (recipe, _) in enumerate(shares)
+    ]

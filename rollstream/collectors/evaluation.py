@@ -35,6 +35,7 @@ _PASSED_ON = (
     "initial_state",
     "policy_device",
     "policy_factory",
+    "policy_mode",
     "trust_policy",
 )
 

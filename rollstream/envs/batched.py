@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from typing_extensions import Self
 
 from rollstream.common import checks
 from rollstream.common.arrays import numpy_dtype, to_numpy
+from rollstream.common.interrupts import aborts_on_interrupt
 from rollstream.common.plain import UnsavableState, from_plain, to_plain
 from rollstream.common.seeding import derive, seed_chain
 from rollstream.envs.base import ArrayEnv, EnvSettings
@@ -28,27 +28,14 @@ from rollstream.envs.stepper import Stepper
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pool import SHORT_GRACE
 from rollstream.workers.pulse import Pulse
-from rollstream.workers.resources import usable_cores
+from rollstream.workers.resources import (
+    DESCRIPTORS_PER_WORKER,
+    require_room_for_envs,
+    require_room_for_workers,
+    usable_cores,
+)
 
 Kwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _closing_on_interrupt(method: _Method) -> _Method:
-    """After Ctrl-C some envs may be a step ahead of the others, or a step's result lost."""
-
-    @functools.wraps(method)
-    def guarded(self: _ManyEnvs, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(self, *args, **kwargs)
-        except Exception:
-            raise
-        except BaseException:
-            self._closed = True
-            self._abort()
-            raise
-
-    return cast(_Method, guarded)
 
 
 class _ManyEnvs(OwnEnv):
@@ -61,7 +48,7 @@ class _ManyEnvs(OwnEnv):
         float32 = numpy_dtype(torch.float32)
         self._stepper = Stepper(self._host.adapt(EnvSettings(float32)))
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def _adapt(self, settings: EnvSettings) -> ArrayEnv:
         self._require_open()
         return self._host.adapt(settings)
@@ -73,7 +60,15 @@ class _ManyEnvs(OwnEnv):
                 "call. Make a new one."
             )
 
-    def _abort(self) -> None:
+    def _stop_soon(self) -> None:
+        self._closed = True
+
+    def _abort(self, error: BaseException) -> None:
+        """After Ctrl-C some envs may be a step ahead of the others, or a step's result lost."""
+        self._closed = True
+        self._release()
+
+    def _release(self) -> None:
         with contextlib.suppress(Exception):  # the first error is the one to report
             self._host.close()
 
@@ -88,7 +83,7 @@ class _ManyEnvs(OwnEnv):
         """`[number of envs]`, counting each member of a vector env."""
         return torch.Size([self._stepper.env.num_envs])
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Seeds the envs at their next reset, as a collector would. Returns the following seed."""
         seed = checks.integer(0)("seed", seed)
@@ -96,7 +91,7 @@ class _ManyEnvs(OwnEnv):
         self._pending_seeds, following = seed_chain(seed, self.batch_size[0], static_seed)
         return following
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Starts new episodes, in all envs or in those that `tensordict["_reset"]` marks."""
         stepper, count = self._live, self.batch_size[0]
@@ -110,12 +105,12 @@ class _ManyEnvs(OwnEnv):
             return stepper.reset(positions)
         return stepper.reset(positions, self._take_seeds())
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""
         return self._live.step(tensordict)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -123,7 +118,7 @@ class _ManyEnvs(OwnEnv):
         stepped = self.step(tensordict)
         return stepped, self._stepper.following(stepped)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def rollout(
         self, max_steps: int, policy: Any = None, *, break_when_any_done: bool = True
     ) -> TensorDictBase:
@@ -137,22 +132,22 @@ class _ManyEnvs(OwnEnv):
         max_steps = checks.integer(1)("max_steps", max_steps)
         return self._live.rollout(self.reset(), max_steps, policy, break_when_any_done)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every env, through wrappers. Returns the results in env order."""
         return self._live.env.call(name, *args, **kwargs)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def get_attr(self, name: str) -> list[Any]:
         """An attribute of every env, found through wrappers, in env order."""
         return self._live.env.get_attr(name)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an existing attribute of every env, on whichever wrapper has it."""
         self._live.env.set_attr(name, value)
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def state_dict(self) -> dict[str, Any]:
         """Copies of the envs' own states, by "worker0", "worker1"...; empty if none has any."""
         states = self._states()
@@ -168,7 +163,7 @@ class _ManyEnvs(OwnEnv):
         states = self._host.states()
         return {f"worker{i}": state for i, state in enumerate(states)} if any(states) else {}
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Gives each env its part of a `state_dict()`."""
         self._require_open()
@@ -181,7 +176,7 @@ class _ManyEnvs(OwnEnv):
         if state_dict:
             self._host.load_states([from_plain(copy.deepcopy(state_dict[n])) for n in names])
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def close(self) -> None:
         """Closes the envs that were built here. Calling it again does nothing."""
         self._closed = True
@@ -195,6 +190,7 @@ class _ManyEnvs(OwnEnv):
 
     def _plan(self, count: Any, create_env_fn: Any, kwargs: Kwargs) -> list[EnvRecipe]:
         self._count: int = checks.integer(1)("num_workers", count)
+        require_room_for_envs(self._count, "num_workers")
         columns = []
         for name, value in (("create_env_fn", create_env_fn), ("create_env_kwargs", kwargs)):
             columns.append(value if isinstance(value, (list, tuple)) else [value] * self._count)
@@ -229,7 +225,7 @@ class SerialEnv(_ManyEnvs):
             host.build(recipes, Pulse(), copies=False)
             self._start()
         except BaseException:
-            self._abort()
+            self._release()
             raise
 
     def __getstate__(self) -> dict[str, Any]:
@@ -276,6 +272,7 @@ class ParallelEnv(_ManyEnvs):
             raise ValueError(
                 f"num_processes={num_processes} leaves some without one of the {self._count} envs."
             )
+        require_room_for_workers(self._num_processes, "num_processes", DESCRIPTORS_PER_WORKER)
         self._timeouts = (
             checks.seconds("step_timeout", step_timeout),
             checks.seconds("startup_timeout", startup_timeout),
@@ -292,14 +289,14 @@ class ParallelEnv(_ManyEnvs):
             # Made after the template process's finalizer, so that at exit it runs before that one.
             weakref.finalize(self, host.close, SHORT_GRACE, strict=False)
         except BaseException:
-            self._abort()
+            self._release()
             raise
 
     def _require_open(self) -> None:
         super()._require_open()
         self._host.require_usable()
 
-    def _abort(self) -> None:
+    def _release(self) -> None:
         self._host.close(SHORT_GRACE, strict=False)
 
     @property
@@ -307,14 +304,14 @@ class ParallelEnv(_ManyEnvs):
         """The ids of the processes."""
         return [worker.pid for worker in self._host.pool.workers if worker.pid is not None]
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an existing attribute of every env, on whichever wrapper has it."""
         super().set_attr(name, value)
         self._assignments.pop(name, None)  # a copy replays them in the order of last use
         self._assignments[name] = Parcel(value, "The value", "Pass plain data.")
 
-    @_closing_on_interrupt
+    @aborts_on_interrupt
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         own = {key: value for key, value in vars(self).items() if key not in ("_host", "_stepper")}
         return own, self._states()

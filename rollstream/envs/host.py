@@ -9,6 +9,7 @@ import torch
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
+from rollstream.common.numerics import adopt_numerics
 from rollstream.common.seeding import derive, seed_streams
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.envs.array_adapters import adapt_arrays
@@ -109,10 +110,10 @@ class HostedEnvs:
         self.close = self._host.close
 
     def build(
-        self, recipes: Sequence[Parcel], registry: dict[str, bytes], dtype: torch.dtype, seed: int
+        self, recipes: Sequence[Parcel], registry: dict[str, bytes], numerics: Any, seed: int
     ) -> None:
         import_registry(registry)
-        torch.set_default_dtype(dtype)
+        adopt_numerics(numerics)
         torch.set_num_threads(1)
         seed_streams(derive(seed, self._index))
         self._host.build([recipe.open() for recipe in recipes], self._pulse, copies=True)

@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from gymnasium import Space
 
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.keys import Key
+from rollstream.common.numerics import current_numerics
 from rollstream.envs.base import (
     ArrayEnv,
     Ending,
@@ -59,7 +59,7 @@ class Processes:
         each, extra = divmod(len(recipes), count)
         self._shares = spans([each + (process < extra) for process in range(count)])
         # From the caller's stream, which a seeded collector has seeded.
-        ambient = export_registry(), torch.get_default_dtype(), random.getrandbits(63)
+        ambient = export_registry(), current_numerics(), random.getrandbits(63)
         requests = []
         for process, share in enumerate(self._shares):
             self.pool.start(process, HostedEnvs, process, self.arena)
