@@ -1,5 +1,6 @@
 """The collectors. Each is only a choice of where rollouts run and of when they are asked."""
 
+from rollstream.collectors import view as _view  # noqa: F401 (it registers itself)
 from rollstream.collectors.evaluation import Evaluation, evaluate
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.multi import (

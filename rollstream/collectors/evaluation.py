@@ -25,7 +25,7 @@ _STEPS_AT_ONCE = 32
 
 #: The collector's options that say how to build and call things. The others shape batches or cut
 #: episodes, and so would be ignored or would falsify the result.
-_PASSED_ON = (
+PASSED_ON = (
     "clip_actions",
     "compile_policy",
     "create_env_kwargs",
@@ -92,10 +92,10 @@ def evaluate(
         **options: The collector's options for building and calling envs and policy, such as
             `create_env_kwargs` and `initial_state`.
     """
-    for name in options.keys() - set(_PASSED_ON):
+    for name in options.keys() - set(PASSED_ON):
         raise TypeError(
             f"evaluate has no option {name!r}. Of a collector's other options, it takes "
-            f"{', '.join(_PASSED_ON)}."
+            f"{', '.join(PASSED_ON)}."
         )
 
     @contextlib.contextmanager

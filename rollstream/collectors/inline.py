@@ -111,6 +111,14 @@ class InlineSource(Source):
             self.rollout.load_state(*states[0])
         self.policy_version = policy_version
 
+    def acts_with_users_own(self, parameters: Sequence[Any]) -> bool:
+        acting = self.rollout.acting
+        if acting is not self._policy:
+            return False
+        if self._settings["policy_factory"] and isinstance(acting, torch.nn.Module):
+            return not set(map(id, acting.parameters())).isdisjoint(map(id, parameters))
+        return True
+
     def pids(self) -> list[int]:
         return []
 

@@ -36,6 +36,10 @@ class Lifecycle:
         return self._closed_because is None and threading.get_ident() not in self._callers
 
     @property
+    def started(self) -> bool:
+        return self._background is not None
+
+    @property
     def in_background(self) -> bool:
         """Whether `start` is running, in a thread other than this."""
         thread = self._background

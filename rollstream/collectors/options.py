@@ -181,7 +181,7 @@ def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Setting
     """Checks the options that a collector was given, and fills in the rest."""
     declared = _declared(accepted)
     for name in given.keys() - declared.keys():
-        raise TypeError(f"{collector} has no option {name!r}. {_remedy(name, list(declared))}")
+        raise TypeError(f"{collector} has no option {name!r}. {remedy_for(name, list(declared))}")
     options = {name: option for name, (_, option) in {**_ALL, **declared}.items()}
     if options["backend"].check("backend", given.get("backend", "process")) == "ray":
         remote = _DEVICES._replace(check=partial(_devices, check=_remote_device))
@@ -201,7 +201,7 @@ def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Setting
     return cast(Settings, values)
 
 
-def _remedy(name: str, known: list[str]) -> str:
+def remedy_for(name: str, known: list[str]) -> str:
     if name in _ALL:
         if name in WorkerOptions.__annotations__:
             return "It concerns worker processes: leave it out, or use MultiSyncDataCollector."

@@ -6,15 +6,14 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from time import monotonic
 from typing import TypedDict
 
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.options import Settings
 from rollstream.collectors.rollout import Chunk, preempts
-
-Listener = Callable[[Sequence[tuple[float, int, int, int]]], None]
+from rollstream.common.collector_view import EpisodeListener
 
 _KEPT_EPISODES = 10_000
 _RECENT_EPISODES = 100
@@ -66,7 +65,7 @@ class Progress:
             maxlen=max(_KEPT_EPISODES, batch_frames)
         )
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self._listeners: list[Listener] = []
+        self._listeners: list[EpisodeListener] = []
         self._timed_frames = 0
         self._policy_lag: int | None = None
         self._first_request = self._last_batch = math.nan
@@ -120,7 +119,7 @@ class Progress:
         self.frames += frames
         self.batches += 1
 
-    def add_listener(self, tell: Listener) -> None:
+    def add_listener(self, tell: EpisodeListener) -> None:
         """Has it told of the episodes that are kept now, and of all later ones as they end."""
         with self._lock:
             tell(self._episodes)

@@ -45,6 +45,10 @@ class Seeds:
         self._draws += 1
         return _starts(seed_generator(derive(self._entropy, _FRESH, self._draws, salt)), sizes)[0]
 
+    def repeatable(self) -> int | None:
+        """The user's seed, unless a resume or a restart has moved on from it."""
+        return self._entropy if self.seeded and not self._draws else None
+
     def state_dict(self) -> dict[str, Any]:
         return {"seeded": self.seeded, "entropy": str(self._entropy), "draws": self._draws}
 

@@ -118,6 +118,10 @@ class Source(ABC):
     @abstractmethod
     def pids(self) -> list[int]: ...
 
+    def acts_with_users_own(self, parameters: Sequence[Any]) -> bool:
+        """Whether an optimizer of these parameters changes the acting policy directly."""
+        return False
+
     def check(self) -> None:  # noqa: B027
         """Raises a fault that cannot be mended, if there is one. Never waits."""
 

@@ -11,7 +11,7 @@ import torch
 from tensordict.nn import InteractionType
 
 from rollstream.collectors.base import BaseCollector
-from rollstream.collectors.evaluation import _PASSED_ON, Evaluation, run_episodes
+from rollstream.collectors.evaluation import PASSED_ON, Evaluation, run_episodes
 from rollstream.collectors.filming import saving_recordings
 from rollstream.common.checks import flag, integer, one_of, optional
 from rollstream.envs.freezing import Statistics, carried_by, frozen, merged, normalises
@@ -63,7 +63,7 @@ class LogValidationReward(TrainerHookBase):
         video: bool = False,
         **options: Any,
     ) -> None:
-        for name in options.keys() - {"num_envs", *_PASSED_ON}:
+        for name in options.keys() - {"num_envs", *PASSED_ON}:
             raise TypeError(f"LogValidationReward has no option {name!r}, nor has evaluate.")
         self._interval = integer(1)("record_interval", record_interval)
         self._in_frames = one_of("batches", "frames")("interval_unit", interval_unit) == "frames"

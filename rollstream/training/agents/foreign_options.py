@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Collection, Iterable
 
 from rollstream.collectors.foreign_options import REMEDIES
-from rollstream.collectors.options import Settings, _remedy
+from rollstream.collectors.options import Settings, remedy_for
 from rollstream.training.trainer import Trainer
 
 #: Our names, and those of Stable-Baselines3, CleanRL and TorchRL.
@@ -82,4 +82,4 @@ def _advice(name: str, known: set[str], refused: Collection[str]) -> str:
     close = difflib.get_close_matches(name, known | collectors.difference(refused), n=1)
     if close and close[0] in collectors:
         return f"Did you mean collector_options={{{close[0]!r}: ...}}?"
-    return _remedy(name, sorted(known))
+    return remedy_for(name, sorted(known))

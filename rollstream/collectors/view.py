@@ -1,0 +1,56 @@
+"""The read-only view of a collector that `training` and `datasets` use."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.state import read_state
+from rollstream.common.collector_view import EpisodeListener, view_of
+
+
+class View:
+    """A `CollectorView`, which explains each member."""
+
+    def __init__(self, collector: BaseCollector) -> None:
+        self._collector = collector
+        self.options: Mapping[str, Any] = collector._settings
+        self.num_envs = sum(collector._source.sizes)
+
+    @property
+    def started(self) -> bool:
+        return self._collector._lifecycle.started
+
+    @property
+    def in_background(self) -> bool:
+        return self._collector._lifecycle.in_background
+
+    def repeatable_seed(self) -> int | None:
+        return self._collector._seeds.repeatable()
+
+    def acts_with_copy_of(self, parameters: Sequence[Tensor]) -> bool:
+        source = self._collector._source
+        if source.acts_with_users_own(parameters):
+            return False
+        # Judged by shapes, since a factory's policy has nothing else in common with its model.
+        shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
+        return not shapes.isdisjoint(source.descriptions[0].weights.shapes.values())
+
+    def raise_fault(self) -> None:
+        self._collector._lifecycle.check()
+
+    def check_state(self, state: Any) -> None:
+        collector = self._collector
+        read_state(
+            state, collector._source, collector._inline, bool(self.options["policy_factory"])
+        )
+
+    def listen(self, listener: EpisodeListener) -> None:
+        self._collector._progress.add_listener(listener)
+
+
+view_of.register(BaseCollector, View)
