@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
 from rollstream.common.spaces import FloatDtype, Leaf
+from rollstream.common.specs import Spec, describe, specs_of
 from rollstream.envs.running_stats import (
     STATISTICS,
     has_statistics,
@@ -65,13 +65,19 @@ class BatchedEnv(ABC):
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         """One env's observation and action spaces."""
 
-    @abstractmethod
+    def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
+        """One env's observations and actions, as they are stored."""
+        raise NotImplementedError
+
     def layout(self) -> dict[str, str]:
         """One env's shape and dtype by key, in words. Envs that share a batch must agree."""
+        observations, actions = self.specs()
+        return describe([*observations, *actions])
 
-    @abstractmethod
     def frame_bytes(self) -> int:
-        """About how much memory one stored row takes."""
+        """About how much memory one stored row takes. It has two observations."""
+        observations, actions = self.specs()
+        return sum(spec.nbytes for spec in (*observations, *observations, *actions))
 
     def name(self, position: int) -> str:
         return f"Env {self.first_index + position}"
@@ -152,18 +158,10 @@ class ArrayEnv(BatchedEnv):
     def expect_steps(self, count: int) -> None:
         """Promises `count` steps with nothing between them but the resets of ended episodes."""
 
-    def layout(self) -> dict[str, str]:
-        return {show(key): f"{dtype}{list(shape)}" for key, shape, dtype in self._entries()}
-
-    def frame_bytes(self) -> int:
-        return sum(
-            int(np.prod(shape)) * dtype.itemsize * (2 if key in self.observed else 1)
-            for key, shape, dtype in self._entries()
-        )
-
-    def _entries(self) -> list[tuple[Key, tuple[int, ...], np.dtype[Any]]]:
-        observed = [(key, array.shape[1:], array.dtype) for key, array in self.observed.items()]
-        return observed + [(leaf.key, leaf.shape, leaf.dtype) for leaf in self.action_leaves[0]]
+    def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
+        return specs_of(self.observed), [
+            Spec(x.key, x.shape, x.dtype) for x in self.action_leaves[0]
+        ]
 
 
 def require_same_layout(expected: Mapping[str, str], found: Mapping[str, str], who: str) -> None:
