@@ -1,7 +1,4 @@
-"""What a batch cannot tell the writer, read from its collector.
-
-This is the only place that knows a collector's insides, which `datasets` may not import.
-"""
+"""What a batch cannot tell the writer, read from its collector."""
 
 from __future__ import annotations
 
@@ -14,6 +11,7 @@ from typing import Any
 
 from gymnasium import Space
 
+from rollstream.common.collector_view import view_of
 from rollstream.datasets.layout import SPACE_KEYS, Spaces
 
 # Ends that no batch has claimed yet. They pile up only if batches are kept from the writer.
@@ -35,10 +33,10 @@ class Follower:
     """
 
     def __init__(self, collector: Any, spaces: Spaces | None) -> None:
-        if not hasattr(collector, "pop_episodes"):
+        if (view := view_of(collector)) is None:
             raise TypeError(f"collector must be one of rollstream's collectors, not {collector!r}.")
-        settings = collector._settings
-        self.total_envs: int = sum(collector._source.sizes)
+        self.view, settings = view, view.options
+        self.total_envs = view.num_envs
         self.float_dtype = settings["float_dtype"]
         is_torchrl = _ask(collector, "full_action_spec") is not None
         self.clips: bool = settings["clip_actions"] and not is_torchrl
@@ -48,14 +46,12 @@ class Follower:
         self.spaces = _spaces(collector, spaces, is_torchrl)
         self.env_spec = _env_spec(collector)
         self.is_spec_exact = not is_torchrl and _is_exact(collector, self.env_spec)
-        self._seeds = collector._seeds
         self._ends: OrderedDict[int, tuple[int, float]] = OrderedDict()
         self._lock = threading.Lock()  # the collector may run in another thread than the writer
         self._is_listening = True
-        self._progress = collector._progress
 
     def listen(self) -> None:
-        self._progress.add_listener(self._note)
+        self.view.listen(self._note)
 
     def stop(self) -> None:
         self._is_listening = False
@@ -80,18 +76,14 @@ class Follower:
             end = self._ends.pop(traj_id, None)
         return None if end is None else end[1]
 
-    def repeatable_seed(self) -> int | None:
-        """The collector's seed, unless it has none or has left it by resuming."""
-        state = self._seeds.state_dict()
-        return int(state["entropy"]) if state["seeded"] and not state["draws"] else None
-
 
 def _ask(collector: Any, name: str) -> list[Any] | None:
     """Each env's attribute, or `None` if they have none that can be sent here."""
     try:
         found: list[Any] = collector.get_attr(name)
     except Exception:
-        collector._lifecycle.check()  # a fault is not an absent attribute
+        if (view := view_of(collector)) is not None:
+            view.raise_fault()  # a fault is not an absent attribute
         return None
     return found
 

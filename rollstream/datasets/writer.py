@@ -104,7 +104,7 @@ class DatasetWriter:
                     "Only the collector knows which episodes are whole. Call "
                     "writer.follow(collector) before the first batch."
                 )
-            self._check_seed(self._follower.repeatable_seed())
+            self._check_seed(self._follower.view.repeatable_seed())
             for episode in self._assembler.add(batch):
                 if (attributes := self._attributes(episode)) is not None:
                     self._store.add(episode, attributes)
