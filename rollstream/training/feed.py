@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from tensordict import is_tensor_collection
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
-from rollstream.collectors.base import BaseCollector
-from rollstream.collectors.state import read_state
+from rollstream.common.collector_view import CollectorView, view_of
 from rollstream.common.keys import MASK
 from rollstream.common.seeding import PrivateStreams
 from rollstream.training.hooks import Batch
@@ -39,7 +37,7 @@ class Feed:
     """All that a trainer knows of collectors.
 
     Attributes:
-        ours: The source, if it is a rollstream collector.
+        view: A read-only view of the source, if it is a rollstream collector.
         online: Whether the source steps envs.
         replay_buffer: The one that the collector fills by itself.
         total_frames: The collector's, or 0 if that is endless or unknown.
@@ -54,21 +52,21 @@ class Feed:
                 f"{type(source).__name__}. Put a single batch in a list."
             )
         self.source: Any = source
-        self.ours = source if isinstance(source, BaseCollector) else None
+        self.view = view_of(source)
         self.online = hasattr(source, "update_policy_weights_")
         self.has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self.replay_buffer = self._setting("replay_buffer")
         self.init_random_frames = max(0, self._setting("init_random_frames") or 0)
-        self.total_frames = max(0, self._setting("total_frames")) if self.ours else 0
+        self.total_frames = max(0, self._setting("total_frames")) if self.view else 0
         self._taken = 0
 
     def _setting(self, name: str) -> Any:
-        return self.ours._settings.get(name) if self.ours else getattr(self.source, name, None)
+        return self.view.options.get(name) if self.view else getattr(self.source, name, None)
 
     def batches(self, already: int, is_warm: Callable[[], bool]) -> Iterator[Batch]:
         """Goes on after the first `already`. Yields `None` where the collector fills a buffer."""
-        if self.ours and self.ours._lifecycle._background is not None:
-            yield from self._follow(self.ours, is_warm)
+        if self.view and self.view.started:
+            yield from self._follow(self.view, is_warm)
             return
         batches = iter(self.source)
         if not (self.online or self.has_state):
@@ -79,9 +77,9 @@ class Feed:
             self._taken += 1
             yield batch
 
-    def _follow(self, collector: BaseCollector, is_warm: Callable[[], bool]) -> Iterator[None]:
+    def _follow(self, view: CollectorView, is_warm: Callable[[], bool]) -> Iterator[None]:
         seen, buffer = 0, self.replay_buffer
-        while collector._lifecycle.in_background:
+        while view.in_background:
             frames = self.frames_written()
             # Frames are counted just before they are written.
             has_rows = frames and not (isinstance(buffer, Sized) and len(buffer) == 0)
@@ -95,41 +93,31 @@ class Feed:
 
     def frames_written(self) -> int:
         """What a collector that fills a buffer has collected in all."""
-        if self.ours:
-            return self.ours.stats()["frames"]
+        if self.view:
+            return int(self.source.stats()["frames"])
         if hasattr(self.replay_buffer, "write_count"):
             return int(self.replay_buffer.write_count)
         raise TypeError("Only a collector with a replay_buffer may yield None in place of a batch.")
 
     def acts_with_copy_of(self, parameters: list[Tensor]) -> bool:
-        """Judged by shapes, since a factory's policy has nothing else in common with its model."""
-        if self.ours is None:
-            return False
-        source: Any = self.ours._source
-        if self.ours._inline and (acting := source.rollout.acting) is source._policy:
-            if not (self._setting("policy_factory") and isinstance(acting, nn.Module)):
-                return False
-            if set(map(id, acting.parameters())) & set(map(id, parameters)):
-                return False
-        shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
-        return not shapes.isdisjoint(source.descriptions[0].weights.shapes.values())
+        """Whether changes to these parameters reach the envs only by a weight update."""
+        return self.view is not None and self.view.acts_with_copy_of(parameters)
 
     def check_state(self, state: Any) -> None:
         """Raises what loading would, where that can be known, and changes nothing."""
         if (state is not None) != self.has_state:
             saved, here = ("no", "one") if state is None else ("a", "none")
             raise ValueError(f"it has {saved} collector's state, and this source has {here}")
-        if self.ours:
-            from_factory = bool(self._setting("policy_factory"))
-            read_state(state, self.ours._source, self.ours._inline, from_factory)
+        if self.view:
+            self.view.check_state(state)
 
     def cut_off(self) -> None:
         """Ends a wait for workers, from another thread. `state_dict` then gives what is known."""
-        if self.ours:
-            self.ours._lifecycle.close()
+        if self.view:
+            self.close(SystemExit())  # not an Exception, so the workers get only a short grace
 
     def close(self, error: BaseException | None) -> None:
-        if self.ours:  # which then hides no error, and does not hold Ctrl-C up
-            self.ours.__exit__(type(error) if error else None, error, None)
+        if self.view:  # which then hides no error, and does not hold Ctrl-C up
+            self.source.__exit__(type(error) if error else None, error, None)
         elif hasattr(self.source, "shutdown"):
             self.source.shutdown()

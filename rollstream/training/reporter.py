@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from rollstream.collectors.ledger import Episode
+from rollstream.collectors import Episode
 from rollstream.loggers import CollectorMonitor
 from rollstream.loggers.base import Guard
 from rollstream.training.hooks import Batch
@@ -44,8 +44,8 @@ class Reporter:
         self.timings: dict[str, tuple[float, int]] = {}
 
     def start(self) -> None:
-        if (collector := self._trainer._feed.ours) is not None:
-            self._monitor = CollectorMonitor(collector)
+        if self._trainer._feed.view is not None:
+            self._monitor = CollectorMonitor(self._trainer.collector)
         self._recorded_at = None
         trainer = self._trainer
         ends = trainer.total_frames, trainer._feed.total_frames * trainer.frame_skip
@@ -62,8 +62,9 @@ class Reporter:
         frames, last, interval = self._trainer.collected_frames, self._recorded_at, self._interval
         self.is_due = last is None or not interval or frames // interval > last // interval
         self.metrics.begin_batch()
-        if (collector := self._trainer._feed.ours) is not None:
-            self.metrics.add({_RECENT_RETURN: collector.stats()["mean_return"], "log_pbar": True})
+        if self._trainer._feed.view is not None:
+            recent = self._trainer.collector.stats()["mean_return"]
+            self.metrics.add({_RECENT_RETURN: recent, "log_pbar": True})
         if self.is_due:
             self._recorded_at = frames
             self._measure(batch)

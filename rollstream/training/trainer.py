@@ -14,7 +14,7 @@ from typing import Any, Literal, overload
 import torch
 from torch.nn.parameter import is_lazy
 
-from rollstream.collectors.ledger import Episode
+from rollstream.collectors import Episode
 from rollstream.common.checks import flag, integer, one_of, optional, positive, such_that
 from rollstream.common.seeding import seed_streams
 from rollstream.loggers import Logger
@@ -99,7 +99,7 @@ class Trainer:
         clip_norm = None if clip_norm == math.inf else clip_norm
         self.clip_norm: float | None = optional(positive)("clip_norm", clip_norm)
         self.async_collection = flag("async_collection", async_collection)
-        if async_collection and not (feed.ours and feed.replay_buffer is not None):
+        if async_collection and not (feed.view and feed.replay_buffer is not None):
             raise ValueError("async_collection needs a rollstream collector with a replay_buffer.")
         self.optimizer, self.logger = optimizer, logger
         self.collected_frames = self.batches = self.optim_count = 0

@@ -10,10 +10,10 @@ from typing import Any, Literal
 import torch
 from tensordict.nn import InteractionType
 
-from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.evaluation import PASSED_ON, Evaluation, run_episodes
 from rollstream.collectors.filming import saving_recordings
 from rollstream.common.checks import flag, integer, one_of, optional
+from rollstream.common.collector_view import view_of
 from rollstream.envs.freezing import Statistics, carried_by, frozen, merged, normalises
 from rollstream.envs.recipes import EnvRecipe
 from rollstream.envs.running_stats import STATISTICS
@@ -96,7 +96,7 @@ class LogValidationReward(TrainerHookBase):
     def _prepared(self, envs: Sequence[Any], policy: Any, *, film: bool = False) -> Iterator[float]:
         collector, statistics = self.trainer.collector, carried_by(find_modules(policy))
         if normalises(envs):  # only then, since a collector's state may be costly or unsavable
-            if isinstance(collector, BaseCollector):
+            if view_of(collector) is not None:
                 self._keep(merged(collector.state_dict()))
             statistics = self._statistics or statistics or {}
         is_new = not EnvRecipe(self._environment).is_instance

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from rollstream.collectors.multi import MultiSyncDataCollector
+from rollstream.collectors import MultiSyncDataCollector
 from rollstream.common.checks import integer, not_negative, positive, share
 from rollstream.common.keys import MASK
 from rollstream.policies.normalization import ObservationNorm

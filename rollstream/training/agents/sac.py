@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from rollstream.collectors.multi import MultiaSyncDataCollector
+from rollstream.collectors import MultiaSyncDataCollector
 from rollstream.common.checks import integer, positive, share
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training.agents.agent import Setting, adam
