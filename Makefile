@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+VERSIONS ?= .versions
+UV := $(VERSIONS)/uv/bin/uv
 
-.PHONY: run test test-all test-ray test-gpu lint bench
+.PHONY: run test test-all test-ray test-gpu test-versions lint bench
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -25,6 +27,29 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
 		f"make test-gpu needs a CUDA device, and torch {torch.__version__} finds none.")'
 	$(BIN)/python -m pytest -m gpu $(ARGS)
+
+# Three extras need Python 3.11, and several have no wheels for 3.15, so each end takes two venvs.
+# They need python3.10 and so on in PATH, or variables such as PYTHON3.10, and about 12 GB.
+test-versions:
+	$(MAKE) --keep-going test-lowest-3.10 test-lowest-3.11 test-newest-3.14 test-newest-3.15
+
+EXTRAS := all
+test-newest-3.15: EXTRAS := mujoco,plot,tensorboard,wandb
+
+test-lowest-%: $(UV)
+	$(call test-on,$(VERSIONS)/lowest-$*,lowest-direct,--floors)
+
+test-newest-%: $(UV)
+	$(call test-on,$(VERSIONS)/newest-$*,highest)
+
+# uv installs no bytecode, and without any each new process would compile torch again.
+define test-on
+$(UV) venv --quiet --allow-existing --python $(or $(PYTHON$*),python$*) $1
+$(UV) pip install --quiet --python $1 --upgrade --resolution $2 --editable ".[$(EXTRAS)]"
+$(UV) pip install --quiet --python $1 hypothesis psutil pytest pytest-timeout
+$(UV) pip freeze --quiet --python $1 > $1/versions.txt
+PYTHONDONTWRITEBYTECODE= $1/bin/python -m pytest --core $3 $(ARGS)
+endef
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -52,3 +77,7 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[dev]"
 	touch $@ $(VENV)/.core
+
+$(UV):
+	$(PYTHON) -m venv $(VERSIONS)/uv
+	$(VERSIONS)/uv/bin/python -m pip install --quiet uv

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from benchmarks import offline
 from tests.support import leftovers
 
-pytest_plugins = ["tests.support.backends"]
+pytest_plugins = ["tests.support.backends", "tests.support.core"]
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 os.environ.pop("MAX_IDLE_COUNT", None)

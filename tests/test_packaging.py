@@ -1,13 +1,23 @@
-"""A built wheel, and the repository's URL, each install into a new venv and run."""
+"""The package installs and runs, and what it declares of its dependencies is true."""
 
 import json
 import os
 import subprocess
 import sys
+from importlib import metadata
 
+import gymnasium
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
+from typer.main import get_command
+from typer.testing import CliRunner
 
-from tests.support.scripts import ROOT
+from benchmarks import offline
+from rollstream import SyncDataCollector
+from rollstream.cli.app import app
+from tests.support import core
+from tests.support.scripts import ROOT, run
 
 
 def shell(*command, cwd):
@@ -32,3 +42,62 @@ def test_install_and_bench(source, tmp_path):
     assert list(tmp_path.glob("venv/lib/*/site-packages/rollstream/py.typed"))
     report = shell("venv/bin/rollstream", "bench", "--seconds", "0.1", "--json", cwd=tmp_path)
     assert len([row for row in json.loads(report)["results"] if "time_shares" in row]) == 4
+
+
+def test_the_core_selection_names_tests_that_exist():
+    assert not core.unknown_names(), "Follow the renaming in tests/support/core.py."
+
+
+@pytest.mark.exhaustive
+@pytest.mark.versions
+def test_the_floors_are_installed(request):
+    """One package's needs can lift another above our floor, which would then go untested."""
+    if not request.config.option.floors:
+        pytest.skip("needs a venv of the lowest versions")
+    oldest = metadata.metadata("rollstream")["Requires-Python"].removeprefix(">=")
+    floors = {}
+    for wanted in map(Requirement, metadata.requires("rollstream")):
+        here, on_oldest = (
+            not wanted.marker or wanted.marker.evaluate({"extra": "all", **python})
+            for python in ({}, {"python_version": oldest, "python_full_version": oldest})
+        )
+        if here and (sys.version.startswith(oldest) or not on_oldest):
+            bounds = [Version(each.version) for each in wanted.specifier if each.operator == ">="]
+            floors[wanted.name] = max([floors.get(wanted.name, Version("0")), *bounds])
+    assert floors
+    assert {name: Version(Version(metadata.version(name)).public) for name in floors} == floors
+
+
+def test_every_command_has_help():
+    commands = list(get_command(app).commands)
+    assert "train" in commands
+    for command in ([], *([name] for name in commands)):
+        result = CliRunner().invoke(app, [*command, "--help"], catch_exceptions=False)
+        assert result.exit_code == 0 and "Usage:" in result.output
+
+
+@pytest.mark.exhaustive
+@pytest.mark.versions
+def test_atari_frames_are_preprocessed():
+    def env():
+        game = gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1)
+        return gymnasium.wrappers.AtariPreprocessing(game)
+
+    with SyncDataCollector(env, frames_per_batch=4) as collector:
+        frames = collector.next()["observation"]
+    assert frames.shape[-2:] == (84, 84) and len(frames.unique()) > 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.versions
+def test_a_batch_comes_from_ray(tmp_path):
+    source = """
+from rollstream import MultiSyncCollector
+from rollstream.testing import CountingEnv, check_batch
+
+with MultiSyncCollector(CountingEnv, frames_per_batch=8, num_workers=1, backend="ray") as collector:
+    check_batch(batch := collector.next())
+print("rows:", batch.numel())
+"""
+    _, *arguments = offline.wrapped(sys.executable, "-c", source)
+    assert "rows: 8" in run(arguments, tmp_path).stdout
