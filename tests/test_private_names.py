@@ -1,0 +1,239 @@
+"""Names of other libraries that we look up as text, where a renaming would raise no error."""
+
+import ast
+import dis
+import importlib
+import inspect
+import pickletools
+import sys
+import weakref
+from abc import ABC
+from functools import cache
+from pathlib import Path
+from pickle import dumps
+
+import gymnasium
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rollstream
+
+CHECKED = set()
+# Text that looks like such a name, but is no attribute, class or module of another library.
+OURS = {"_noise", "_ou", "_VISIBLE_DEVICES"}
+
+
+def checks(*names):
+    CHECKED.update(names)
+    return lambda test: test
+
+
+@cache
+def sources():
+    package = Path(rollstream.__file__).parent
+    return {
+        str(path.relative_to(package)): list(ast.walk(ast.parse(path.read_text())))
+        for path in package.rglob("*.py")
+    }
+
+
+def texts(nodes):
+    return [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+
+
+def text_arguments(function):
+    """For each call of one of our functions, the strings that it is given."""
+    return [
+        texts(node.args)
+        for nodes in sources().values()
+        for node in nodes
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == function
+    ]
+
+
+def own_names(nodes):
+    """The attributes, functions and type variables that a file defines."""
+    for node in nodes:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+                yield node.attr
+
+
+def is_private(text):
+    parts = text.split(".")
+    return all(map(str.isidentifier, parts)) and any(
+        part[0] == "_" and part[1:2].isalpha() and part[-1] != "_" for part in parts
+    )
+
+
+def module_lookups(nodes):
+    """`name in sys.modules` and `sys.modules.get(name)`."""
+    for node in nodes:
+        if isinstance(node, ast.Compare) and ast.unparse(node.comparators[0]) == "sys.modules":
+            yield from texts([node.left])
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "get":
+            yield from texts(node.args[:1]) if ast.unparse(node.func.value) == "sys.modules" else ()
+
+
+def test_every_such_name_in_the_source_has_a_check():
+    unchecked = set()
+    for path, nodes in sources().items():
+        pieces = {piece for n in nodes if isinstance(n, ast.JoinedStr) for piece in n.values}
+        whole = texts(node for node in nodes if node not in pieces)
+        private = set(filter(is_private, whole)) - set(own_names(nodes))
+        submodules = {name for name in module_lookups(nodes) if "." in name}
+        unchecked.update(f"{path}: {name}" for name in (private | submodules) - CHECKED - OURS)
+    assert not unchecked, "Check each on a real object in this file, or add it to OURS."
+
+
+@checks("_registry", "_abc", "_GLOBAL")
+def test_the_standard_library():
+    finalizer = weakref.finalize(held := set(), int)
+    assert finalizer in weakref.finalize._registry and finalizer.peek()[0] is held
+    added = [name for name in vars(type("Abstract", (ABC,), {})) if not name.startswith("__")]
+    assert added and all(name.startswith("_abc") for name in added)
+    loads = [op.argval for op in dis.get_instructions(lambda: nn) if op.opname.endswith("_GLOBAL")]
+    assert loads == ["nn"]
+
+
+@checks("_modules", "_buffers", "_parameters", "_metadata", "_extra_state")
+def test_torchs_modules():
+    class Stateful(nn.BatchNorm1d):
+        def get_extra_state(self):
+            return 7
+
+    net = nn.Sequential(norm := Stateful(1))
+    assert vars(net)["_modules"]["0"] is norm
+    assert vars(norm)["_parameters"]["weight"] is norm.weight
+    assert vars(norm)["_buffers"]["running_mean"] is norm.running_mean
+    assert net.state_dict()._metadata["0"]["version"] >= 2
+    assert net.state_dict()["0._extra_state"] == 7
+
+
+@checks("_orig_mod", "torch._dynamo")
+def test_torchs_compiled_wrapper():
+    wrapper = torch.compile(net := nn.Linear(1, 1), backend="eager")
+    assert wrapper._orig_mod is net
+    assert type(wrapper).__module__.startswith("torch._dynamo") and "torch._dynamo" in sys.modules
+
+
+@checks("_load_from_bytes")
+def test_torchs_pickles():
+    words = {argument for _, argument, _ in pickletools.genops(dumps(torch.ones(1)))}
+    assert {"torch.storage", "_load_from_bytes"} <= words
+
+
+@checks("_schema", "_local_scalar_dense", "_is_all_true", "_to_copy", "_like")
+def test_torchs_operators():
+    seen = {}
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen[func.overloadpacket.__name__] = func._schema.is_mutable
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        one = torch.tensor(1.0)
+        torch.distributions.Normal(one, one, validate_args=True)
+        torch.rand_like(one).add_(1).double().item()
+    assert {"_local_scalar_dense", "_is_all_true", "_to_copy", "rand_like"} <= seen.keys()
+    assert (seen["add_"], seen["lift_fresh"]) == (True, False)
+    assert inspect.ismethod(TorchDispatchMode._should_skip_dynamo)  # which we override
+
+
+def test_gymnasiums_wrappers_to_torch_are_named_so():
+    """Read from the source, since importing them needs packages that we do not."""
+    folder = Path(gymnasium.wrappers.vector.__file__).parent
+    for name in ("numpy_to_torch.py", "jax_to_torch.py"):
+        body = ast.parse((folder / name).read_text()).body
+        assert any(n.name.endswith("ToTorch") for n in body if isinstance(n, ast.ClassDef))
+
+
+@checks("ale_py.vector_env")
+def test_ales_vector_env():
+    pytest.importorskip("ale_py")
+    env = gymnasium.make_vec("ALE/Pong-v5", 1)
+    assert isinstance(env.unwrapped, sys.modules["ale_py.vector_env"].AtariVectorEnv)
+
+
+def test_envpools_base_class():
+    pool = pytest.importorskip("envpool").make_gymnasium("CartPole-v1")
+    (names,) = [names for names in text_arguments("_is_a") if names[0].startswith("envpool")]
+    assert isinstance(pool, getattr(sys.modules[names[0]], names[1]))
+
+
+def test_pettingzoos_base_classes_and_wrappers():
+    pettingzoo = pytest.importorskip("pettingzoo")
+    found = [names for names in text_arguments("_is_a") if names[0].startswith("pettingzoo")]
+    assert found
+    for module, name in found:
+        assert getattr(sys.modules[module], name) is getattr(pettingzoo, name)
+    turns = pettingzoo.AECEnv()
+    turns.metadata, turns.possible_agents, turns.render_mode = {"is_parallelizable": True}, [], None
+    parallel = pettingzoo.utils.aec_to_parallel(turns)
+    assert vars(parallel)["aec_env"] is turns
+    assert vars(pettingzoo.utils.BaseParallelWrapper(parallel))["env"] is parallel
+
+
+@checks("minari.dataset._storages")
+def test_minaris_storages():
+    pytest.importorskip("minari")
+    assert "hdf5" in importlib.import_module("minari.dataset._storages").get_storage_keys()
+
+
+@pytest.fixture
+def envs():
+    return pytest.importorskip("torchrl.envs")
+
+
+def test_torchrls_class_names(envs):
+    names = {name for names in text_arguments("is_a") for name in names}
+    assert "EnvBase" in names
+    homes = envs, envs.common, importlib.import_module("torchrl.data")
+    for name in names | {"VecNorm", "VecNormV2"}:
+        kinds = [getattr(home, name) for home in homes if hasattr(home, name)]
+        assert kinds and kinds[0].__name__ == name and kinds[0].__module__.startswith("torchrl.")
+
+
+@checks("_env", "_EnvWrapper", "_reset")
+def test_torchrls_gym_env(envs):
+    single = envs.GymWrapper(inner := gymnasium.make("CartPole-v1"))
+    assert vars(single)["_env"].unwrapped is inner.unwrapped
+    assert "_EnvWrapper" in [kind.__name__ for kind in type(single).__mro__]
+    assert single.reset_keys == ["_reset"]
+
+
+@checks("_torchrl_native_autoreset", "_post_step_mdp_hooks")
+def test_torchrls_envs_that_reset_themselves(envs):
+    plain = envs.GymEnv("CartPole-v1")
+    assert plain._post_step_mdp_hooks is None
+    plain._torchrl_native_autoreset = True  # as its Isaac Lab and mjlab envs do
+    outer = envs.TransformedEnv(plain, envs.StepCounter())
+    assert vars(outer)["_torchrl_native_autoreset"] and callable(outer._post_step_mdp_hooks)
+
+
+@checks("_td", "_loc")
+@pytest.mark.filterwarnings("ignore:.*VecNorm")
+@pytest.mark.parametrize("kind, name", [("VecNorm", "_td"), ("VecNormV2", "_loc")])
+def test_torchrls_statistics(envs, kind, name):
+    norm = getattr(envs, kind)(in_keys=["observation"])
+    assert getattr(norm, name) is None
+    envs.TransformedEnv(envs.GymEnv("CartPole-v1"), norm).rollout(2)
+    assert getattr(norm, name) is not None
+    assert kind == "VecNorm" or norm.stateful is True
+
+
+@checks("_ou_prev_noise")
+def test_torchrls_drifting_noise(envs):
+    from torchrl.modules import OrnsteinUhlenbeckProcessModule
+
+    env = envs.TransformedEnv(envs.GymEnv("Pendulum-v1"), envs.InitTracker())
+    noise = OrnsteinUhlenbeckProcessModule(env.action_spec)
+    with envs.set_exploration_type(envs.ExplorationType.RANDOM):
+        assert "_ou_prev_noise" in noise(env.rand_action(env.reset()))
