@@ -22,7 +22,7 @@ import rollstream
 
 CHECKED = set()
 # Text that looks like such a name, but is no attribute, class or module of another library.
-OURS = {"_noise", "_ou", "_VISIBLE_DEVICES"}
+OURS = {"_env_statistics", "_noise", "_ou", "_VISIBLE_DEVICES"}
 
 
 def checks(*names):
@@ -81,6 +81,15 @@ def module_lookups(nodes):
             yield from texts(node.args[:1]) if ast.unparse(node.func.value) == "sys.modules" else ()
 
 
+def class_names(nodes):
+    """`kind.__name__ == name`, and our own short form of it."""
+    for node in nodes:
+        if isinstance(node, ast.Compare) and getattr(node.left, "attr", None) == "__name__":
+            yield from (text for text in texts(ast.walk(node)) if text[:1].isupper())
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "_is":
+            yield from texts(node.args)
+
+
 def test_every_such_name_in_the_source_has_a_check():
     unchecked = set()
     for path, nodes in sources().items():
@@ -88,7 +97,8 @@ def test_every_such_name_in_the_source_has_a_check():
         whole = texts(node for node in nodes if node not in pieces)
         private = set(filter(is_private, whole)) - set(own_names(nodes))
         submodules = {name for name in module_lookups(nodes) if "." in name}
-        unchecked.update(f"{path}: {name}" for name in (private | submodules) - CHECKED - OURS)
+        names = private | submodules | set(class_names(nodes))
+        unchecked.update(f"{path}: {name}" for name in names - CHECKED - OURS)
     assert not unchecked, "Check each on a real object in this file, or add it to OURS."
 
 
@@ -102,7 +112,7 @@ def test_the_standard_library():
     assert loads == ["nn"]
 
 
-@checks("_modules", "_buffers", "_parameters", "_metadata", "_extra_state")
+@checks("_modules", "_buffers", "_parameters", "_metadata", "_extra_state", "_save_to_state_dict")
 def test_torchs_modules():
     class Stateful(nn.BatchNorm1d):
         def get_extra_state(self):
@@ -114,6 +124,8 @@ def test_torchs_modules():
     assert vars(norm)["_buffers"]["running_mean"] is norm.running_mean
     assert net.state_dict()._metadata["0"]["version"] >= 2
     assert net.state_dict()["0._extra_state"] == 7
+    norm._save_to_state_dict = lambda state, *_: state.update(own=8)
+    assert net.state_dict() == {"own": 8}
 
 
 @checks("_orig_mod", "torch._dynamo")
@@ -155,9 +167,46 @@ def test_gymnasiums_wrappers_to_torch_are_named_so():
         assert any(n.name.endswith("ToTorch") for n in body if isinstance(n, ast.ClassDef))
 
 
-@checks("ale_py.vector_env")
-def test_ales_vector_env():
+@checks("_single_action_space")
+def test_gymnasiums_vector_wrappers():
+    env = gymnasium.make_vec("CartPole-v1", 1, "sync")
+    wrapper = gymnasium.vector.VectorWrapper(env)
+    wrapper.single_action_space = space = gymnasium.spaces.Discrete(5)
+    assert wrapper._single_action_space is space and not hasattr(env, "_single_action_space")
+    assert issubclass(gymnasium.wrappers.vector.RecordVideo, gymnasium.vector.VectorWrapper)
+
+
+def test_gymnasiums_normalizers():
+    for kind in (gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward):
+        wrapper = kind(gymnasium.make("CartPole-v1"), epsilon=0.5)
+        assert (wrapper.epsilon, wrapper.update_running_mean) == (0.5, True)
+
+
+@checks("_ezpickle_args", "_ezpickle_kwargs", "_np_random_seed")
+def test_what_gymnasium_keeps_of_construction_and_seeding():
+    held = vars(gymnasium.utils.EzPickle(1, two=2))
+    assert held == {"_ezpickle_args": (1,), "_ezpickle_kwargs": {"two": 2}}
+    env = gymnasium.make("CartPole-v1").unwrapped
+    env.reset(seed=3)
+    assert vars(env)["_np_random_seed"] == 3
+
+
+def kinds(value):
+    return [kind.__name__ for kind in type(value).__mro__]
+
+
+@checks("MjData", "MujocoRenderer", "_viewers")
+def test_a_mujoco_envs_parts():
+    env = gymnasium.make("InvertedPendulum-v5").unwrapped
+    assert "MjData" in kinds(env.data) and "MujocoRenderer" in kinds(env.mujoco_renderer)
+    assert {"viewer", "_viewers"} <= vars(env.mujoco_renderer).keys()
+
+
+@checks("ale_py.vector_env", "AtariEnv", "ALEInterface")
+def test_ales_envs():
     pytest.importorskip("ale_py")
+    game = gymnasium.make("ALE/Pong-v5").unwrapped
+    assert "AtariEnv" in kinds(game) and "ALEInterface" in kinds(vars(game)["ale"])
     env = gymnasium.make_vec("ALE/Pong-v5", 1)
     assert isinstance(env.unwrapped, sys.modules["ale_py.vector_env"].AtariVectorEnv)
 
@@ -192,20 +241,22 @@ def envs():
     return pytest.importorskip("torchrl.envs")
 
 
+@checks("ConsistentDropout")
 def test_torchrls_class_names(envs):
     names = {name for names in text_arguments("is_a") for name in names}
     assert "EnvBase" in names
-    homes = envs, envs.common, importlib.import_module("torchrl.data")
-    for name in names | {"VecNorm", "VecNormV2"}:
-        kinds = [getattr(home, name) for home in homes if hasattr(home, name)]
-        assert kinds and kinds[0].__name__ == name and kinds[0].__module__.startswith("torchrl.")
+    packages = "envs", "envs.common", "data", "modules", "record"
+    homes = [importlib.import_module(f"torchrl.{name}") for name in packages]
+    for name in names | {"VecNorm", "VecNormV2", "ConsistentDropout"}:
+        found = [getattr(home, name) for home in homes if hasattr(home, name)]
+        assert found and found[0].__name__ == name and found[0].__module__.startswith("torchrl.")
 
 
 @checks("_env", "_EnvWrapper", "_reset")
 def test_torchrls_gym_env(envs):
     single = envs.GymWrapper(inner := gymnasium.make("CartPole-v1"))
     assert vars(single)["_env"].unwrapped is inner.unwrapped
-    assert "_EnvWrapper" in [kind.__name__ for kind in type(single).__mro__]
+    assert "_EnvWrapper" in kinds(single)
     assert single.reset_keys == ["_reset"]
 
 
