@@ -22,7 +22,7 @@ import rollstream
 
 CHECKED = set()
 # Text that looks like such a name, but is no attribute, class or module of another library.
-OURS = {"_env_statistics", "_noise", "_ou", "_VISIBLE_DEVICES"}
+OURS = {"_final_info", "_env_statistics", "_noise", "_ou", "_VISIBLE_DEVICES"}
 
 
 def checks(*names):
@@ -245,7 +245,7 @@ def envs():
 def test_torchrls_class_names(envs):
     names = {name for names in text_arguments("is_a") for name in names}
     assert "EnvBase" in names
-    packages = "envs", "envs.common", "data", "modules", "record"
+    packages = "envs", "envs.common", "envs.libs", "data", "modules", "record"
     homes = [importlib.import_module(f"torchrl.{name}") for name in packages]
     for name in names | {"VecNorm", "VecNormV2", "ConsistentDropout"}:
         found = [getattr(home, name) for home in homes if hasattr(home, name)]
@@ -267,6 +267,13 @@ def test_torchrls_envs_that_reset_themselves(envs):
     plain._torchrl_native_autoreset = True  # as its Isaac Lab and mjlab envs do
     outer = envs.TransformedEnv(plain, envs.StepCounter())
     assert vars(outer)["_torchrl_native_autoreset"] and callable(outer._post_step_mdp_hooks)
+
+
+@checks("_compiled_step_and_maybe_reset")
+def test_torchrls_compiled_env(envs):
+    env = envs.GymEnv("CartPole-v1")
+    assert "_compiled_step_and_maybe_reset" not in vars(env)
+    assert "_compiled_step_and_maybe_reset" in vars(env.compile(backend="eager"))
 
 
 @checks("_td", "_loc")

@@ -15,7 +15,7 @@ CORE = {
         the_signature_and_the_manual_list_every_option set_attr_reaches_the_env_through_wrappers
         workers_keep_their_snapshot_until_the_update
         weights_travel_from_wherever_the_policy_keeps_them tied_late_growing_and_bfloat16_weights
-        nested_spaces_are_stored_by_name_and_actions_arrive_whole an_autoreset_wrapper_adds_no_row
+        nested_spaces_are_stored_by_name_and_actions_arrive_whole
         values_are_stored_in_the_dtype_of_their_space reset_and_step_follow_gymnasium
         a_fault_is_raised_and_ends_every_process a_gru_needs_no_setup results_equal_a_plain_loops
         batches_equal_those_of_gymnasium_envs every_dtype_text_and_agent_dimensions
@@ -40,7 +40,8 @@ CORE = {
     "mujoco": "other_envs",
     "onnx onnxruntime onnxscript torchrl": """
         every_distribution_is_right_and_fresh a_convolution_on_bytes the_torch_engine
-        a_failed_export_is_quiet_and_names_the_operator a_compiled_wrapped_closure_acts_on_a_snapshot
+        a_failed_export_is_quiet_and_names_the_operator
+        a_compiled_wrapped_closure_acts_on_a_snapshot
     """,
     "pettingzoo torchrl": """
         agents_leave_in_the_middle_of_an_episode attributes_are_set_beneath_wrappers
