@@ -36,8 +36,12 @@ test-versions:
 EXTRAS := all
 test-newest-3.15: EXTRAS := mujoco,plot,tensorboard,wandb
 
+# Left to itself, uv gives up a floor for the sake of a newer indirect dependency.
+test-lowest-3.10: PINS := --constraint $(VERSIONS)/floors.txt
+
 test-lowest-%: $(UV)
-	$(call test-on,$(VERSIONS)/lowest-$*,lowest-direct,--floors)
+	grep -oE '[a-z0-9-]+>=[0-9.]+"' pyproject.toml | tr '>' '=' | tr -d '"' > $(VERSIONS)/floors.txt
+	$(call test-on,$(VERSIONS)/lowest-$*,lowest-direct $(PINS),--floors)
 
 test-newest-%: $(UV)
 	$(call test-on,$(VERSIONS)/newest-$*,highest)
