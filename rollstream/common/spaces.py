@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from gymnasium import Space, spaces
 
 from rollstream.common.arrays import OBJECT, Array
 from rollstream.common.keys import Key, show
+from rollstream.common.specs import Spec
 
 #: How float64 values are stored; `None` keeps them.
 FloatDtype = np.dtype[Any] | None
@@ -19,21 +20,18 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 
 @dataclass(frozen=True)
-class Leaf:
-    """One array of a possibly nested space.
+class Leaf(Spec):
+    """The spec of one array of a possibly nested space.
+
+    Its dtype is the stored one, which for `Discrete` and float64 may not be the space's own.
 
     Attributes:
-        key: Where it is stored in a batch.
+        space: The part of the space that describes this array.
         path: The dict keys and tuple positions that lead to it in the env's own value.
-        shape: For one env.
-        dtype: As stored, which for `Discrete` and float64 may not be the space's own.
     """
 
-    key: Key
-    path: tuple[Any, ...]
     space: Space[Any]
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    path: tuple[Any, ...]
 
     def pick(self, value: Any, owner: str) -> Any:
         """This leaf's part of an env's value."""
@@ -62,12 +60,12 @@ def _walk(
         for position, member in enumerate(space.spaces):
             yield from _walk(member, (*key, str(position)), (*path, position), float_dtype)
     elif isinstance(space, spaces.Text):
-        yield Leaf(key, path, space, (), OBJECT)
+        yield Leaf(key, (), OBJECT, space, path)
     elif isinstance(space, _ARRAY_SPACES):
         dtype = np.dtype(np.int64 if isinstance(space, spaces.Discrete) else space.dtype)
         if dtype == np.float64 and float_dtype is not None:
             dtype = float_dtype
-        yield Leaf(key, path, space, tuple(space.shape or ()), dtype)
+        yield Leaf(key, tuple(space.shape or ()), dtype, space, path)
     else:
         raise TypeError(
             f"{show(key)} is a {type(space).__name__} space, whose values have no fixed shape to "
@@ -82,11 +80,6 @@ def assemble(space: Space[Any], parts: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(assemble(member, parts) for member in space.spaces)
     return next(parts)
-
-
-def layout(of: Sequence[Leaf]) -> Mapping[Key, tuple[tuple[int, ...], np.dtype[Any]]]:
-    """What must agree between envs that share a batch. Their bounds may differ."""
-    return {leaf.key: (leaf.shape, leaf.dtype) for leaf in of}
 
 
 def sample(leaf: Leaf, count: int, rng: np.random.Generator) -> Array:

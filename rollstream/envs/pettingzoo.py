@@ -14,7 +14,8 @@ from gymnasium.vector.utils import batch_differing_spaces
 
 from rollstream.common.arrays import OBJECT, Array, blank, conform, to_numpy
 from rollstream.common.keys import ACTION, FLAGS, OBSERVATION, Key, show
-from rollstream.common.spaces import FloatDtype, Leaf, assemble, layout, leaves
+from rollstream.common.spaces import FloatDtype, Leaf, assemble, leaves
+from rollstream.common.specs import describe
 from rollstream.envs.base import (
     ArrayEnv,
     Ending,
@@ -91,7 +92,7 @@ def _group_agents(env: Any, float_dtype: FloatDtype) -> dict[str, list[Any]]:
     groups = {}
     for name, agents in named.items():
         layouts = [
-            layout(
+            describe(
                 leaves(env.observation_space(agent), (name, *OBSERVATION), float_dtype)
                 + leaves(env.action_space(agent), (name, *ACTION), float_dtype)
             )

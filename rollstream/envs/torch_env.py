@@ -15,6 +15,7 @@ from gymnasium.spaces import Box
 from rollstream.common.arrays import OBJECT, conform, torch_dtype
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, flatten, is_under, show
 from rollstream.common.spaces import Leaf, assemble, leaves
+from rollstream.common.specs import Spec, describe
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.values import narrow_actions
@@ -85,10 +86,10 @@ class TorchEnvs(BatchedEnv):
         self.observed = self._members[0].observed
         self.action_leaves = [m.actions for m in self._members for _ in range(m.env.num_envs)]
         order = {leaf.key: rank for rank, leaf in enumerate(self._members[0].actions)}
-        first = 0
+        expected, first = self.layout(), 0
         for position, member in enumerate(self._members):
             who = f"Env {position} of its worker"
-            require_same_layout(self.layout(), member.layout(), who)
+            require_same_layout(expected, describe(member.observed + member.actions), who)
             if indexed(member.env.device) != self.device:
                 raise ValueError(
                     f"{who} is on {member.env.device}, but the first is on {self.device}. Give "
@@ -100,12 +101,8 @@ class TorchEnvs(BatchedEnv):
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self.envs[0].action_space
 
-    def layout(self) -> dict[str, str]:
-        return self._members[0].layout()
-
-    def frame_bytes(self) -> int:
-        stored = *self.observed, *self.observed, *self.action_leaves[0]
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in stored)
+    def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
+        return self.observed, self._members[0].actions
 
     def seed(self, seeds: Sequence[int]) -> None:
         for member in self._members:
@@ -176,10 +173,6 @@ class _Member:
         if not (settings.clip_actions and isinstance(leaf.space, Box)):
             return None
         return [torch.tensor(b, device=self.env.device) for b in (leaf.space.low, leaf.space.high)]
-
-    def layout(self) -> dict[str, str]:
-        every = self.observed + self.actions
-        return {show(leaf.key): f"{leaf.dtype}{list(leaf.shape)}" for leaf in every}
 
     def pick(self, observation: Any, who: str) -> list[tuple[Key, Any]]:
         if isinstance(observation, tuple) and self.observed[0].key == OBSERVATION:

@@ -15,11 +15,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tensordict import TensorDictBase
 
 from rollstream.common.forms import Forms
-from rollstream.common.keys import show
+from rollstream.common.keys import Key
+from rollstream.common.specs import Spec, describe
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.running_stats import STATISTICS, read_statistics, write_statistics
-from rollstream.envs.torchrl_specs import is_a, read_spec, to_space
+from rollstream.envs.torchrl_specs import TorchRLLeaf, is_a, read_spec, to_space
 from rollstream.envs.vecnorm import keeping_shared, layers, require_shared
 
 
@@ -44,30 +45,31 @@ class TorchRLEnvs(BatchedEnv):
         self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
         homes = (envs[0].device, *(entry.spec.device for entry in self.actions.values()), "cpu")
         self.device = indexed(next(home for home in homes if home is not None))
+        expected = self.layout()
         for position, env in enumerate(envs):
             who = f"Env {position} of its worker"
-            require_same_layout(self._layout(envs[0]), self._layout(env), who)
+            require_same_layout(expected, self._layout(env), who)
             require_same_layout({"batch_size": str(self.batch_shape)}, _batch_size(env), who)
             require_shared(env)
             _require_no_filler(env)
 
-    def _read(self, env: Any) -> list[Any]:
+    def _read(self, env: Any) -> list[dict[Key, TorchRLLeaf]]:
         kinds = "observation", "state", "action", "reward", "done"
         specs = (getattr(env, f"full_{kind}_spec") for kind in kinds)
         return [read_spec(spec, len(env.batch_size), self.forms) for spec in specs]
 
     def _layout(self, env: Any) -> dict[str, str]:
-        return {show(k): entry.describe() for spec in self._read(env) for k, entry in spec.items()}
+        return describe(leaf for leaves in self._read(env) for leaf in leaves.values())
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return to_space(self.observations, "observation"), to_space(self.actions, "action")
 
-    def layout(self) -> dict[str, str]:
-        return self._layout(self.envs[0])
+    def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
+        return list(self.observations.values()), list(self.actions.values())
 
-    def frame_bytes(self) -> int:
-        stored = *self.observations.values(), *self.observations.values(), *self.actions.values()
-        return sum(entry.nbytes() for entry in stored)
+    def layout(self) -> dict[str, str]:
+        """It also lists the states, rewards and flags, since a TorchRL env declares its own."""
+        return self._layout(self.envs[0])
 
     def get_attr(self, name: str) -> list[Any]:
         values = []

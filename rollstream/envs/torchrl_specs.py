@@ -3,34 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
 
-from rollstream.common.arrays import numpy_dtype, to_numpy
+from rollstream.common.arrays import BFLOAT16, OBJECT, numpy_dtype, to_numpy
 from rollstream.common.forms import Forms
 from rollstream.common.keys import Key, member_name, nest, show
+from rollstream.common.specs import Spec
 
 _LONGEST_TEXT = 1 << 16
 
 
-class Entry(NamedTuple):
-    """A leaf of a spec, and its shape for one env, with -1 where that varies."""
+@dataclass(frozen=True)
+class TorchRLLeaf(Spec):
+    """The spec of one tensor of a TorchRL env, with the `TensorSpec` that it was read from."""
 
     spec: Any
-    shape: tuple[int, ...]
-
-    @property
-    def ragged(self) -> bool:
-        return -1 in self.shape
-
-    def describe(self) -> str:
-        return f"{str(self.spec.dtype or 'object').removeprefix('torch.')}{list(self.shape)}"
-
-    def nbytes(self) -> int:
-        return abs(int(np.prod(self.shape))) * int(getattr(self.spec.dtype, "itemsize", 8))
 
 
 def is_a(value: object, *names: str) -> bool:
@@ -41,12 +33,13 @@ def is_a(value: object, *names: str) -> bool:
     )
 
 
-def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, Entry]:
+def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, TorchRLLeaf]:
     """A spec's leaves, keyed as `forms` will key the data."""
     if spec is None:
         return {}
     if not is_a(spec, "Composite", "StackedComposite"):
-        return {key: Entry(spec, tuple(spec.shape[ndim:]))}
+        dtype = OBJECT if spec.dtype is None else numpy_dtype(spec.dtype)
+        return {key: TorchRLLeaf(key, tuple(spec.shape[ndim:]), dtype, spec)}
     if not is_a(spec, "StackedComposite"):
         children = spec.items()
     elif spec.dim < ndim:
@@ -54,24 +47,24 @@ def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, En
     else:
         forms.stacks[key] = spec.dim - ndim, tuple(spec.shape[ndim:])
         children = ((member_name(i), member) for i, member in enumerate(spec.unbind(spec.dim)))
-    entries = {}
+    leaves = {}
     for name, child in children:
-        entries.update(read_spec(child, ndim, forms, (*key, name)))
-    return entries
+        leaves.update(read_spec(child, ndim, forms, (*key, name)))
+    return leaves
 
 
-def _merge(rows: list[dict[Key, Entry]]) -> dict[Key, Entry]:
+def _merge(rows: list[dict[Key, TorchRLLeaf]]) -> dict[Key, TorchRLLeaf]:
     """Unlike envs in one batch: what they do not all have in one shape is ragged."""
-    merged = {key: entry for row in reversed(rows) for key, entry in row.items()}
-    for key, entry in merged.items():
-        if any(key not in row or row[key].shape != entry.shape for row in rows):
-            merged[key] = entry._replace(shape=(-1,))
+    merged = {key: leaf for row in reversed(rows) for key, leaf in row.items()}
+    for key, leaf in merged.items():
+        if any(key not in row or row[key].shape != leaf.shape for row in rows):
+            merged[key] = replace(leaf, shape=(-1,))
     return merged
 
 
-def to_space(entries: Mapping[Key, Entry], usual: str) -> Space[Any]:
+def to_space(leaves: Mapping[Key, TorchRLLeaf], usual: str) -> Space[Any]:
     """A `Dict` space by key, or the space under the usual name if there is nothing else."""
-    tree = nest({key: _leaf_space(key, entry) for key, entry in entries.items()})
+    tree = nest({key: _leaf_space(leaf) for key, leaf in leaves.items()})
     return _tree_space(tree[usual] if tree.keys() == {usual} else tree)
 
 
@@ -84,13 +77,13 @@ def _tree_space(tree: Any) -> Space[Any]:
     return spaces.Dict(members)
 
 
-def _leaf_space(key: Key, entry: Entry) -> Space[Any]:
-    spec, shape = entry
+def _leaf_space(leaf: TorchRLLeaf) -> Space[Any]:
+    spec, shape, dtype = leaf.spec, leaf.shape, leaf.dtype
     if is_a(spec, "NonTensor") and isinstance(spec.example_data, (str, type(None))):
         return spaces.Text(_LONGEST_TEXT, min_length=0)
-    if entry.ragged or spec.dtype in (None, torch.bfloat16):
+    if leaf.ragged or dtype in (OBJECT, BFLOAT16):
         raise TypeError(
-            f"{show(key)} is {entry.describe()}, which no Gymnasium space describes. "
+            f"{show(leaf.key)} is {leaf.describe()}, which no Gymnasium space describes. "
             "Read the env's own observation_spec and action_spec instead."
         )
     if is_a(spec, "Binary"):
@@ -103,7 +96,6 @@ def _leaf_space(key: Key, entry: Entry) -> Space[Any]:
         choices = shape[:-1] if is_a(spec, "OneHot") else shape
         count = int(spec.space.n)
         return spaces.MultiDiscrete(np.full(choices, count)) if choices else spaces.Discrete(count)
-    dtype = numpy_dtype(spec.dtype)
     if is_a(spec, "Bounded"):
         low, high = _first(spec.low, spec, shape), _first(spec.high, spec, shape)
         return spaces.Box(low, high, shape, dtype.type)
