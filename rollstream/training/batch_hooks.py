@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.checks import flag, integer, positive, refuse, share
 from rollstream.common.keys import MASK
-from rollstream.training.hooks import Op, Stage, TrainerHookBase
-
-if TYPE_CHECKING:
-    from rollstream.training.trainer import Trainer
+from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.stages import Op, Stage
+from rollstream.training.trainer import Trainer
 
 
 def mask_batch(batch: TensorDictBase) -> TensorDictBase:

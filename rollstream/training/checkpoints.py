@@ -6,9 +6,9 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.nn.parameter import is_lazy
 
@@ -16,11 +16,8 @@ from rollstream.common.locks import FileLock
 from rollstream.training.checkpoint_files import choose_backend, read_checkpoint, write_checkpoint
 from rollstream.training.checkpoint_files_values import savable
 from rollstream.training.finite import not_finite_in_buffers
+from rollstream.training.run_state import RunState, is_buffer
 from rollstream.training.signals import warn_quietly
-from rollstream.training.state import all_parameters, is_buffer
-
-if TYPE_CHECKING:
-    from rollstream.training.trainer import Trainer
 
 
 class Checkpoints:
@@ -34,13 +31,15 @@ class Checkpoints:
 
     def __init__(
         self,
-        trainer: Trainer,
+        run: RunState,
+        state_dict: Callable[[], dict[str, Any]],
         file: str | os.PathLike[str] | None,
         interval: int | None,
         unit: str,
         backend: str | None,
     ) -> None:
-        self._trainer, self._interval, self._unit = trainer, interval, unit
+        self._run, self._state_dict = run, state_dict
+        self._interval, self._unit = interval, unit
         try:
             self._backend = None if file is None and backend is None else choose_backend(backend)
         except ValueError as error:
@@ -60,8 +59,7 @@ class Checkpoints:
         return self.file.with_name(f"{self.file.stem}.{name}{self.file.suffix}")
 
     def _position(self) -> int:
-        trainer = self._trainer
-        return trainer.collected_frames if self._unit == "frames" else trainer.optim_count
+        return self._run.collected_frames if self._unit == "frames" else self._run.optim_count
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -85,8 +83,8 @@ class Checkpoints:
     def prepare(self) -> None:
         """Fails now, and not after hours, if a state cannot be saved."""
         self.met_not_finite = False
-        if self.file is not None and not any(map(is_lazy, all_parameters(self._trainer))):
-            modules = self._trainer.modules.items()
+        if self.file is not None and not any(map(is_lazy, self._run.parameters())):
+            modules = self._run.modules.items()
             savable({name: each.state_dict() for name, each in modules if not is_buffer(each)})
 
     def after_load(self) -> None:
@@ -104,7 +102,7 @@ class Checkpoints:
             self._saved_at = self._position()
         written = path if doubt is None else self.path("failed")
         with self.claimed():
-            state = self._trainer.state_dict()
+            state = self._state_dict()
             if written == self.file:
                 self._keep_last_finite(state)
             write_checkpoint(state, written, self._backend)
@@ -143,8 +141,6 @@ class Checkpoints:
             return "The run met values that are not finite"
         if self.mid_step:
             return "An optimizer step was cut short"
-        if not all(
-            is_lazy(each) or each.isfinite().all() for each in all_parameters(self._trainer)
-        ):
+        if not all(is_lazy(each) or each.isfinite().all() for each in self._run.parameters()):
             return "The weights are not finite"
         return None

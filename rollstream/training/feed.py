@@ -13,7 +13,7 @@ from torch import Tensor
 from rollstream.common.collector_view import CollectorView, view_of
 from rollstream.common.keys import MASK
 from rollstream.common.seeding import PrivateStreams
-from rollstream.training.hooks import Batch
+from rollstream.training.stages import Batch
 
 _WARM_UP_POLL = 0.005
 

@@ -13,7 +13,8 @@ from rollstream.loggers import Histogram, plot_distributions
 from rollstream.loggers.extras import import_extra
 from rollstream.training.batch_hooks import real_values, require_batch
 from rollstream.training.feed import count_rows
-from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
+from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.stages import Batch, Op, Stage
 
 
 class LogScalar(TrainerHookBase):
@@ -101,7 +102,7 @@ class LogTiming(TrainerHookBase):
         self._erased: dict[str, tuple[float, int]] = {}
 
     def __call__(self, batch: Batch = None) -> dict[str, float]:
-        timings, values = self.trainer._reporter.timings, {}
+        timings, values = self._run_state.timings, {}
         for part, (seconds, calls) in timings.items():
             old_seconds, old_calls = self._erased.get(part, (0.0, 0))
             if calls > old_calls:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from rollstream.common.checks import integer, one_of, refuse
 from rollstream.training.finite import NotFinite, is_finite
-from rollstream.training.hooks import Losses, Op, Stage, TrainerHookBase
+from rollstream.training.hooks import TrainerHookBase
 from rollstream.training.metrics import TYPED
+from rollstream.training.stages import Losses, Op, Stage
 
 Unit = Literal["batches", "optim_steps"]
 
@@ -76,7 +77,7 @@ class OptimizerHook(TrainerHookBase):
         return total
 
     def _backward_among_others(self, losses: Losses) -> None:
-        self._backward(losses, keep_graph=len(self.trainer._ops["optimizer"]) > 1)
+        self._backward(losses, keep_graph=len(self._run_state.ops["optimizer"]) > 1)
 
     def _backward(self, losses: Losses, keep_graph: bool) -> None:
         total, parameters = self._total(losses), self._parameters()

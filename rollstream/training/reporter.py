@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rollstream.collectors import Episode
 from rollstream.loggers import CollectorMonitor
 from rollstream.loggers.base import Guard
-from rollstream.training.hooks import Batch
+from rollstream.training.feed import Feed
 from rollstream.training.metrics import Metrics
 from rollstream.training.progress_bar import ProgressBar
-
-if TYPE_CHECKING:
-    from rollstream.training.trainer import Trainer
+from rollstream.training.run_state import RunState
+from rollstream.training.stages import Batch
 
 _RECENT_RETURN = "episode/recent_return"
 
@@ -25,45 +24,44 @@ class Reporter:
 
     Attributes:
         is_due: Whether the batch in hand ends with one.
-        timings: The seconds and the calls of each part of the loop.
     """
 
-    def __init__(self, trainer: Trainer, interval: int, progress_bar: bool) -> None:
-        logger = trainer.logger
+    def __init__(self, run: RunState, feed: Feed, interval: int, progress_bar: bool) -> None:
+        logger = run.logger
         if logger is not None and not (hasattr(logger, "log") and hasattr(logger, "close")):
             raise TypeError(
                 "logger must have log() and close(), as those of rollstream.loggers do, and a "
                 f"{type(logger).__name__} does not. For several, use MultiLogger."
             )
-        self._trainer, self._interval, self._guard = trainer, interval, Guard(logger)
+        self._run, self._feed = run, feed
+        self._interval, self._guard = interval, Guard(logger)
         self._bar = ProgressBar(progress_bar, self._read_for_bar)
         self._monitor: CollectorMonitor | None = None
         self._recorded_at: int | None = None
         self.metrics, self.is_due = Metrics(), False
         self.episodes: list[Episode] = []
-        self.timings: dict[str, tuple[float, int]] = {}
 
     def start(self) -> None:
-        if self._trainer._feed.view is not None:
-            self._monitor = CollectorMonitor(self._trainer.collector)
+        if self._feed.view is not None:
+            self._monitor = CollectorMonitor(self._feed.source)
         self._recorded_at = None
-        trainer = self._trainer
-        ends = trainer.total_frames, trainer._feed.total_frames * trainer.frame_skip
+        run = self._run
+        ends = run.total_frames, self._feed.total_frames * run.frame_skip
         self._bar.start(min((end for end in ends if end), default=None))
 
     @contextlib.contextmanager
     def timed(self, part: str) -> Iterator[None]:
         began = perf_counter()
         yield
-        seconds, calls = self.timings.get(part, (0.0, 0))
-        self.timings[part] = seconds + perf_counter() - began, calls + 1
+        seconds, calls = self._run.timings.get(part, (0.0, 0))
+        self._run.timings[part] = seconds + perf_counter() - began, calls + 1
 
     def begin_batch(self, batch: Batch) -> None:
-        frames, last, interval = self._trainer.collected_frames, self._recorded_at, self._interval
+        frames, last, interval = self._run.collected_frames, self._recorded_at, self._interval
         self.is_due = last is None or not interval or frames // interval > last // interval
         self.metrics.begin_batch()
-        if self._trainer._feed.view is not None:
-            recent = self._trainer.collector.stats()["mean_return"]
+        if self._feed.view is not None:
+            recent = self._feed.source.stats()["mean_return"]
             self.metrics.add({_RECENT_RETURN: recent, "log_pbar": True})
         if self.is_due:
             self._recorded_at = frames
@@ -89,21 +87,21 @@ class Reporter:
         self._bar.update()
 
     def _send(self) -> None:
-        trainer = self._trainer
-        if trainer.logger is not None and (values := self.metrics.take_unsent()):
-            env_step = trainer.collected_frames if trainer._feed.online else None
+        run = self._run
+        if run.logger is not None and (values := self.metrics.take_unsent()):
+            env_step = run.collected_frames if self._feed.online else None
             with self._bar.hidden(), self._guard.active():
-                trainer.logger.log(values, iteration=trainer.optim_count, env_step=env_step)
+                run.logger.log(values, iteration=run.optim_count, env_step=env_step)
 
     def _read_for_bar(self) -> tuple[int, Mapping[str, float]]:
         shown = {name: self.metrics.read(name) for name in self.metrics.on_bar}
         # One return is enough, and an evaluation's says more than that of exploring episodes.
-        recent, evaluated = shown.pop(_RECENT_RETURN, None), self._trainer.latest_return
+        recent, evaluated = shown.pop(_RECENT_RETURN, None), self._run.latest_return
         if evaluated is not None:
             shown = {"eval return": evaluated, **shown}
         elif recent is not None:
             shown = {"return": recent, **shown}
-        return self._trainer.collected_frames, shown
+        return self._run.collected_frames, shown
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
@@ -114,6 +112,6 @@ class Reporter:
                 self._measure(None)
 
     def _close_logger(self) -> None:
-        if self._trainer.logger is not None:
+        if self._run.logger is not None:
             with self._guard.active():
-                self._trainer.logger.close()
+                self._run.logger.close()

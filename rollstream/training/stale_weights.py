@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
 
+from rollstream.training.feed import Feed
 from rollstream.training.optim_hooks import UpdateWeights
-from rollstream.training.state import all_parameters
-
-if TYPE_CHECKING:
-    from rollstream.training.trainer import Trainer
+from rollstream.training.run_state import RunState
 
 #: Batches that a hook of the user's own gets to send its first weights in.
 _PATIENCE = 10
@@ -18,20 +15,20 @@ _PATIENCE = 10
 class StaleWeights:
     """Warns once for a run."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._first_step = trainer, trainer.optim_count
-        self._is_watching = trainer._feed.acts_with_copy_of(all_parameters(trainer))
+    def __init__(self, run: RunState, feed: Feed) -> None:
+        self._run, self._feed, self._first_step = run, feed, run.optim_count
+        self._is_watching = feed.acts_with_copy_of(run.parameters())
         self._first_version = self._version() if self._is_watching else 0
         self._is_scheduled = any(
-            isinstance(op, UpdateWeights) for ops in trainer._ops.values() for op in ops
+            isinstance(op, UpdateWeights) for ops in run.ops.values() for op in ops
         )
         self._batches = 0
 
     def _version(self) -> int:
-        return int(self._trainer.collector.stats()["policy_version"])
+        return int(self._feed.source.stats()["policy_version"])
 
     def after_batch(self) -> None:
-        if self._is_watching and self._trainer.optim_count > self._first_step:
+        if self._is_watching and self._run.optim_count > self._first_step:
             self._batches += 1
             self._is_watching = self._version() == self._first_version
             if self._batches == _PATIENCE and not self._is_scheduled:
@@ -47,7 +44,7 @@ class StaleWeights:
             remedy = "Register UpdateWeights(), or call collector.update_policy_weights_()."
             warnings.warn(
                 f"The collector acts with a copy of the policy, and has had no new weights in "
-                f"{self._trainer.optim_count - self._first_step} optimizer steps. "
+                f"{self._run.optim_count - self._first_step} optimizer steps. "
                 + ("Lower update_weights_interval." if self._is_scheduled else remedy),
                 RuntimeWarning,
                 stacklevel=5,

@@ -8,18 +8,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import random
-from collections.abc import Iterator, Mapping, Sized
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
 from rollstream.common.checks import format_version, integer
-from rollstream.training.hooks import Stateful
-
-if TYPE_CHECKING:
-    from rollstream.training.trainer import Trainer
+from rollstream.training.feed import Feed
+from rollstream.training.run_state import RunState, is_buffer
 
 FORMAT_VERSION = 1
 _COUNTERS = ("collected_frames", "batches", "optim_count")
@@ -27,22 +24,21 @@ _RETURNS = ("latest_return", "best_return")
 _MISFITS = (LookupError, TypeError, AttributeError, ArithmeticError, ValueError, RuntimeError)
 
 
-def write_state(trainer: Trainer) -> dict[str, Any]:
-    feed = trainer._feed
-    with trainer._signals.bounded(feed.cut_off):  # a busy worker answers only after its batch
+def write_state(run: RunState, feed: Feed) -> dict[str, Any]:
+    with run.signals.bounded(feed.cut_off):  # a busy worker answers only after its batch
         collector = feed.source.state_dict() if feed.has_state else None
     return {
         "format_version": FORMAT_VERSION,
-        "counters": {name: getattr(trainer, name) for name in _COUNTERS},
-        "returns": {name: getattr(trainer, name) for name in _RETURNS},
+        "counters": {name: getattr(run, name) for name in _COUNTERS},
+        "returns": {name: getattr(run, name) for name in _RETURNS},
         "collector": collector,
-        "modules": {name: module.state_dict() for name, module in trainer.modules.items()},
-        "parameters": [parameter.detach() for parameter in _loose_parameters(trainer)],
+        "modules": {name: module.state_dict() for name, module in run.modules.items()},
+        "parameters": [parameter.detach() for parameter in run.loose_parameters()],
         "generators": _generator_states(),
     }
 
 
-def load_state(trainer: Trainer, state: Any) -> None:
+def load_state(run: RunState, feed: Feed, state: Any) -> None:
     """Loads all of a state, or raises `ValueError` and leaves the trainer as it was."""
     format_version(state, "trainer", FORMAT_VERSION)
     if "modules" not in state:
@@ -51,26 +47,26 @@ def load_state(trainer: Trainer, state: Any) -> None:
         counters = {name: integer(0)(name, state["counters"][name]) for name in _COUNTERS}
         saved_returns = {name: state["returns"][name] for name in _RETURNS}
         returns = {name: x if x is None else float(x) for name, x in saved_returns.items()}
-        _check(trainer, state)
+        _check(run, feed, state)
     with contextlib.ExitStack() as undo:
         undo.callback(_set_generators, _generator_states())
         with _blaming("the generators"):
             _set_generators(state["generators"])
         # Buffers are too large to copy, so they come last. They check a state before they take it.
-        for name, module in sorted(trainer.modules.items(), key=lambda item: is_buffer(item[1])):
+        for name, module in sorted(run.modules.items(), key=lambda item: is_buffer(item[1])):
             if not is_buffer(module):
                 undo.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
             with _blaming(repr(name)):
                 module.load_state_dict(state["modules"][name])
-        if trainer._feed.has_state:
-            with trainer._signals.bounded(trainer._feed.cut_off):
-                trainer._feed.source.load_state_dict(state["collector"])
+        if feed.has_state:
+            with run.signals.bounded(feed.cut_off):
+                feed.source.load_state_dict(state["collector"])
         undo.pop_all()
     with torch.no_grad():
-        for parameter, saved in zip(_loose_parameters(trainer), state["parameters"], strict=True):
+        for parameter, saved in zip(run.loose_parameters(), state["parameters"], strict=True):
             parameter.copy_(saved)
     _set_generators(state["generators"])  # again, since loading may have drawn from them
-    vars(trainer).update(counters, **returns)
+    vars(run).update(counters, **returns)
 
 
 @contextlib.contextmanager
@@ -85,40 +81,16 @@ def _blaming(part: str) -> Iterator[None]:
         ) from error
 
 
-def _check(trainer: Trainer, state: Mapping[str, Any]) -> None:
-    saved, here = state["modules"].keys(), trainer.modules.keys()
+def _check(run: RunState, feed: Feed, state: Mapping[str, Any]) -> None:
+    saved, here = state["modules"].keys(), run.modules.keys()
     problems = [f"it holds {name!r}, which is not registered" for name in saved if name not in here]
     problems += [f"it lacks {name!r}" for name in here if name not in saved]
     if problems:
         raise ValueError(", and ".join(problems))
     theirs = [tuple(parameter.shape) for parameter in state["parameters"]]
-    if theirs != (ours := [tuple(parameter.shape) for parameter in _loose_parameters(trainer)]):
+    if theirs != (ours := [tuple(parameter.shape) for parameter in run.loose_parameters()]):
         raise ValueError(f"its model's parameters have the shapes {theirs}, and these {ours}")
-    trainer._feed.check_state(state["collector"])
-
-
-def is_buffer(module: Stateful) -> bool:
-    held = getattr(module, "replay_buffer", module)
-    return isinstance(held, Sized) and hasattr(held, "sample")
-
-
-def _owned_parameters(trainer: Trainer) -> list[Tensor]:
-    modules = [module for module in trainer.modules.values() if isinstance(module, nn.Module)]
-    return [parameter for module in modules for parameter in module.parameters()]
-
-
-def _loose_parameters(trainer: Trainer) -> list[Tensor]:
-    """Those that are optimised but in no registered module, as when the loss is a function."""
-    owned = {id(parameter) for parameter in _owned_parameters(trainer)}
-    loose: dict[int, Tensor] = {}
-    for module in trainer.modules.values():
-        for group in getattr(getattr(module, "optimizer", module), "param_groups", ()):
-            loose.update((id(p), p) for p in group["params"] if id(p) not in owned)
-    return list(loose.values())
-
-
-def all_parameters(trainer: Trainer) -> list[Tensor]:
-    return _owned_parameters(trainer) + _loose_parameters(trainer)
+    feed.check_state(state["collector"])
 
 
 def _generator_states() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -18,17 +19,19 @@ from rollstream.collectors import Episode
 from rollstream.common.checks import flag, integer, one_of, optional, positive, such_that
 from rollstream.common.seeding import seed_streams
 from rollstream.loggers import Logger
-from rollstream.training import hooks
+from rollstream.training import stages
 from rollstream.training.checkpoint_files import read_checkpoint
 from rollstream.training.checkpoints import Checkpoints
 from rollstream.training.feed import Feed, count_rows
 from rollstream.training.finite import NotFinite, not_finite_keys
-from rollstream.training.hooks import Batch, Losses, Stateful
+from rollstream.training.hooks import TrainerHookBase
 from rollstream.training.optim_hooks import OptimizerHook
 from rollstream.training.reporter import Reporter
-from rollstream.training.signals import Signalled, Signals, warn_quietly
+from rollstream.training.run_state import RunState, RunStateField, Stateful
+from rollstream.training.signals import Signalled, warn_quietly
+from rollstream.training.stages import Batch, Losses
 from rollstream.training.stale_weights import StaleWeights
-from rollstream.training.state import all_parameters, load_state, write_state
+from rollstream.training.state import load_state, write_state
 
 _END = object()
 _STEPS_BETWEEN_CHECKS = 100
@@ -62,6 +65,16 @@ class Trainer:
         modules: What is checkpointed, by name.
     """
 
+    total_frames = RunStateField[int | None]()
+    frame_skip = RunStateField[int]()
+    logger = RunStateField[Logger | None]()
+    collected_frames = RunStateField[int]()
+    batches = RunStateField[int]()
+    optim_count = RunStateField[int]()
+    latest_return = RunStateField[float | None]()
+    best_return = RunStateField[float | None]()
+    modules = RunStateField[dict[str, Stateful]]()
+
     def __init__(
         self,
         *,
@@ -88,10 +101,10 @@ class Trainer:
         self._feed = feed = Feed(collector)
         self.collector = feed.source
         self.loss_module = such_that(callable, "callable")("loss_module", loss_module)
-        self.total_frames: int | None = optional(integer(1), off=-1)("total_frames", total_frames)
+        self.total_frames = optional(integer(1), off=-1)("total_frames", total_frames)
         self.optim_steps_per_batch: int = integer(1)("optim_steps_per_batch", optim_steps_per_batch)
         self.num_epochs: int = integer(1)("num_epochs", num_epochs)
-        self.frame_skip: int = integer(1)("frame_skip", frame_skip)
+        self.frame_skip = integer(1)("frame_skip", frame_skip)
         if init_random_frames is None:
             init_random_frames = feed.init_random_frames * self.frame_skip
         self.init_random_frames: int = integer(0)("init_random_frames", init_random_frames)
@@ -102,17 +115,15 @@ class Trainer:
         if async_collection and not (feed.view and feed.replay_buffer is not None):
             raise ValueError("async_collection needs a rollstream collector with a replay_buffer.")
         self.optimizer, self.logger = optimizer, logger
-        self.collected_frames = self.batches = self.optim_count = 0
-        self.latest_return: float | None = None
-        self.best_return: float | None = None
         self.finished = self._stopped = False
-        self.modules: dict[str, Stateful] = {}
-        self._ops, self._signals = hooks.Ops(), Signals()
+        run = self._run_state
+        self._ops, self._signals = run.ops, run.signals
         self._reporter = Reporter(
-            self, integer(0)("log_interval", log_interval), flag("progress_bar", progress_bar)
+            run, feed, integer(0)("log_interval", log_interval), flag("progress_bar", progress_bar)
         )
         self._checkpoints = Checkpoints(
-            self,
+            run,
+            self.state_dict,
             save_trainer_file,
             optional(integer(1))("save_trainer_interval", save_trainer_interval),
             one_of("frames", "optim_steps")("save_interval_unit", save_interval_unit),
@@ -127,34 +138,39 @@ class Trainer:
             if hasattr(collector, "set_seed"):
                 collector.set_seed(seed)
 
+    @functools.cached_property
+    def _run_state(self) -> RunState:
+        """Made on first use, since a subclass may set attributes before it calls `__init__`."""
+        return RunState()
+
     @overload
     def register_op(
-        self, stage: hooks.PlainStage, op: hooks.PlainOp, *, priority: float = 0
+        self, stage: stages.PlainStage, op: stages.PlainOp, *, priority: float = 0
     ) -> None: ...
     @overload
     def register_op(
-        self, stage: hooks.BatchStage, op: hooks.BatchOp, *, priority: float = 0
+        self, stage: stages.BatchStage, op: stages.BatchOp, *, priority: float = 0
     ) -> None: ...
     @overload
     def register_op(
-        self, stage: hooks.LogStage, op: hooks.LogOp, *, priority: float = 0
+        self, stage: stages.LogStage, op: stages.LogOp, *, priority: float = 0
     ) -> None: ...
     @overload
     def register_op(
-        self, stage: Literal["minibatches"], op: hooks.MinibatchOp, *, priority: float = 0
+        self, stage: Literal["minibatches"], op: stages.MinibatchOp, *, priority: float = 0
     ) -> None: ...
     @overload
     def register_op(
-        self, stage: Literal["backward"], op: hooks.BackwardOp, *, priority: float = 0
+        self, stage: Literal["backward"], op: stages.BackwardOp, *, priority: float = 0
     ) -> None: ...
     @overload
     def register_op(
-        self, stage: Literal["optimizer"], op: hooks.OptimizerOp, *, priority: float = 0
+        self, stage: Literal["optimizer"], op: stages.OptimizerOp, *, priority: float = 0
     ) -> None: ...
-    def register_op(self, stage: hooks.Stage, op: hooks.Op, *, priority: float = 0) -> None:
+    def register_op(self, stage: stages.Stage, op: stages.Op, *, priority: float = 0) -> None:
         """Has `op` called at a stage. Lower priorities run first, and equal ones as registered."""
         self._ops.add(stage, op, priority)
-        if isinstance(op, hooks.TrainerHookBase):  # TorchRL's way, in place of hook.register
+        if isinstance(op, TrainerHookBase):  # TorchRL's way, in place of hook.register
             op.trainer = self
 
     def register_module(self, name: str, module: Stateful) -> None:
@@ -217,7 +233,7 @@ class Trainer:
         if self.async_collection:
             self.collector.start()
         batches = self._feed.batches(self.batches, self._is_warm)
-        stale, checked_at = StaleWeights(self), self.optim_count
+        stale, checked_at = StaleWeights(self._run_state, self._feed), self.optim_count
         while not self._stopped and self.collected_frames < (self.total_frames or math.inf):
             with self._reporter.timed("collect"), self._signals.interruptible():
                 batch = next(batches, _END)
@@ -244,7 +260,8 @@ class Trainer:
 
     def _check_weights(self) -> None:
         """For the steps that nothing has checked: on a GPU, or by a function of the user's."""
-        if any(not is_lazy(each) and each.isnan().any() for each in all_parameters(self)):
+        parameters = self._run_state.parameters()
+        if any(not is_lazy(each) and each.isnan().any() for each in parameters):
             losses = [repr(name) for name, value in self.metrics.items() if math.isnan(value)]
             raise NotFinite(
                 f"The weights are not finite after optimizer step {self.optim_count}"
@@ -384,7 +401,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume. Like a module's, it shares tensors with the model."""
-        return write_state(self)
+        return write_state(self._run_state, self._feed)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on from a state.
@@ -393,5 +410,5 @@ class Trainer:
             ValueError: The state does not fit this trainer, which is left as it was.
         """
         with self._signals.deferred():  # half a state would pass for a whole one
-            load_state(self, state_dict)
+            load_state(self._run_state, self._feed, state_dict)
             self._checkpoints.after_load()

@@ -19,7 +19,8 @@ from rollstream.envs.recipes import EnvRecipe
 from rollstream.envs.running_stats import STATISTICS
 from rollstream.loggers import Video
 from rollstream.policies.parts import find_modules
-from rollstream.training.hooks import Batch, Op, Stage, TrainerHookBase
+from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.stages import Batch, Op, Stage
 
 # Frames are kept in memory, where a thousand of them take up to a gigabyte.
 _LONGEST_FILM = 1000
@@ -138,7 +139,7 @@ class LogValidationReward(TrainerHookBase):
 
     def _record(self) -> None:
         trainer = self.trainer
-        with trainer._signals.interruptible():
+        with self._run_state.signals.interruptible():
             result = self._evaluate()
             video = self._film(self._film_steps)
         self.latest = result

@@ -42,6 +42,7 @@ class Setting:
 
     def __init__(
         self,
+        trainer: type[Trainer],
         algorithm: str,
         create_env_fn: Any,
         hidden_sizes: Any,
@@ -50,9 +51,6 @@ class Setting:
         collector_options: Mapping[str, Any] | None,
         trainer_options: Mapping[str, Any],
     ) -> None:
-        from rollstream.training.agents import ppo, sac  # which import this module
-
-        trainer = {"ppo": ppo.PPOTrainer, "sac": sac.SACTrainer}[algorithm]
         require_known(trainer, trainer_options, _TAKEN + _REFUSED)
         for name in trainer_options.keys() & _TAKEN:
             raise ValueError(

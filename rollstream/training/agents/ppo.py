@@ -129,7 +129,14 @@ class PPOTrainer(Trainer):
         **trainer_options: Any,
     ) -> None:
         setting = Setting(
-            "ppo", create_env_fn, hidden_sizes, seed, device, collector_options, trainer_options
+            PPOTrainer,
+            "ppo",
+            create_env_fn,
+            hidden_sizes,
+            seed,
+            device,
+            collector_options,
+            trainer_options,
         )
         self.policy: nn.Module = setting.policy
         loss = PPOLoss(setting.policy, setting.design, gamma, lmbda, clip_epsilon, entropy_coeff)

@@ -116,7 +116,14 @@ class SACTrainer(Trainer):
         if not isinstance(create_env_fn, (list, tuple)):
             collector_options = {"num_workers": 1, **(collector_options or {})}
         setting = Setting(
-            "sac", create_env_fn, hidden_sizes, seed, device, collector_options, trainer_options
+            SACTrainer,
+            "sac",
+            create_env_fn,
+            hidden_sizes,
+            seed,
+            device,
+            collector_options,
+            trainer_options,
         )
         self.policy: nn.Module = setting.policy
         loss = SACLoss(setting.policy, setting.design, gamma, tau).to(setting.device)
