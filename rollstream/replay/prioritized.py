@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 
 from rollstream.common.arrays import Array
-from rollstream.common.checks import one_of, refuse
+from rollstream.common.checks import not_negative, one_of, refuse
 from rollstream.common.keys import Key, as_key, show
 from rollstream.replay import state as stored
 from rollstream.replay.buffers import (
@@ -75,8 +74,8 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         generator: torch.Generator | None = None,
         compact_keys: list[NestedKey] | None = None,
     ) -> None:
-        alpha, self.beta = _not_negative("alpha", alpha), beta
-        if _not_negative("eps", eps) == 0:
+        alpha, self.beta = not_negative("alpha", alpha), beta
+        if not_negative("eps", eps) == 0:
             raise refuse("eps", eps, "above 0, so that every row can be drawn")
         self.priority_key = priority_key
         self._reduce = _REDUCTIONS[one_of(*_REDUCTIONS)("reduction", reduction)]
@@ -97,7 +96,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._beta = _not_negative("beta", value)
+        self._beta = not_negative("beta", value)
 
     def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
         given = batch.get(self.priority_key, None)
@@ -173,7 +172,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         with stored.reading("'priorities'"):
             priorities = stored.read_priorities(state["priorities"], table)
         with stored.reading("'beta'"):
-            beta = _not_negative("beta", state["beta"])
+            beta = not_negative("beta", state["beta"])
         return {"_priorities": priorities, "_beta": beta, "_drawn": None}
 
 
@@ -192,11 +191,3 @@ def _entry(sample: TensorDictBase, key: Key) -> Any:
             "written its errors under the buffer's priority_key."
         )
     return value
-
-
-def _not_negative(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise refuse(name, value, "a number", TypeError)
-    if not 0 <= float(value) < math.inf:
-        raise refuse(name, value, "a finite number of at least 0")
-    return float(value)

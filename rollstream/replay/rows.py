@@ -12,21 +12,11 @@ from tensordict import TensorDictBase
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor
 from rollstream.common.forms import Forms, Shape, as_objects
 from rollstream.common.keys import Key, show
+from rollstream.common.specs import Spec
 
 IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
-
-
-class Kind(NamedTuple):
-    """What one entry of a row is. The shape is `None` if it differs between rows."""
-
-    dtype: np.dtype[Any]
-    shape: Shape | None
-
-    def __str__(self) -> str:
-        if self.dtype == OBJECT:
-            return "non-tensor data"
-        shape = " of varying shape" if self.shape is None else list(self.shape)
-        return f"{self.dtype.names[0] if self.dtype.names else self.dtype}{shape}"
+#: The shape in the spec of a key whose tensors differ in shape from row to row.
+RAGGED = (-1,)
 
 
 class Nesting(NamedTuple):
@@ -48,33 +38,50 @@ class Rows(NamedTuple):
     length: int
     nesting: Nesting
     arrays: dict[Key, Array]
-    kinds: dict[Key, Kind]
 
 
 def to_rows(batch: TensorDictBase) -> Rows:
     forms = Forms()
-    arrays, kinds = {}, {}
+    arrays = {}
     for key, leaf in forms.split(batch, batch.ndim).items():
         if isinstance(leaf, torch.Tensor):
             try:
-                arrays[key] = array = to_numpy(leaf)
+                arrays[key] = to_numpy(leaf)
             except (TypeError, RuntimeError) as error:
                 raise TypeError(
                     f"{show(key)} cannot be stored: {error} Use a dense tensor of a usual dtype."
                 ) from error
-            kinds[key] = Kind(array.dtype, array.shape[1:])
         else:
             arrays[key] = copy_objects(leaf)
-            kinds[key] = kind_of_objects(key, leaf)
     nesting = Nesting(tuple(batch.shape[1:]), forms.shapes, forms.stacks)
-    return Rows(batch.shape[0], nesting, arrays, kinds)
+    return Rows(batch.shape[0], nesting, arrays)
 
 
-def kind_of_objects(key: Key, objects: Array) -> Kind:
-    dtypes = {item.dtype for item in objects.flat if isinstance(item, torch.Tensor)}
+def spec_of(key: Key, array: Array) -> Spec:
+    """The spec of one row. An array of tensor objects is ragged, and has the tensors' dtype."""
+    items = array.flat if array.dtype.hasobject else ()
+    dtypes = {item.dtype for item in items if isinstance(item, torch.Tensor)}
     if len(dtypes) > 1:
         raise ValueError(f"The rows have {show(key)} in several dtypes: {dtypes}. Convert them.")
-    return Kind(numpy_dtype(dtypes.pop()), None) if dtypes else Kind(OBJECT, objects.shape[1:])
+    if dtypes:
+        return Spec(key, RAGGED, numpy_dtype(dtypes.pop()))
+    return Spec(key, array.shape[1:], array.dtype)
+
+
+def fits(array: Array, spec: Spec) -> bool:
+    """Whether the array has this spec. Every `extend` asks, so numbers skip building one."""
+    if array.dtype.hasobject:
+        return spec_of(spec.key, array) == spec
+    return array.dtype == spec.dtype and array.shape[1:] == spec.shape
+
+
+def describe(spec: Spec | None) -> str:
+    """A spec in words, for errors."""
+    if spec is None:
+        return "missing"
+    if spec.dtype == OBJECT:
+        return "non-tensor data"
+    return spec.describe().replace("[-1]", " of varying shape")
 
 
 def copy_objects(objects: Array) -> Array:
@@ -99,10 +106,10 @@ def is_info(key: Key) -> bool:
     return key[:2] in (("next", "info"), ("next", "has_info"))
 
 
-def common_kind(key: Key, held: Kind | None, new: Kind | None, takes_ragged: bool) -> Kind:
-    """The kind that holds the stored rows and the new ones, with no value changed."""
+def common_spec(key: Key, held: Spec | None, new: Spec | None, takes_ragged: bool) -> Spec:
+    """The spec that holds both the stored rows and the new ones, with no value changed."""
     if held is None or new is None:
-        if is_info(key) and (either := held or new) is not None and either.shape is not None:
+        if is_info(key) and (either := held or new) is not None and not either.ragged:
             return either
         found, lacking = ("buffer", "batch") if held else ("batch", "buffer")
         raise ValueError(
@@ -110,8 +117,11 @@ def common_kind(key: Key, held: Kind | None, new: Kind | None, takes_ragged: boo
             "have the keys of the first: use batch.select(...) or batch.exclude(...)."
         )
     if held.shape == new.shape and is_info(key) and {held.dtype.kind, new.dtype.kind} <= {*"biuf"}:
-        return Kind(np.promote_types(held.dtype, new.dtype), held.shape)
+        return Spec(key, held.shape, np.promote_types(held.dtype, new.dtype))
     if held.dtype == new.dtype and (held.shape == new.shape or takes_ragged):
-        return held if held.shape == new.shape else Kind(held.dtype, None)
+        return held if held.shape == new.shape else Spec(key, RAGGED, held.dtype)
     remedy = "Convert it." if held.dtype != new.dtype else "Reshape it, or use ListStorage."
-    raise ValueError(f"The batch has {show(key)} as {new}, but the buffer has {held}. {remedy}")
+    raise ValueError(
+        f"The batch has {show(key)} as {describe(new)}, but the buffer has {describe(held)}. "
+        f"{remedy}"
+    )

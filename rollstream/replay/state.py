@@ -16,8 +16,9 @@ import torch
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor, torch_dtype
 from rollstream.common.checks import format_version, not_negative, positive
 from rollstream.common.keys import Key, is_under, show
+from rollstream.common.specs import Spec
 from rollstream.replay.priorities import Priorities, are_usable
-from rollstream.replay.rows import IMMUTABLE, Kind, Nesting, copy_objects
+from rollstream.replay.rows import IMMUTABLE, RAGGED, Nesting, copy_objects
 from rollstream.replay.successors import Successors
 from rollstream.replay.table import Table, row_bytes
 
@@ -53,7 +54,7 @@ def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
 
 
 def write_table(table: Table) -> dict[str, Any]:
-    columns = [{"key": key, **_write_column(table, key)} for key in table.kinds]
+    columns = [{"key": key, **_write_column(table, key)} for key in table.specs]
     table.require_unchanged()
     return {
         "write_count": table.written,
@@ -68,7 +69,7 @@ def _write_column(table: Table, key: Key) -> dict[str, Any]:
     if key in table.successors:
         links, spares = table.successors[key].save(len(table))
         return {"links": to_tensor(links), "spares": to_tensor(spares)}
-    values, kind = table.columns[key][: len(table)], table.kinds[key]
+    values, spec = table.columns[key][: len(table)], table.specs[key]
     if values.dtype != OBJECT:
         return {"values": to_tensor(table.storage.copy(values))}
     if not all(map(_is_plain, values.flat)):
@@ -80,7 +81,7 @@ def _write_column(table: Table, key: Key) -> dict[str, Any]:
         "objects": list(copy_objects(values).flat),
         "shape": values.shape[1:],
         # An empty tensor stands for the dtype of a ragged entry.
-        "ragged": torch.empty(0, dtype=torch_dtype(kind.dtype)) if kind.shape is None else None,
+        "ragged": torch.empty(0, dtype=torch_dtype(spec.dtype)) if spec.ragged else None,
     }
 
 
@@ -107,11 +108,11 @@ def read_table(state: Mapping[str, Any], like: Table) -> Table:
     for key, entry in entries.items():
         with reading(f"the column {show(key)}"):
             _read_column(table, key, entry)
-    table.require_storable(table.kinds)
+    table.require_storable(table.specs)
     if table.written:
         with reading("'columns'"):
             _require_consistent(table)
-        table.row_bytes = row_bytes(table.kinds)
+        table.row_bytes = row_bytes(table.specs)
         table.begin(table.columns)
     return table
 
@@ -126,11 +127,11 @@ def _read_nesting(state: Mapping[str, Any]) -> Nesting:
 
 def _require_consistent(table: Table) -> None:
     compact = {
-        ("next", *key): kind
-        for key, kind in table.kinds.items()
-        if kind.dtype != OBJECT and any(is_under(key, each) for each in table.compact_keys)
+        ("next", *key): Spec(("next", *key), spec.shape, spec.dtype)
+        for key, spec in table.specs.items()
+        if spec.dtype != OBJECT and any(is_under(key, each) for each in table.compact_keys)
     }
-    linked = {key: table.kinds[key] for key in table.successors}
+    linked = {key: table.specs[key] for key in table.successors}
     is_complete = all(any(is_under(k[1:], each) for k in linked) for each in table.compact_keys)
     _require(is_complete and linked == compact, "they do not fit compact_keys")
     table.nesting.build(table.read(np.zeros(1, np.int64)), 1)  # or every sample would fail
@@ -139,7 +140,7 @@ def _require_consistent(table: Table) -> None:
 def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
     if "links" in entry:
         spares = _array(entry["spares"])
-        table.kinds[key] = Kind(spares.dtype, spares.shape[1:])
+        table.specs[key] = Spec(key, spares.shape[1:], spares.dtype)
         table.successors[key] = Successors(table.storage, spares.shape[1:], spares.dtype)
         links = _vector(entry, "links", len(table), np.int64)
         table.successors[key].restore(links, spares, oldest=table.written % len(table))
@@ -156,10 +157,10 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
         values = _array(entry["values"])
     rows = (len(table), *table.nesting.row_shape)
     _require(values.shape[: len(rows)] == rows, f"its shape is {values.shape}, for {rows} rows")
-    table.kinds[key] = Kind(values.dtype, values.shape[1:])
+    table.specs[key] = Spec(key, values.shape[1:], values.dtype)
     if entry.get("ragged") is not None:
         _require(values.dtype == OBJECT, "only objects can be ragged")
-        table.kinds[key] = Kind(numpy_dtype(entry["ragged"].dtype), None)
+        table.specs[key] = Spec(key, RAGGED, numpy_dtype(entry["ragged"].dtype))
     table.columns[key] = table.storage.copy(values, table.storage.max_size)
 
 

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.keys import Key, is_under, show
-from rollstream.replay.rows import Kind, Nesting, Rows, common_kind, copy_objects, to_ragged
+from rollstream.common.specs import Spec
+from rollstream.replay.rows import (
+    Nesting,
+    Rows,
+    common_spec,
+    copy_objects,
+    describe,
+    fits,
+    spec_of,
+    to_ragged,
+)
 from rollstream.replay.storages import Storage
 from rollstream.replay.successors import Successors
 
@@ -18,7 +27,7 @@ class Table:
     """Row number `n`, counted from the first ever written, lies in slot `n % max_size`.
 
     Attributes:
-        kinds: Of every key, those in `successors` included.
+        specs: Of every key, those in `successors` included.
         successors: The keys under "next" that have no column of their own.
         row_bytes: The size of a row that has been read.
         is_borrowed: Whether the columns are files of the process that this one was forked from.
@@ -29,7 +38,7 @@ class Table:
         self.compact_keys = compact_keys
         self.written = 0
         self.nesting = Nesting((), {}, {})
-        self.kinds: dict[Key, Kind] = {}
+        self.specs: dict[Key, Spec] = {}
         self.columns: dict[Key, Array] = {}
         self.successors: dict[Key, Successors] = {}
         self.row_bytes = 0
@@ -59,17 +68,17 @@ class Table:
     def read(self, slots: Array, under: Key = ()) -> dict[Key, Array]:
         """Copies of these rows, or of one key or branch of them."""
         leaves = {}
-        for key, kind in self.kinds.items():
+        for key, spec in self.specs.items():
             if under and not is_under(key, under):
                 continue
             if key in self.successors:
                 leaves[key] = self.successors[key].read(self.columns[key[1:]], slots)
                 continue
             leaves[key] = values = self.columns[key].take(slots, axis=0)
-            if kind.shape is None and all(item is None for item in values.flat):
-                del leaves[key]
-            elif values.dtype.hasobject:
+            if values.dtype.hasobject:
                 leaves[key] = copy_objects(values)
+                if spec.ragged and all(item is None for item in values.flat):
+                    del leaves[key]
         self.require_unchanged()
         return leaves
 
@@ -86,13 +95,13 @@ class Table:
             )
         capacity, written = self.storage.max_size, self.written + rows.length
         slots = np.arange(self.written, written) % capacity
-        kinds, columns, successors, arrays = self.kinds, self.columns, self.successors, rows.arrays
-        if not self.written or rows.kinds != kinds or rows.nesting != self.nesting:
-            kinds = self._common_kinds(rows)
-            successors = self._successors_for(kinds, rows.nesting)
-            columns = {k: self._column(k, kinds[k], rows) for k in kinds if k not in successors}
-            arrays = {key: _converted(rows, key, kind) for key, kind in kinds.items()}
-            self.row_bytes = row_bytes(kinds)
+        specs, columns, successors, arrays = self.specs, self.columns, self.successors, rows.arrays
+        if not self._fits(rows):
+            specs = self._common_specs(rows)
+            successors = self._successors_for(specs, rows.nesting)
+            columns = {k: self._column(k, specs[k], rows) for k in specs if k not in successors}
+            arrays = {key: _converted(rows, key, spec) for key, spec in specs.items()}
+            self.row_bytes = row_bytes(specs)
             if not self.written:
                 self.begin(columns)
         if rows.length > capacity:
@@ -111,27 +120,35 @@ class Table:
                     column[: len(kept) - before_end] = arrays[key][before_end:]
             for link in links:
                 link()
-            self.kinds, self.columns, self.successors = kinds, columns, successors
+            self.specs, self.columns, self.successors = specs, columns, successors
             self.nesting, self.written = rows.nesting, written
 
         return slots, commit
 
-    def _common_kinds(self, rows: Rows) -> dict[Key, Kind]:
-        kinds = rows.kinds
+    def _fits(self, rows: Rows) -> bool:
+        """Whether the rows can go into the present columns as they are."""
+        return (
+            rows.arrays.keys() == self.specs.keys()
+            and rows.nesting == self.nesting
+            and all(fits(rows.arrays[key], spec) for key, spec in self.specs.items())
+        )
+
+    def _common_specs(self, rows: Rows) -> dict[Key, Spec]:
+        specs = {key: spec_of(key, array) for key, array in rows.arrays.items()}
         if self.written:
             self._require_same_nesting(rows.nesting)
-            kinds = {
-                key: common_kind(
-                    key, self.kinds.get(key), kinds.get(key), self.storage.takes_ragged
+            specs = {
+                key: common_spec(
+                    key, self.specs.get(key), specs.get(key), self.storage.takes_ragged
                 )
-                for key in self.kinds | kinds
+                for key in self.specs | specs
             }
-        self.require_storable(kinds)
-        return kinds
+        self.require_storable(specs)
+        return specs
 
-    def require_storable(self, kinds: dict[Key, Kind]) -> None:
-        for key, kind in kinds.items():
-            if kind.shape is None and not self.storage.takes_ragged:
+    def require_storable(self, specs: dict[Key, Spec]) -> None:
+        for key, spec in specs.items():
+            if spec.ragged and not self.storage.takes_ragged:
                 raise ValueError(
                     f"{show(key)} differs in shape from row to row, which "
                     f"{type(self.storage).__name__} cannot hold. Pad it, or use ListStorage."
@@ -153,41 +170,42 @@ class Table:
                 "batch dimensions than in the buffer. Build every batch as the first was built."
             )
 
-    def _successors_for(self, kinds: dict[Key, Kind], nesting: Nesting) -> dict[Key, Successors]:
+    def _successors_for(self, specs: dict[Key, Spec], nesting: Nesting) -> dict[Key, Successors]:
         successors = {}
         for prefix in self.compact_keys:
-            keys = [key for key in kinds if is_under(key, prefix) and kinds[key].dtype != OBJECT]
+            keys = [key for key in specs if is_under(key, prefix) and specs[key].dtype != OBJECT]
             if not keys or nesting.row_shape:
                 raise ValueError(
                     f"compact_keys needs single steps with tensors under {show(prefix)}. Check the "
                     "key, and pass batch.reshape(-1)."
                 )
             for key in keys:
-                next_key, kind = ("next", *key), kinds[key]
-                if kind.shape is None or kinds.get(next_key) != kind:
+                next_key, spec = ("next", *key), specs[key]
+                if spec.ragged or specs.get(next_key) != Spec(next_key, spec.shape, spec.dtype):
                     raise ValueError(
                         f"compact_keys needs {show(key)} and {show(next_key)} in one fixed shape "
-                        f"and dtype, but they are {kind} and {kinds.get(next_key, 'missing')}."
+                        f"and dtype, but they are {describe(spec)} and "
+                        f"{describe(specs.get(next_key))}."
                     )
                 held = self.successors.get(next_key)
-                successors[next_key] = held or Successors(self.storage, kind.shape, kind.dtype)
+                successors[next_key] = held or Successors(self.storage, spec.shape, spec.dtype)
         return successors
 
-    def _column(self, key: Key, kind: Kind, rows: Rows) -> Array:
-        """The key's column, made anew if it has none of this kind."""
-        if self.kinds.get(key) == kind:
+    def _column(self, key: Key, spec: Spec, rows: Rows) -> Array:
+        """The key's column, made anew if it has none of this spec."""
+        if self.specs.get(key) == spec:
             return self.columns[key]
-        shape = rows.nesting.row_shape if kind.shape is None else kind.shape
-        dtype = OBJECT if kind.shape is None else kind.dtype
+        shape = rows.nesting.row_shape if spec.ragged else spec.shape
+        dtype = OBJECT if spec.ragged else spec.dtype
         column = self.storage.allocate((self.storage.max_size, *shape), dtype)
         if key in self.columns:
             held = self.columns[key][: len(self)]
-            column[: len(self)] = to_ragged(held, rows.nesting) if kind.shape is None else held
+            column[: len(self)] = to_ragged(held, rows.nesting) if spec.ragged else held
         return column
 
 
-def row_bytes(kinds: dict[Key, Kind]) -> int:
-    return sum(kind.dtype.itemsize * math.prod(kind.shape or ()) for kind in kinds.values())
+def row_bytes(specs: dict[Key, Spec]) -> int:
+    return sum(spec.nbytes for spec in specs.values())
 
 
 def changed_by_parent() -> RuntimeError:
@@ -198,9 +216,9 @@ def changed_by_parent() -> RuntimeError:
     )
 
 
-def _converted(rows: Rows, key: Key, kind: Kind) -> Array:
+def _converted(rows: Rows, key: Key, spec: Spec) -> Array:
     if key not in rows.arrays:
-        return blank((rows.length, *(kind.shape or ())), kind.dtype)
-    if kind.shape is None and rows.kinds[key].shape is not None:
+        return blank((rows.length, *spec.shape), spec.dtype)
+    if spec.ragged and not spec_of(key, rows.arrays[key]).ragged:
         return to_ragged(rows.arrays[key], rows.nesting)
     return rows.arrays[key]
