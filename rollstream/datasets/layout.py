@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rollstream.common.extras import needs_extra
 from rollstream.common.spaces import Leaf
 
 PathLike = str | os.PathLike[str]
@@ -27,12 +28,8 @@ INEXACT_SPEC = "rollstream_env_spec"
 
 def library(name: str) -> Any:
     """A module from the `datasets` extra."""
-    try:
+    with needs_extra("datasets", "rollstream.datasets"):
         return importlib.import_module(name)
-    except ImportError as error:
-        raise ImportError(
-            f"Datasets need {name}. Install rollstream's 'datasets' extra. ({error})"
-        ) from error
 
 
 def episode_name(number: int) -> str:

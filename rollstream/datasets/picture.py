@@ -8,15 +8,14 @@ import numpy as np
 from gymnasium import spaces
 
 from rollstream.common.arrays import OBJECT, Array
+from rollstream.common.extras import needs_extra
 from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.spaces import Leaf, leaves
 from rollstream.datasets.source import Block, Source
 
-try:
+with needs_extra("plot", "A dataset's plot"):
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
-except ImportError as error:
-    raise ImportError("The picture needs matplotlib. Install rollstream's 'plot' extra.") from error
 
 _STEPS, _BLOCKS, _FEATURES, _ACTION_LINES, _CATEGORIES = 4000, 200, 1024, 8, 64
 _BLUE, _GREY = "#1c7ed6", "#495057"

@@ -10,8 +10,6 @@ changed. A save writes these in turn, each beside its place and then renamed int
 
 from __future__ import annotations
 
-import contextlib
-import fcntl
 import io
 import json
 import os
@@ -23,7 +21,9 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
+from rollstream.common.files import sync, write_atomically
 from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.locks import FileLock
 from rollstream.common.spaces import leaves
 from rollstream.datasets import layout
 from rollstream.datasets.episodes import WholeEpisode
@@ -51,7 +51,12 @@ class Store:
         if path.exists() and not path.is_dir():
             raise ValueError(f"{path} is a file, and a dataset is a folder. Choose another name.")
         path.mkdir(parents=True, exist_ok=True)
-        self._lock, self._owner = _lock(path), os.getpid()
+        # Every release locks this file, so writers of different releases exclude each other too.
+        self._lock = FileLock(
+            path / ".lock",
+            f"Another writer is appending to {path}. Wait for it, or choose another folder.",
+        )
+        self._owner = os.getpid()
         self.metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0}
         self.part: Part | None = None
         self._new_seeds: list[int] = []
@@ -125,7 +130,7 @@ class Store:
         _replace(staged / INDEX, Part(0, []).finish())
         _replace(staged / METADATA, json.dumps(metadata).encode())
         staged.rename(self._folder)
-        _sync(self._path)
+        sync(self._path)
         self.metadata = metadata
 
     def _require_alike(self, spaces: Spaces, described: dict[str, Any]) -> None:
@@ -226,7 +231,7 @@ class Store:
                 os.link(old, aside)
             except OSError:  # a file system without hard links
                 shutil.copyfile(old, aside)
-                _sync(aside)
+                sync(aside)
         for name, link in links.items():
             index[name] = h5py.ExternalLink(aside.name, name) if name in inside else link
 
@@ -237,7 +242,7 @@ class Store:
 
     @property
     def is_closed(self) -> bool:
-        return self._lock.closed
+        return not self._lock.release.alive
 
     def close(self) -> None:
         """After an interrupt it keeps the episodes and the lock, and may be called again."""
@@ -254,8 +259,7 @@ class Store:
         if self.part is not None:
             self.part.finish()
             self.part = None
-        fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if a fork shares it
-        self._lock.close()
+        self._lock.release()
 
 
 def _minari_root() -> Path:
@@ -289,40 +293,9 @@ def _warn_if_unlisted(path: Path, dataset_id: object) -> None:
         )
 
 
-def _lock(path: Path) -> io.BufferedWriter:
-    """The system drops the lock when the process ends, however it ends."""
-    file = (path / ".lock").open("ab")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise ValueError(
-            f"Another writer is appending to {path}. Wait for it, or choose another folder."
-        ) from None
-    return file
-
-
 def _replace(path: Path, content: bytes | memoryview) -> None:
-    partial = path.with_name(_PARTIAL)
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    try:  # one name for all drafts, so that the next save removes what a kill left behind
+        write_atomically(path, content, draft=path.with_name(_PARTIAL))
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         problem = f"{error.strerror}, writing {path}. The episodes saved before are safe"
         raise OSError(error.errno, problem) from None
-    _sync(path.parent)
-
-
-def _sync(path: Path) -> None:
-    """For a folder, this keeps its renames in order if the power fails."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # not every file system can
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

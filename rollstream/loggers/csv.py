@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from typing_extensions import Self
 
+from rollstream.common.files import write_atomically
 from rollstream.common.locks import FileLock
 from rollstream.loggers import files
 from rollstream.loggers.base import Record, RecordLogger
@@ -86,7 +87,7 @@ class CSVLogger(RecordLogger):
         columns.update((name, column) for column, name in enumerate(new, len(sheet.header)))
         sheet.header += new
         if new or sheet.is_open_ended:
-            files.replace(self._path, sheet.encode())
+            write_atomically(self._path, sheet.encode())
         self._columns, self._width, self._style = columns, len(sheet.header), sheet.style
         self._left_as = self._fingerprint()
 

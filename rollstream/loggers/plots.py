@@ -10,8 +10,8 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from rollstream.common.arrays import Array
+from rollstream.common.extras import needs_extra
 from rollstream.common.keys import ACTION, MASK, flatten, is_private
-from rollstream.loggers.extras import import_extra
 from rollstream.loggers.values import Histogram, Image, to_array
 
 _MOST_PANELS, _COLUMNS, _MOST_BARS = 24, 4, 40
@@ -25,8 +25,9 @@ def plot_distributions(batch: TensorDictBase, returns: Any = None) -> Image:
         batch: Of any shape. Padding is left out.
         returns: Of episodes, as a list, an array or a tensor. Without them, only the actions.
     """
-    figures = import_extra("matplotlib.figure", "plot", "plot_distributions")
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    with needs_extra("plot", "plot_distributions"):
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+        from matplotlib.figure import Figure
 
     actions = _action_components(batch)
     panels = [] if returns is None else [("episode return", returns, _RETURNS, "episodes")]
@@ -34,7 +35,7 @@ def plot_distributions(batch: TensorDictBase, returns: Any = None) -> Image:
     panels += [(name, values, _ACTIONS, "steps") for name, values in shown]
     rows = -(-len(panels) // _COLUMNS)
     columns = -(-len(panels) // rows)
-    figure = figures.Figure(figsize=(3.2 * columns, 2.4 * rows), dpi=100, layout="constrained")
+    figure = Figure(figsize=(3.2 * columns, 2.4 * rows), dpi=100, layout="constrained")
     if len(shown) < len(actions):
         figure.suptitle(f"the first {len(shown)} of {len(actions)} action components")
     for number, (title, values, colour, unit) in enumerate(panels, start=1):

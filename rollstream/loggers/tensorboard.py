@@ -6,14 +6,15 @@ import io
 import os
 import re
 import time
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from rollstream.common.checks import one_of
+from rollstream.common.extras import needs_extra
 from rollstream.loggers import files
 from rollstream.loggers.base import AXES, Axis, Record, RecordLogger
-from rollstream.loggers.extras import import_extra
 from rollstream.loggers.media import encode_gif, encode_png
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Video
 
@@ -31,10 +32,10 @@ class TensorBoardLogger(RecordLogger):
         super().__init__()
         self._x_axis = one_of(*AXES)("x_axis", x_axis)
         folder = files.local_path("directory", directory)
-        needs = "tensorboard", type(self).__name__
-        self._events = import_extra("tensorboard.compat.proto.event_pb2", *needs)
-        self._records = import_extra("tensorboard.summary.writer.record_writer", *needs)
-        import_extra("PIL.Image", *needs)
+        with needs_extra("tensorboard", type(self).__name__):
+            self._events = import_module("tensorboard.compat.proto.event_pb2")
+            self._records = import_module("tensorboard.summary.writer.record_writer")
+            import_module("PIL.Image")
         folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard follows only the file whose name sorts last.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)

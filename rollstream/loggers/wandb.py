@@ -5,11 +5,12 @@ from __future__ import annotations
 import io
 import os
 import sys
+from importlib import import_module
 from typing import Any
 
 from rollstream.common.checks import one_of
+from rollstream.common.extras import needs_extra
 from rollstream.loggers.base import AXES, Axis, Record, RecordLogger
-from rollstream.loggers.extras import import_extra
 from rollstream.loggers.media import encode_gif, encode_png
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Video
 
@@ -41,8 +42,9 @@ class WandbLogger(RecordLogger):
             raise TypeError("WandbLogger has no option 'reinit': it leaves other runs as they are.")
         # wandb has no setting for this, and reads the variable when it starts its service.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        self._wandb = wandb = import_extra("wandb", "wandb", type(self).__name__)
-        self._pillow = import_extra("PIL.Image", "wandb", type(self).__name__)
+        with needs_extra("wandb", type(self).__name__):
+            self._wandb = wandb = import_module("wandb")
+            self._pillow = import_module("PIL.Image")
         if run is None and not options:
             run = wandb.run
         self._owns_run = run is None

@@ -17,6 +17,7 @@ import pytest
 from gymnasium import spaces
 
 from rollstream import SyncDataCollector
+from rollstream.common import files
 from rollstream.datasets import DatasetWriter, part, store
 from rollstream.testing import CountingEnv
 from tests.datasets.envs import Sampled, counting
@@ -51,9 +52,11 @@ def at_line(number, act):
     seen = set()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (store.__file__, part.__file__):
+        if frame.f_code.co_filename not in (store.__file__, part.__file__, files.__file__):
             return None
         place = frame.f_code.co_filename, frame.f_lineno, frame.f_back.f_lineno
+        if frame.f_code.co_filename == files.__file__:  # once for each file that is written
+            place = tuple(line for _, line in traceback.walk_stack(frame))
         if event == "line" and place not in seen:
             seen.add(place)
             if len(seen) == number:
