@@ -1,11 +1,109 @@
-"""The examples and the manual's code run as they are written."""
+"""The examples, the manual's code and the docstrings' examples run as they are written."""
 
+import doctest
+import importlib
 import re
 import runpy
 
 import pytest
+import torch
 
 from tests.support.scripts import ROOT, run
+
+TUTORIAL = ROOT / "docs" / "tutorial.md"
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MODULES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted(ROOT.glob("rollstream/**/*.py"))
+    if ">>> " in path.read_text()
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    """Examples write files, and some set torch's threads, which later tests must not inherit."""
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def python_of(page):
+    """The page's Python, with its prose blanked so that a traceback gives the page's own lines."""
+    parts = re.split(r"(?<=```python\n)(.*?)(?=```)", page.read_text(), flags=re.DOTALL)
+    return "".join(part if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts))
+
+
+def execute(code, page, then=""):
+    namespace = {"__name__": "__main__"}
+    try:
+        exec(compile(f"{code}\n{then}", str(page), "exec"), namespace)
+    finally:
+        namespace.clear()  # frees any collector that the page left open
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and python_of(page).strip()], ids=name_of
+)
+def test_a_page_runs(page):
+    execute(python_of(page), page)
+
+
+def test_the_tutorial_runs_with_less_training():
+    code = python_of(TUTORIAL).replace("=30_000", "=2048").replace("=32_000", "=4096")
+    execute(code, TUTORIAL, then="assert resumed.collected_frames == 4096")
+
+
+@pytest.mark.exhaustive
+def test_the_tutorial_learns():
+    claims = "assert untrained.mean_return < 40 and trained.mean_return > 450"
+    execute(python_of(TUTORIAL), TUTORIAL, then=claims)
+
+
+def without_code_blocks(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def links_of(page):
+    prose = re.sub(r"`[^`]*`", "", without_code_blocks(page))
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", without_code_blocks(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_somewhere():
+    broken = [
+        f"{name_of(page)}: {target}#{anchor}"
+        for page in PAGES
+        for target, anchor in links_of(page)
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ]
+    assert broken == []
+
+
+@pytest.mark.parametrize(
+    ("index", "pattern"),
+    [("docs/index.md", "docs/**/*.md"), ("examples/README.md", "examples/*.py")],
+)
+def test_an_index_lists_everything(index, pattern):
+    listed = {ROOT / index, *(target for target, _ in links_of(ROOT / index))}
+    assert set(ROOT.glob(pattern)) - listed == set()
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_docstring_examples(name):
+    module = importlib.import_module(name)
+    result = doctest.testmod(module, verbose=False, optionflags=doctest.ELLIPSIS)
+    assert result.attempted and not result.failed
 
 
 def test_reinforce_learns(capsys):
@@ -15,6 +113,7 @@ def test_reinforce_learns(capsys):
     assert returns[-1] > 2 * returns[0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["ppo_by_hand", "ppo_with_torchrl"])
 def test_ppo_learns(name, tmp_path):
     lines = run([ROOT / "examples" / f"{name}.py"], tmp_path).stdout.splitlines()
@@ -26,25 +125,3 @@ def test_survive_crashes(capsys):
     with pytest.warns(RuntimeWarning, match="Restarting worker .*SIGSEGV"):
         runpy.run_path(str(ROOT / "examples" / "survive_crashes.py"), run_name="__main__")
     assert capsys.readouterr().out == "finished at 2000 frames\n"
-
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_manual(page, tmp_path, monkeypatch):
-    """A page's Python runs top to bottom, and its links lead somewhere."""
-    monkeypatch.chdir(tmp_path)
-    text = page.read_text()
-    namespace = {"__name__": "__main__"}
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(compile(code, page.name, "exec"), namespace)
-    namespace.clear()
-    prose = re.sub(r"```.*?```|`[^`]*`", "", text, flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-            assert anchor in slugs, f"{path}#{anchor}"
