@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from contextlib import closing
 from enum import Enum
 from pathlib import Path
 from typing import Annotated
@@ -92,6 +93,7 @@ def bench(
     warm_up(["rollstream.cli.contenders"])  # it imports torch while we do
     from rollstream.cli import bench, tuning, view
     from rollstream.cli.workload import Request, Workload, named_device
+    from rollstream.common.progress_bar import ProgressBar
 
     kinds = list(dict.fromkeys(kind.value for kind in collector or ()))
     engine = compile_policy.value if compile_policy else None
@@ -100,9 +102,9 @@ def bench(
     request = Request(
         kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on
     )
-    with stdout_to_stderr(), view.progress() as show:
+    with stdout_to_stderr(), closing(ProgressBar(1, transient=True)) as bar:
         measure = tuning.tune if tune else bench.run
-        report = measure(Workload.load(env, policy), request, show, backend.value)
+        report = measure(Workload.load(env, policy), request, bar.draw, backend.value)
     if as_json:
         print(json.dumps(report, indent=2))
     else:

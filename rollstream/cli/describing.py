@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollstream.common.arrays import Array
+from rollstream.common.text import printable
 from rollstream.datasets import Summary
 
 
@@ -50,7 +51,7 @@ def as_text(report: dict[str, Any]) -> str:
         },
         "size": f"{report['bytes'] / 1e6:,.2f} MB",
     }
-    return "\n".join(f"{name:<14}{_printable(text)}" for name, text in lines.items() if text)
+    return "\n".join(f"{name:<14}{printable(text)}" for name, text in lines.items() if text)
 
 
 def _number(value: float | None) -> str:
@@ -58,8 +59,3 @@ def _number(value: float | None) -> str:
     if value is None:
         return "not finite"
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:,.5g}"
-
-
-def _printable(text: object) -> str:
-    """Names come from others' files, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in str(text))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from rollstream.cli.recorded_envs import make_seeded, with_float32_inputs
 from rollstream.cli.streams import stdout_to_stderr
@@ -21,6 +19,7 @@ from rollstream.collectors import MultiSyncDataCollector
 from rollstream.collectors.ledger import Episode
 from rollstream.common.arrays import to_tensor
 from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.progress_bar import ProgressBar
 from rollstream.common.seeding import derive, fresh_entropy, seed_chain
 from rollstream.common.spaces import leaves, sample
 from rollstream.datasets import DatasetWriter
@@ -88,8 +87,8 @@ def collect(
     try:
         with recorder, stdout_to_stderr(), recorder.collector(policy) as collector:
             recorder.follow(collector)
-            with _progress_bar() as show:
-                recorder.run(collector, show)
+            with contextlib.closing(ProgressBar(1, transient=True)) as bar:
+                recorder.run(collector, bar.update)
     finally:
         if report := recorder.report():
             print(report)
@@ -184,7 +183,7 @@ class Recorder(DatasetWriter):
             exploration_type="deterministic" if request.deterministic else "random",
         )
 
-    def run(self, collector: MultiSyncDataCollector, show: Callable[[float, str], None]) -> None:
+    def run(self, collector: MultiSyncDataCollector, show: Callable[[str, float], None]) -> None:
         """Writes a batch while the workers collect the next. Ctrl-C reaches only this thread."""
         writing, stepped = None, 0
         with ThreadPoolExecutor(1) as thread:
@@ -197,7 +196,7 @@ class Recorder(DatasetWriter):
                     writing = thread.submit(self.extend, batch)
                     stepped += batch.numel()
                     done = 1 - sum(self._owed) / self._wanted
-                    show(done, f"{stepped:,} steps, {self.episodes:,} episodes saved")
+                    show(f"{stepped:,} steps, {self.episodes:,} episodes saved", done)
             finally:
                 if writing is not None:
                     writing.result()
@@ -227,23 +226,3 @@ class Recorder(DatasetWriter):
         if self._before[0]:
             text += f", which now has {self.episodes:,} ({self.frames:,} frames)"
         return f"{text}."
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[float, str], None]]:
-    console = Console(stderr=True)
-    columns = (
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
-    )
-    with Progress(
-        *columns,
-        console=console,
-        refresh_per_second=4,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("starting", total=1)
-        yield lambda done, text: bar.update(task, completed=done, description=text)

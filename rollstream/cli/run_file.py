@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from rollstream.cli.train_command import Backend, LoggerKind
 from rollstream.common.checks import Check, integer, one_of, optional, refuse
+from rollstream.common.files import write_atomically
 from rollstream.training.checkpoint_files import read_checkpoint
 
 CSV, TENSORBOARD, _FLAGS = "metrics.csv", "tensorboard", "run.json"
@@ -37,9 +38,8 @@ def count_envs(algorithm: str, workers: int | None) -> int:
 
 def keep(request: Run, folder: Path) -> None:
     flags = request._replace(backend=request.backend or "process", loggers=request.loggers or [])
-    draft = folder / f".{_FLAGS}"
-    draft.write_text(json.dumps(flags._asdict(), indent=2) + "\n")
-    draft.replace(folder / _FLAGS)
+    text = json.dumps(flags._asdict(), indent=2) + "\n"
+    write_atomically(folder / _FLAGS, text.encode(), draft=folder / f".{_FLAGS}")
 
 
 def _loggers(name: str, value: Any) -> list[str]:

@@ -2,35 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
-from rollstream.cli.race import Show
 from rollstream.common.text import printable
-
-
-@contextlib.contextmanager
-def progress() -> Iterator[Show]:
-    console = Console(stderr=True)
-    columns = BarColumn(), TaskProgressColumn(), TextColumn("{task.description}")
-    # Drawn only between turns: a thread that refreshes it would take time from the contenders.
-    with Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task("loading", total=1)
-        bar.refresh()
-        yield lambda doing, done: bar.update(task, description=doing, completed=done, refresh=True)
 
 
 def print_report(report: Mapping[str, Any]) -> None:

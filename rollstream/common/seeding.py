@@ -1,4 +1,4 @@
-"""Seed chains for envs, and the global random streams that user code draws from."""
+"""Seed chains for envs, and the global RNGs that user code draws from."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,35 +52,46 @@ def seed_streams(seed: int) -> None:
         torch.cuda.manual_seed_all(derive(seed, 3))
 
 
+class RNGStates(NamedTuple):
+    """The states of the global RNGs. `cuda` has one for each GPU, once CUDA is initialised."""
+
+    python: tuple[Any, ...]
+    numpy: Any
+    cpu: torch.Tensor
+    cuda: list[torch.Tensor]
+
+    @classmethod
+    def current(cls) -> RNGStates:
+        gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        numpy = np.random.get_state(legacy=False)
+        return cls(random.getstate(), numpy, torch.get_rng_state(), gpus)
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        torch.cuda.set_rng_state_all(self.cuda)
+
+
 class PrivateStreams:
-    """States of `random`, `numpy` and `torch` that take the place of the user's for a while."""
+    """A second set of global RNG states, for code that must not disturb the user's."""
 
     def __init__(self) -> None:
-        self._states: tuple[Any, ...] | None = None
+        self._states: RNGStates | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        users, token = _get_states(), _in_private_streams.set(True)
+        """Swaps these states in, and the user's back afterwards."""
+        users, token = RNGStates.current(), _in_private_streams.set(True)
         try:
             if self._states is not None:
-                _set_states(self._states)
+                self._states.restore()
             yield
         finally:
-            self._states = _get_states()
+            self._states = RNGStates.current()
             _in_private_streams.reset(token)
-            _set_states(users)
-            if self._states[3] and not users[3]:  # CUDA began in here: the user has drawn nothing
+            users.restore()
+            # If CUDA was initialised in here, the user has drawn nothing from it yet.
+            if self._states.cuda and not users.cuda:
                 for generator in torch.cuda.default_generators:
                     generator.manual_seed(generator.initial_seed())
-
-
-def _get_states() -> tuple[Any, ...]:
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), gpus
-
-
-def _set_states(states: tuple[Any, ...]) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-    torch.cuda.set_rng_state_all(states[3])

@@ -29,9 +29,10 @@ from pathlib import Path
 from typing import Any
 
 from rollstream.common.checks import one_of
+from rollstream.common.files import sync
 from rollstream.common.locks import FileLock
+from rollstream.common.plain import savable
 from rollstream.training import checkpoint_files_format as formats
-from rollstream.training.checkpoint_files_values import savable
 
 #: TorchRL's names. Its "torchsnapshot" is a directory too.
 _BACKENDS = {"torch": "torch", "memmap": "memmap", "torchsnapshot": "memmap"}
@@ -173,7 +174,7 @@ def _make_directories(directory: Path) -> None:
     if not directory.is_dir():
         _make_directories(directory.parent)
         directory.mkdir(exist_ok=True)
-        formats.sync_directory(directory.parent)
+        sync(directory.parent)
 
 
 def _tidy(workspace: Path, path: Path) -> None:
@@ -192,7 +193,7 @@ def _put_in_place(new: Path, path: Path) -> None:
     elif not _exchange(new, path):  # a rename cannot put a file over a directory, or the reverse
         path.rename(_previous(path))
         new.rename(path)
-    formats.sync_directory(path.parent)
+    sync(path.parent)
 
 
 def _exchange(first: Path, second: Path) -> bool:

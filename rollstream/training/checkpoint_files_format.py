@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import os
 import re
@@ -16,7 +15,8 @@ from typing import Any, BinaryIO, cast
 import torch
 from torch import Tensor
 
-from rollstream.training.checkpoint_files_values import map_data
+from rollstream.common.files import sync
+from rollstream.common.plain import map_data
 
 FORMAT_VERSION = 1
 INDEX = "rollstream.index"
@@ -69,17 +69,6 @@ def _checksum(file: BinaryIO, size: int) -> int:
 
 def _damaged(path: Path, how: str) -> ValueError:
     return ValueError(f"The checkpoint is damaged: {path} {how}. Use another copy of it.")
-
-
-def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # not every file system can
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def write_sealed(contents: dict[Any, Any], path: Path, kind: str) -> None:
@@ -153,11 +142,11 @@ def write_directory(state: dict[Any, Any], directory: Path) -> None:
     try:
         pending.touch()
         write_sealed(_write_tensors(state, tensors), pending, "index")
-        sync_directory(directory)
+        sync(directory)
         pending.replace(directory / INDEX)
     finally:
         remove_unfinished(directory)
-    sync_directory(directory)
+    sync(directory)
     for old in directory.glob("*.tensors"):
         if is_part(old.name) and old != tensors:
             with suppress(OSError):  # the checkpoint is written, and the next write tries again

@@ -13,8 +13,8 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from rollstream.common.locks import FileLock
+from rollstream.common.plain import savable
 from rollstream.training.checkpoint_files import choose_backend, read_checkpoint, write_checkpoint
-from rollstream.training.checkpoint_files_values import savable
 from rollstream.training.finite import not_finite_in_buffers
 from rollstream.training.run_state import RunState, is_buffer
 from rollstream.training.signals import warn_quietly

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from rollstream.common.checks import flag, integer, one_of, optional, refuse
+from rollstream.common.extras import needs_extra
 from rollstream.common.keys import as_key
 from rollstream.loggers import Histogram, plot_distributions
-from rollstream.loggers.extras import import_extra
 from rollstream.training.batch_hooks import real_values, require_batch
 from rollstream.training.feed import count_rows
 from rollstream.training.hooks import TrainerHookBase
@@ -185,7 +185,8 @@ class LogDistributions(TrainerHookBase):
     name = "log_distributions"
 
     def __init__(self) -> None:
-        import_extra("matplotlib.figure", "plot", "LogDistributions")
+        with needs_extra("plot", "LogDistributions"):
+            import matplotlib.figure  # noqa: F401 (to fail now, and not at the first record)
         self._sample: Batch = None
 
     def ops(self) -> Mapping[Stage, Op]:

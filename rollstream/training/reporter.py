@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
 from rollstream.collectors import Episode
+from rollstream.common.progress_bar import ProgressBar
 from rollstream.loggers import CollectorMonitor
 from rollstream.loggers.base import Guard
 from rollstream.training.feed import Feed
 from rollstream.training.metrics import Metrics
-from rollstream.training.progress_bar import ProgressBar
 from rollstream.training.run_state import RunState
 from rollstream.training.stages import Batch
 
@@ -35,7 +35,8 @@ class Reporter:
             )
         self._run, self._feed = run, feed
         self._interval, self._guard = interval, Guard(logger)
-        self._bar = ProgressBar(progress_bar, self._read_for_bar)
+        self._wants_bar = progress_bar
+        self._bar: ProgressBar | None = None
         self._monitor: CollectorMonitor | None = None
         self._recorded_at: int | None = None
         self.metrics, self.is_due = Metrics(), False
@@ -47,7 +48,9 @@ class Reporter:
         self._recorded_at = None
         run = self._run
         ends = run.total_frames, self._feed.total_frames * run.frame_skip
-        self._bar.start(min((end for end in ends if end), default=None))
+        if self._wants_bar:
+            total = min((end for end in ends if end), default=None)
+            self._bar = ProgressBar(total, run.collected_frames)
 
     @contextlib.contextmanager
     def timed(self, part: str) -> Iterator[None]:
@@ -84,16 +87,18 @@ class Reporter:
     def end_batch(self) -> None:
         if self.is_due:
             self._send()
-        self._bar.update()
+        if self._bar is not None and self._bar.is_due:
+            self._draw(self._bar)
 
     def _send(self) -> None:
         run = self._run
         if run.logger is not None and (values := self.metrics.take_unsent()):
             env_step = run.collected_frames if self._feed.online else None
-            with self._bar.hidden(), self._guard.active():
+            hidden = self._bar.hidden() if self._bar else contextlib.nullcontext()
+            with hidden, self._guard.active():
                 run.logger.log(values, iteration=run.optim_count, env_step=env_step)
 
-    def _read_for_bar(self) -> tuple[int, Mapping[str, float]]:
+    def _draw(self, bar: ProgressBar) -> None:
         shown = {name: self.metrics.read(name) for name in self.metrics.on_bar}
         # One return is enough, and an evaluation's says more than that of exploring episodes.
         recent, evaluated = shown.pop(_RECENT_RETURN, None), self._run.latest_return
@@ -101,17 +106,28 @@ class Reporter:
             shown = {"eval return": evaluated, **shown}
         elif recent is not None:
             shown = {"return": recent, **shown}
-        return self._run.collected_frames, shown
+        text = "  ".join(f"{name} {_short(value)}" for name, value in shown.items())
+        bar.draw(text, self._run.collected_frames)
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._close_logger)
-            stack.callback(self._bar.stop)
+            stack.callback(self._close_bar)
             stack.callback(self._send)
             if self._recorded_at is not None and not self.is_due:
                 self._measure(None)
+
+    def _close_bar(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            with contextlib.closing(bar):
+                self._draw(bar)
 
     def _close_logger(self) -> None:
         if self._run.logger is not None:
             with self._guard.active():
                 self._run.logger.close()
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 1000 else f"{value:.4g}"

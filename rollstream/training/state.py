@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 
 from rollstream.common.checks import format_version, integer
+from rollstream.common.seeding import RNGStates
 from rollstream.training.feed import Feed
 from rollstream.training.run_state import RunState, is_buffer
 
@@ -34,7 +34,7 @@ def write_state(run: RunState, feed: Feed) -> dict[str, Any]:
         "collector": collector,
         "modules": {name: module.state_dict() for name, module in run.modules.items()},
         "parameters": [parameter.detach() for parameter in run.loose_parameters()],
-        "generators": _generator_states(),
+        "generators": _encode(RNGStates.current()),
     }
 
 
@@ -49,9 +49,10 @@ def load_state(run: RunState, feed: Feed, state: Any) -> None:
         returns = {name: x if x is None else float(x) for name, x in saved_returns.items()}
         _check(run, feed, state)
     with contextlib.ExitStack() as undo:
-        undo.callback(_set_generators, _generator_states())
+        undo.callback(RNGStates.current().restore)
         with _blaming("the generators"):
-            _set_generators(state["generators"])
+            rng_states = _decode(state["generators"])
+            rng_states.restore()
         # Buffers are too large to copy, so they come last. They check a state before they take it.
         for name, module in sorted(run.modules.items(), key=lambda item: is_buffer(item[1])):
             if not is_buffer(module):
@@ -65,7 +66,7 @@ def load_state(run: RunState, feed: Feed, state: Any) -> None:
     with torch.no_grad():
         for parameter, saved in zip(run.loose_parameters(), state["parameters"], strict=True):
             parameter.copy_(saved)
-    _set_generators(state["generators"])  # again, since loading may have drawn from them
+    rng_states.restore()  # again, since loading may have drawn from them
     vars(run).update(counters, **returns)
 
 
@@ -93,13 +94,13 @@ def _check(run: RunState, feed: Feed, state: Mapping[str, Any]) -> None:
     feed.check_state(state["collector"])
 
 
-def _generator_states() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
+def _encode(states: RNGStates) -> dict[str, Any]:
+    version, words, gauss = states.python
     return {
         "random": {"version": version, "words": torch.tensor(words), "gauss": gauss},
-        "numpy": _arrays_as_lists(np.random.get_state(legacy=False)),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+        "numpy": _arrays_as_lists(states.numpy),
+        "torch": states.cpu,
+        "cuda": states.cuda,
     }
 
 
@@ -109,10 +110,9 @@ def _arrays_as_lists(tree: Any) -> Any:
     return tree.tolist() if isinstance(tree, np.ndarray) else tree
 
 
-def _set_generators(states: Mapping[str, Any]) -> None:
-    saved = states["random"]
-    random.setstate((saved["version"], tuple(saved["words"].tolist()), saved["gauss"]))
-    np.random.set_state(states["numpy"])
-    torch.set_rng_state(states["torch"].clone())
-    for device, state in enumerate(states["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(state.clone(), device)
+def _decode(stored: Mapping[str, Any]) -> RNGStates:
+    """Leaves out the states of GPUs that this machine lacks."""
+    saved = stored["random"]
+    python = saved["version"], tuple(saved["words"].tolist()), saved["gauss"]
+    gpus = [state.clone() for state in stored["cuda"][: torch.cuda.device_count()]]
+    return RNGStates(python, stored["numpy"], stored["torch"].clone(), gpus)

@@ -17,6 +17,7 @@ from tensordict import MemoryMappedTensor, TensorDict
 from torch import nn
 
 from rollstream import SyncDataCollector
+from rollstream.common.plain import from_plain, to_plain
 from rollstream.testing import CountingEnv
 from rollstream.training import checkpoint_files, checkpoint_files_format
 from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
@@ -159,6 +160,12 @@ def test_size_follows_what_is_viewed(backend, path):
     write_checkpoint({"a": large[:LARGE], "again": large[:LARGE]}, path, backend)
     size = sum(file.stat().st_size for file in path.parent.rglob("*") if file.is_file())
     assert 4 * LARGE < size < 4.1 * LARGE
+
+
+def test_an_envs_state_is_encoded_so_that_it_loads_with_weights_only(path):
+    state = {"pending": b"", "bytes": b"a", "long": -(2**3000), "short": 2**70, "phase": 1j}
+    torch.save(to_plain(state), path)
+    assert_identical(from_plain(torch.load(path, weights_only=True)), state)
 
 
 def test_torch_opens_the_single_file(path):
