@@ -20,9 +20,9 @@ import rollstream
 from benchmarks.factories import ENVS, WORKERS, cartpole, half_cheetah
 from benchmarks.peers import hand_loops, torchrl_collector
 from benchmarks.workloads import CASES, network
-from rollstream.cli.contenders import Bare, Ours, plain_rate
-from rollstream.cli.race import race, summarise
-from rollstream.cli.workload import Setup, Workload
+from rollstream.cli.bench.contenders import Bare, Ours, plain_rate
+from rollstream.cli.bench.race import race, summarise
+from rollstream.cli.bench.workload import Setup, Workload
 from rollstream.envs import ParallelEnv
 
 ROUNDS = 15

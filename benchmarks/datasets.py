@@ -17,7 +17,7 @@ import numpy as np
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 
-from rollstream.cli import recording
+from rollstream.cli.collect import recording
 
 ROUNDS = 5
 #: The env, and the frames of one run. All act at random, which leaves the writer the least time.

@@ -21,9 +21,9 @@ from benchmarks import offline
 from benchmarks.factories import ENVS, WORKERS, torchrl_env
 from benchmarks.workloads import CASES
 from rollstream import MultiAsyncCollector
-from rollstream.cli.contenders import Ours, plain_rate
-from rollstream.cli.race import race, summarise
-from rollstream.cli.workload import Setup, Workload
+from rollstream.cli.bench.contenders import Ours, plain_rate
+from rollstream.cli.bench.race import race, summarise
+from rollstream.cli.bench.workload import Setup, Workload
 
 #: The share of one of the driver's cores that the estimates give to collecting.
 DRIVER_SHARE = 0.5

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, set_interaction_type
 
 from benchmarks.factories import ENVS, WORKERS, torchrl_env
-from rollstream.cli.contenders import plain_rate, steady_rate
+from rollstream.cli.bench.contenders import plain_rate, steady_rate
 
 
 def settle():

@@ -17,10 +17,10 @@ import torch
 from benchmarks import peers
 from benchmarks.factories import ENVS, WORKERS
 from benchmarks.workloads import CASES
-from rollstream.cli import chart
-from rollstream.cli.contenders import Bare, Ours
-from rollstream.cli.race import race, summarise
-from rollstream.cli.workload import Setup, Workload
+from rollstream.cli.bench import chart
+from rollstream.cli.bench.contenders import Bare, Ours
+from rollstream.cli.bench.race import race, summarise
+from rollstream.cli.bench.workload import Setup, Workload
 
 DOCS = Path(__file__).parents[1] / "docs"
 KINDS = {"multisync": "MultiSync", "multiasync": "async", "sync": "Sync"}

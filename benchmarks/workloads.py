@@ -11,7 +11,7 @@ from tensordict.nn import (
 from torch import nn
 
 from benchmarks.factories import cartpole, half_cheetah, pong
-from rollstream.cli.networks import default_policy
+from rollstream.cli.bench.networks import default_policy
 
 
 def network(make_env, width=64):

@@ -1,10 +1,11 @@
 """A trainer, its hooks, and PPO and SAC."""
 
 from rollstream.training.agents.advantage import gae
-from rollstream.training.agents.agent import load_policy
+from rollstream.training.agents.builder import load_policy
 from rollstream.training.agents.ppo import PPOTrainer
 from rollstream.training.agents.sac import SACTrainer
-from rollstream.training.batch_hooks import (
+from rollstream.training.hooks.base import TrainerHookBase
+from rollstream.training.hooks.batches import (
     BatchSubSampler,
     MiniBatches,
     ReplayBufferTrainer,
@@ -12,8 +13,8 @@ from rollstream.training.batch_hooks import (
     SelectKeys,
     mask_batch,
 )
-from rollstream.training.hooks import TrainerHookBase
-from rollstream.training.log_hooks import (
+from rollstream.training.hooks.evaluation import LogValidationReward, Recorder
+from rollstream.training.hooks.logs import (
     CountFramesLog,
     LogDistributions,
     LogHistograms,
@@ -22,14 +23,13 @@ from rollstream.training.log_hooks import (
     LogTiming,
     UTDRHook,
 )
-from rollstream.training.optim_hooks import (
+from rollstream.training.hooks.weights import (
     ClearCudaCache,
     OptimizerHook,
     TargetNetUpdaterHook,
     UpdateWeights,
 )
 from rollstream.training.trainer import Trainer
-from rollstream.training.validation import LogValidationReward, Recorder
 
 __all__ = [
     "BatchSubSampler",

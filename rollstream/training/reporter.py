@@ -11,7 +11,7 @@ from rollstream.collectors import Episode
 from rollstream.common.progress_bar import ProgressBar
 from rollstream.loggers import CollectorMonitor
 from rollstream.loggers.base import Guard
-from rollstream.training.feed import Feed
+from rollstream.training.batch_source import BatchSource
 from rollstream.training.metrics import Metrics
 from rollstream.training.run_state import RunState
 from rollstream.training.stages import Batch
@@ -26,14 +26,16 @@ class Reporter:
         is_due: Whether the batch in hand ends with one.
     """
 
-    def __init__(self, run: RunState, feed: Feed, interval: int, progress_bar: bool) -> None:
+    def __init__(
+        self, run: RunState, source: BatchSource, interval: int, progress_bar: bool
+    ) -> None:
         logger = run.logger
         if logger is not None and not (hasattr(logger, "log") and hasattr(logger, "close")):
             raise TypeError(
                 "logger must have log() and close(), as those of rollstream.loggers do, and a "
                 f"{type(logger).__name__} does not. For several, use MultiLogger."
             )
-        self._run, self._feed = run, feed
+        self._run, self._source = run, source
         self._interval, self._guard = interval, Guard(logger)
         self._wants_bar = progress_bar
         self._bar: ProgressBar | None = None
@@ -43,11 +45,11 @@ class Reporter:
         self.episodes: list[Episode] = []
 
     def start(self) -> None:
-        if self._feed.view is not None:
-            self._monitor = CollectorMonitor(self._feed.source)
+        if self._source.view is not None:
+            self._monitor = CollectorMonitor(self._source.iterable)
         self._recorded_at = None
         run = self._run
-        ends = run.total_frames, self._feed.total_frames * run.frame_skip
+        ends = run.total_frames, self._source.total_frames * run.frame_skip
         if self._wants_bar:
             total = min((end for end in ends if end), default=None)
             self._bar = ProgressBar(total, run.collected_frames)
@@ -63,8 +65,8 @@ class Reporter:
         frames, last, interval = self._run.collected_frames, self._recorded_at, self._interval
         self.is_due = last is None or not interval or frames // interval > last // interval
         self.metrics.begin_batch()
-        if self._feed.view is not None:
-            recent = self._feed.source.stats()["mean_return"]
+        if self._source.view is not None:
+            recent = self._source.iterable.stats()["mean_return"]
             self.metrics.add({_RECENT_RETURN: recent, "log_pbar": True})
         if self.is_due:
             self._recorded_at = frames
@@ -93,7 +95,7 @@ class Reporter:
     def _send(self) -> None:
         run = self._run
         if run.logger is not None and (values := self.metrics.take_unsent()):
-            env_step = run.collected_frames if self._feed.online else None
+            env_step = run.collected_frames if self._source.online else None
             hidden = self._bar.hidden() if self._bar else contextlib.nullcontext()
             with hidden, self._guard.active():
                 run.logger.log(values, iteration=run.optim_count, env_step=env_step)

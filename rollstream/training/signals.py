@@ -109,10 +109,10 @@ class Signals:
     def _start_timer(self, number: int) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._timer = threading.Timer(PATIENCE, self._insist, [number])
+        self._timer = threading.Timer(PATIENCE, self._force_stop, [number])
         self._timer.start()
 
-    def _insist(self, number: int) -> None:
+    def _force_stop(self, number: int) -> None:
         if (give_up := self._give_up) is not None:
             give_up()
         else:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import warnings
 
-from rollstream.training.feed import Feed
-from rollstream.training.optim_hooks import UpdateWeights
+from rollstream.training.batch_source import BatchSource
+from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.run_state import RunState
 
 #: Batches that a hook of the user's own gets to send its first weights in.
@@ -15,9 +15,9 @@ _PATIENCE = 10
 class StaleWeights:
     """Warns once for a run."""
 
-    def __init__(self, run: RunState, feed: Feed) -> None:
-        self._run, self._feed, self._first_step = run, feed, run.optim_count
-        self._is_watching = feed.acts_with_copy_of(run.parameters())
+    def __init__(self, run: RunState, source: BatchSource) -> None:
+        self._run, self._source, self._first_step = run, source, run.optim_count
+        self._is_watching = source.acts_with_copy_of(run.parameters())
         self._first_version = self._version() if self._is_watching else 0
         self._is_scheduled = any(
             isinstance(op, UpdateWeights) for ops in run.ops.values() for op in ops
@@ -25,7 +25,7 @@ class StaleWeights:
         self._batches = 0
 
     def _version(self) -> int:
-        return int(self._feed.source.stats()["policy_version"])
+        return int(self._source.iterable.stats()["policy_version"])
 
     def after_batch(self) -> None:
         if self._is_watching and self._run.optim_count > self._first_step:

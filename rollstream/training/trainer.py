@@ -20,18 +20,18 @@ from rollstream.common.checks import flag, integer, one_of, optional, positive, 
 from rollstream.common.seeding import seed_streams
 from rollstream.loggers import Logger
 from rollstream.training import stages
-from rollstream.training.checkpoint_files import read_checkpoint
-from rollstream.training.checkpoints import Checkpoints
-from rollstream.training.feed import Feed, count_rows
+from rollstream.training.batch_source import BatchSource, count_rows
+from rollstream.training.checkpoint.files import read_checkpoint
+from rollstream.training.checkpoint.saver import Saver
+from rollstream.training.checkpoint.state import load_state, write_state
 from rollstream.training.finite import NotFinite, not_finite_keys
-from rollstream.training.hooks import TrainerHookBase
-from rollstream.training.optim_hooks import OptimizerHook
+from rollstream.training.hooks.base import TrainerHookBase
+from rollstream.training.hooks.weights import OptimizerHook
 from rollstream.training.reporter import Reporter
 from rollstream.training.run_state import RunState, RunStateField, Stateful
 from rollstream.training.signals import Signalled, warn_quietly
 from rollstream.training.stages import Batch, Losses
 from rollstream.training.stale_weights import StaleWeights
-from rollstream.training.state import load_state, write_state
 
 _END = object()
 _STEPS_BETWEEN_CHECKS = 100
@@ -98,30 +98,33 @@ class Trainer:
         save_interval_unit: Literal["frames", "optim_steps"] = "frames",
         checkpoint_backend: str | None = None,
     ) -> None:
-        self._feed = feed = Feed(collector)
-        self.collector = feed.source
+        self._source = source = BatchSource(collector)
+        self.collector = source.iterable
         self.loss_module = such_that(callable, "callable")("loss_module", loss_module)
         self.total_frames = optional(integer(1), off=-1)("total_frames", total_frames)
         self.optim_steps_per_batch: int = integer(1)("optim_steps_per_batch", optim_steps_per_batch)
         self.num_epochs: int = integer(1)("num_epochs", num_epochs)
         self.frame_skip = integer(1)("frame_skip", frame_skip)
         if init_random_frames is None:
-            init_random_frames = feed.init_random_frames * self.frame_skip
+            init_random_frames = source.init_random_frames * self.frame_skip
         self.init_random_frames: int = integer(0)("init_random_frames", init_random_frames)
         self.clip_grad_norm = flag("clip_grad_norm", clip_grad_norm)
         clip_norm = None if clip_norm == math.inf else clip_norm
         self.clip_norm: float | None = optional(positive)("clip_norm", clip_norm)
         self.async_collection = flag("async_collection", async_collection)
-        if async_collection and not (feed.view and feed.replay_buffer is not None):
+        if async_collection and not (source.view and source.replay_buffer is not None):
             raise ValueError("async_collection needs a rollstream collector with a replay_buffer.")
         self.optimizer, self.logger = optimizer, logger
         self.finished = self._stopped = False
         run = self._run_state
         self._ops, self._signals = run.ops, run.signals
         self._reporter = Reporter(
-            run, feed, integer(0)("log_interval", log_interval), flag("progress_bar", progress_bar)
+            run,
+            source,
+            integer(0)("log_interval", log_interval),
+            flag("progress_bar", progress_bar),
         )
-        self._checkpoints = Checkpoints(
+        self._saver = Saver(
             run,
             self.state_dict,
             save_trainer_file,
@@ -204,7 +207,7 @@ class Trainer:
         """Saves the checkpoint "best" after this batch's hooks, if no evaluation was better."""
         self.latest_return = float(mean_return)
         if self.latest_return > (-math.inf if self.best_return is None else self.best_return):
-            self.best_return, self._checkpoints.best_is_due = self.latest_return, True
+            self.best_return, self._saver.best_is_due = self.latest_return, True
 
     def stop(self) -> None:
         """Ends the run after this optimiser step and the batch's remaining hooks."""
@@ -215,25 +218,25 @@ class Trainer:
         first_batch, process, self.finished = self.batches, os.getpid(), False
         with self._signals.deferred(), contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._checkpoints.claimed())
+                stack.enter_context(self._saver.claimed())
                 self._run()
             except BaseException as error:
-                self._checkpoints.met_not_finite |= isinstance(error, NotFinite)
+                self._saver.met_not_finite |= isinstance(error, NotFinite)
                 if os.getpid() == process:  # and not a hook's fork, which is calling sys.exit
-                    self._wind_up(error, progressed=self.batches > first_batch)
+                    self._finish(error, progressed=self.batches > first_batch)
                 raise
-            self._wind_up(None, progressed=self.batches > first_batch)
+            self._finish(None, progressed=self.batches > first_batch)
 
     def _run(self) -> None:
         if not self._ops["optimizer"]:
             raise ValueError("Nothing would learn. Give optimizer, or register an OptimizerHook.")
-        self._checkpoints.prepare()
+        self._saver.prepare()
         self._reporter.start()
         self._ops.run("setup")
         if self.async_collection:
             self.collector.start()
-        batches = self._feed.batches(self.batches, self._is_warm)
-        stale, checked_at = StaleWeights(self._run_state, self._feed), self.optim_count
+        batches = self._source.batches(self.batches, self._is_past_warm_up)
+        stale, checked_at = StaleWeights(self._run_state, self._source), self.optim_count
         while not self._stopped and self.collected_frames < (self.total_frames or math.inf):
             with self._reporter.timed("collect"), self._signals.interruptible():
                 batch = next(batches, _END)
@@ -246,12 +249,12 @@ class Trainer:
                 checked_at = self.optim_count
                 self._check_weights()
             with self._reporter.timed("checkpoint"):
-                self._checkpoints.save_what_is_due()
+                self._saver.save_what_is_due()
         if self.optim_count > checked_at:
             self._check_weights()
         stale.at_end()
         self.finished = self._signals.received is None
-        if self.finished and not (self._stopped or self._is_warm()):
+        if self.finished and not (self._stopped or self._is_past_warm_up()):
             warnings.warn(
                 f"Nothing was learned: the run ended at {self.collected_frames} frames, within "
                 f"init_random_frames={self.init_random_frames}. Raise total_frames.",
@@ -269,13 +272,13 @@ class Trainer:
                 + f"{', '.join(losses)}. Check the batches for NaN, or lower the learning rate."
             )
 
-    def _is_warm(self) -> bool:
+    def _is_past_warm_up(self) -> bool:
         return self.collected_frames >= self.init_random_frames
 
     def _learn_from(self, batch: Batch) -> None:
         ops, reporter = self._ops, self._reporter
         if batch is None:
-            self.collected_frames = self._feed.frames_written() * self.frame_skip
+            self.collected_frames = self._source.frames_written() * self.frame_skip
         else:
             self.collected_frames += count_rows(batch) * self.frame_skip
         self.batches += 1
@@ -285,7 +288,7 @@ class Trainer:
                 batch = ops.transform("batch_process", batch)
             for op in ops["pre_steps_log"]:
                 reporter.add(op(batch))
-        if self._is_warm():
+        if self._is_past_warm_up():
             with reporter.timed("optim_steps"):
                 self._optim_steps(batch)
         with reporter.timed("post_steps"):
@@ -320,7 +323,7 @@ class Trainer:
         try:
             batch, losses = self._optimize(batch, losses)
         except Exception as error:
-            self._blame_not_finite(error, batch, losses)
+            self._explain_not_finite(error, batch, losses)
             raise
         self.optim_count += 1
         self._ops.run("post_optim")
@@ -339,14 +342,14 @@ class Trainer:
         batch = ops.transform("post_loss", batch)
         for op in ops["backward"]:
             op(losses)
-        self._checkpoints.mid_step = True
+        self._saver.mid_step = True
         for index, op in enumerate(ops["optimizer"]):
             if (result := op(losses, self.clip_grad_norm, self.clip_norm, index)) is not None:
                 losses = result
-        self._checkpoints.mid_step = False
+        self._saver.mid_step = False
         return batch, losses
 
-    def _blame_not_finite(self, error: Exception, batch: Batch, losses: Losses) -> None:
+    def _explain_not_finite(self, error: Exception, batch: Batch, losses: Losses) -> None:
         """A distribution or a prioritised buffer may refuse NaN before it reaches a gradient."""
         if not isinstance(error, ValueError):
             return
@@ -360,14 +363,14 @@ class Trainer:
                 f"{found or 'the gradients'}. {remedy}. It failed with: {error}"
             ) from error
 
-    def _wind_up(self, error: BaseException | None, progressed: bool) -> None:
+    def _finish(self, error: BaseException | None, progressed: bool) -> None:
         """Takes every step whatever fails, and lets no later failure hide the first."""
         steps: list[Callable[[], object]] = [*self._ops["shutdown"]]
         # A run that took no batch has nothing to add, and its owner may have forgotten to load.
         if progressed:
-            steps.insert(0 if error else len(steps), self._checkpoints.save_at_end)
+            steps.insert(0 if error else len(steps), self._saver.save_at_end)
         failure, self._stopped = error, False
-        steps += [self._reporter.close, lambda: self._feed.close(failure)]
+        steps += [self._reporter.close, lambda: self._source.close(failure)]
         for step in steps:
             try:
                 step()
@@ -381,13 +384,13 @@ class Trainer:
 
     def checkpoint_path(self, name: str | None = None) -> Path:
         """`run.pt` for the latest, and `run.best.pt` for the name "best"."""
-        return self._checkpoints.path(name)
+        return self._saver.path(name)
 
     def save_trainer(self, force_save: bool = False, *, name: str | None = None) -> Path | None:
         """Saves if that is due, forced, or by name. Returns the path that was written, if any."""
-        if force_save or name is not None or self._checkpoints.is_due():
+        if force_save or name is not None or self._saver.is_due():
             with self._signals.deferred():
-                return self._checkpoints.save(name)
+                return self._saver.save(name)
         return None
 
     def load_from_file(self, file: str | os.PathLike[str]) -> Trainer:
@@ -401,7 +404,7 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume. Like a module's, it shares tensors with the model."""
-        return write_state(self._run_state, self._feed)
+        return write_state(self._run_state, self._source)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Goes on from a state.
@@ -410,5 +413,5 @@ class Trainer:
             ValueError: The state does not fit this trainer, which is left as it was.
         """
         with self._signals.deferred():  # half a state would pass for a whole one
-            load_state(self._run_state, self._feed, state_dict)
-            self._checkpoints.after_load()
+            load_state(self._run_state, self._source, state_dict)
+            self._saver.after_load()

@@ -9,10 +9,10 @@ import pytest
 from gymnasium import spaces
 
 import rollstream
-from rollstream.cli import contenders
-from rollstream.cli.networks import default_policy
-from rollstream.cli.race import race, summarise
-from rollstream.cli.workload import Setup, Workload
+from rollstream.cli.bench import contenders
+from rollstream.cli.bench.networks import default_policy
+from rollstream.cli.bench.race import race, summarise
+from rollstream.cli.bench.workload import Setup, Workload
 from rollstream.testing import CountingEnv
 from tests.support.scripts import run
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from rollstream import evaluate
-from rollstream.cli.run_file import Run, as_before
-from rollstream.cli.training import _with_envs
+from rollstream.cli.train.run import _with_envs
+from rollstream.cli.train.run_file import Run, with_saved_flags
 from rollstream.training import load_policy
-from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 from tests.support.scripts import run
 
 RELEASED_RUN = Path(__file__).parents[1] / "fixtures" / "run-1"
@@ -80,7 +80,7 @@ def test_a_resumed_run_keeps_its_envs(algorithm, envs, asked, workers, tmp_path,
     (tmp_path / "run.json").write_text(json.dumps(flags))
     write_checkpoint({"collector": {"layout": {"num_envs": envs}}}, tmp_path / "checkpoint.pt")
     request = NO_FLAGS._replace(algorithm=algorithm, workers=asked)
-    request = _with_envs(as_before(request, tmp_path / "checkpoint.pt"))
+    request = _with_envs(with_saved_flags(request, tmp_path / "checkpoint.pt"))
     assert (request.num_envs, request.workers) == (envs, workers)
     assert (f"goes on with {workers}" in capsys.readouterr().err) == (asked != workers)
 
@@ -90,7 +90,7 @@ def test_run_json_opens_however_it_was_saved(old_run, encoding):
     file = old_run / "run.json"
     file.write_text(file.read_text(), encoding=encoding, newline="\r\n")
     expected = Run("ppo", "CartPole-v1", 2048, 3, 2, "process", ["csv"], 16)
-    assert as_before(NO_FLAGS, old_run / "checkpoint.pt") == expected
+    assert with_saved_flags(NO_FLAGS, old_run / "checkpoint.pt") == expected
 
 
 def test_a_damaged_run_json_is_named(old_run):
@@ -107,7 +107,7 @@ def test_a_damaged_run_json_is_named(old_run):
     for data in certain + [whole[:at] + chance.randbytes(1) + whole[at + 1 :] for at in spots]:
         file.write_bytes(data)
         try:
-            request = as_before(NO_FLAGS, old_run / "checkpoint.pt")
+            request = with_saved_flags(NO_FLAGS, old_run / "checkpoint.pt")
         except ValueError as error:
             assert str(file) in str(error)
         else:

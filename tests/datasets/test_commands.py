@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 from rollstream import loggers
-from rollstream.cli import recording
+from rollstream.cli.collect import recording
 from rollstream.datasets import summarize
 from rollstream.datasets.picture import project
 from tests.cli.conftest import cli  # noqa: F401

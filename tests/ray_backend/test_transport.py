@@ -16,8 +16,9 @@ import torch
 from torchrl.envs import EnvCreator
 
 from rollstream import WorkerDied, WorkerError
-from rollstream.cli import bench, training
-from rollstream.cli.workload import Request, Workload
+from rollstream.cli.bench import compare
+from rollstream.cli.bench.workload import Request, Workload
+from rollstream.cli.train import run as training
 from rollstream.collectors import base
 from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
@@ -189,11 +190,11 @@ def test_shutdown_waits_and_raises_in_a_thread_that_python_did_not_start():
 
 
 def test_bench_passes_its_backend_on(monkeypatch):
-    actors, race = [], bench.race
-    monkeypatch.setattr(bench, "race", lambda *args: actors.extend(live_actors()) or race(*args))
+    actors, race = [], compare.race
+    monkeypatch.setattr(compare, "race", lambda *args: actors.extend(live_actors()) or race(*args))
     monkeypatch.setattr(base, "resolve", resolve)  # without this run's default
     request = Request(["multisync"], 1, 2, 8, None, 0.01)
-    report = bench.run(Workload.load("CartPole-v1", None), request, lambda *_: None, "ray")
+    report = compare.compare(Workload.load("CartPole-v1", None), request, lambda *_: None, "ray")
     assert (len(actors), report["backend"]) == (1, "ray")
     assert report["results"][1]["frames_per_second"] > 0
 
@@ -203,7 +204,7 @@ def test_train_passes_its_backend_on(monkeypatch):
     monkeypatch.setattr(PPOTrainer, "train", lambda it: actors.extend(live_actors()) or train(it))
     monkeypatch.setattr(base, "resolve", resolve)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    result = training.run(training.Run("ppo", "CartPole-v1", 1, 0, 1, "ray"), None, False, [])
+    result = training.run(training.Run("ppo", "CartPole-v1", 1, 0, 1, "ray", None), None, False)
     assert (len(actors), result["frames"]) == (1, 2048)
 
 

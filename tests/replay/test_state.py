@@ -14,7 +14,7 @@ import torch
 from tensordict import NonTensorStack, TensorDict, lazy_stack
 
 from rollstream.replay import LazyMemmapStorage, LazyTensorStorage, ListStorage
-from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 from tests.replay.support import every_storage, prioritized, rows, uniform
 from tests.support.collectors import assert_same
 

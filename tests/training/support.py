@@ -10,7 +10,7 @@ from rollstream import SyncDataCollector
 from rollstream.loggers import Logger
 from rollstream.testing import CountingEnv
 from rollstream.training import Trainer
-from rollstream.training.checkpoint_files import read_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint
 
 
 class Regression(nn.Module):

@@ -16,7 +16,7 @@ from rollstream.training import (
     Trainer,
     load_policy,
 )
-from rollstream.training.agents.networks import PPOPolicy, SACPolicy, design
+from rollstream.training.agents.networks import PPOPolicy, SACPolicy, policy_spec
 from rollstream.training.agents.ppo import PPOLoss
 from rollstream.training.agents.sac import SACLoss
 from tests.training.support import watch
@@ -206,7 +206,7 @@ def test_ppo_says_why_it_takes_no_reward_normalizer():
 
 
 def test_ppo_never_looks_at_padding():
-    of = design("ppo", spaces.Discrete(3, start=2), BOUNDED, [4])
+    of = policy_spec("ppo", spaces.Discrete(3, start=2), BOUNDED, [4])
     loss = PPOLoss(PPOPolicy(of), of, gamma=0.5, lmbda=1.0, clip_epsilon=0.2, entropy_coeff=0.0)
     make_constant(loss.critic, 10.0)
     batch = three_endings()
@@ -230,7 +230,7 @@ def make_constant(critic, value):
 
 
 def test_ppo_bootstraps_a_truncation_but_no_termination():
-    of = design("ppo", VECTOR, BOUNDED, [4])
+    of = policy_spec("ppo", VECTOR, BOUNDED, [4])
     loss = PPOLoss(PPOPolicy(of), of, gamma=0.5, lmbda=1.0, clip_epsilon=0.2, entropy_coeff=0.0)
     make_constant(loss.critic, 10.0)
     targets = loss.prepare(three_endings())["value_target"]
@@ -239,7 +239,7 @@ def test_ppo_bootstraps_a_truncation_but_no_termination():
 
 
 def test_sac_bootstraps_a_truncation_but_no_termination():
-    of = design("sac", VECTOR, BOUNDED, [4])
+    of = policy_spec("sac", VECTOR, BOUNDED, [4])
     loss = SACLoss(SACPolicy(of), of, gamma=0.5, tau=0.1)
     for critic, value in zip([*loss.critics, *loss.targets], (0.0, 0.0, 10.0, 20.0), strict=True):
         make_constant(critic, value)
@@ -250,7 +250,9 @@ def test_sac_bootstraps_a_truncation_but_no_termination():
 
 def test_choices_follow_their_distribution():
     torch.manual_seed(0)
-    head = PPOPolicy(design("ppo", VECTOR, spaces.MultiDiscrete([2, 3], start=[5, 0]), [])).head
+    head = PPOPolicy(
+        policy_spec("ppo", VECTOR, spaces.MultiDiscrete([2, 3], start=[5, 0]), [])
+    ).head
     logits = torch.tensor([[0.0, 1.0, 9.0, 2.0, 0.0, 1.0]]).expand(20_000, -1)
     first = distributions.Categorical(logits=logits[0, :2])
     second = distributions.Categorical(logits=logits[0, 3:])
@@ -265,7 +267,7 @@ def test_choices_follow_their_distribution():
 
 def test_the_squashed_gaussian_agrees_with_torch():
     torch.manual_seed(0)
-    policy = SACPolicy(design("sac", VECTOR, BOUNDED, [4])).double()
+    policy = SACPolicy(policy_spec("sac", VECTOR, BOUNDED, [4])).double()
     features = torch.randn(50, 3, dtype=torch.float64)
     action, log_prob = policy.sample(features)
     mean, log_std = policy.actor(features).chunk(2, 1)

@@ -18,8 +18,8 @@ from rollstream.replay import (
     TensorDictReplayBuffer,
 )
 from rollstream.training import PPOTrainer, ReplayBufferTrainer, SACTrainer, UpdateWeights
-from rollstream.training import checkpoint_files_format as formats
-from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint import file_format as formats
+from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 from rollstream.training.finite import require_finite_steps
 from tests.training.support import (
     Regression,

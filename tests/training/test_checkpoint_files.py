@@ -19,8 +19,8 @@ from torch import nn
 from rollstream import SyncDataCollector
 from rollstream.common.plain import from_plain, to_plain
 from rollstream.testing import CountingEnv
-from rollstream.training import checkpoint_files, checkpoint_files_format
-from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint import file_format, files
+from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 
 BACKENDS = ["torch", "memmap"]
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
@@ -248,7 +248,7 @@ def test_the_documented_format_is_read_but_never_as_code(path):
 @every_backend
 def test_a_newer_format_is_refused(backend, path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_files_format, "FORMAT_VERSION", 2)
+        patch.setattr(file_format, "FORMAT_VERSION", 2)
         write_checkpoint({}, path, backend)
     with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
         read_checkpoint(path)
@@ -378,7 +378,7 @@ def test_a_kill_at_any_step_leaves_a_whole_checkpoint(old, new, path):
     "order", [BACKENDS, pytest.param(BACKENDS[::-1], marks=pytest.mark.exhaustive)]
 )
 def test_a_kill_where_names_cannot_be_exchanged(order, path, monkeypatch):
-    monkeypatch.setattr(checkpoint_files, "_exchange", lambda *paths: False)
+    monkeypatch.setattr(files, "_exchange", lambda *paths: False)
     assert not check_every_kill(path, *order)
 
 
@@ -410,9 +410,9 @@ def test_data_is_synced_before_it_is_named_and_the_name_after(backend, path, mon
     synced = []
     monkeypatch.setattr(os, "fsync", fsync)
     write_checkpoint(numbered(2), path, backend)
-    files = [path] if backend == "torch" else list(path.iterdir())
-    assert {(file.stat().st_ino, 1) for file in files} <= set(synced)
-    assert (files[0].parent.stat().st_ino, 2) in synced
+    parts = [path] if backend == "torch" else list(path.iterdir())
+    assert {(file.stat().st_ino, 1) for file in parts} <= set(synced)
+    assert (parts[0].parent.stat().st_ino, 2) in synced
 
 
 def test_writers_and_a_reader_at_once(path):

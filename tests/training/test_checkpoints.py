@@ -26,7 +26,7 @@ from rollstream.training import (
     UpdateWeights,
     UTDRHook,
 )
-from rollstream.training.checkpoint_files import read_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint
 from tests.training.support import (
     Regression,
     Stamping,
@@ -197,7 +197,7 @@ def test_saves_keep_their_rhythm_across_a_resume(file, monkeypatch, unit, interv
     build(total_frames=8).train()
     trainer, saves = build().load_from_file(file), []
     monkeypatch.setattr(
-        "rollstream.training.checkpoints.write_checkpoint",
+        "rollstream.training.checkpoint.saver.write_checkpoint",
         lambda state, *_: saves.append(state["counters"]["optim_count"]),
     )
     trainer.train()
@@ -317,7 +317,7 @@ def test_a_failing_save_hides_no_error_and_is_one_otherwise(file, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "full")
 
-    monkeypatch.setattr("rollstream.training.checkpoints.write_checkpoint", full)
+    monkeypatch.setattr("rollstream.training.checkpoint.saver.write_checkpoint", full)
     trainer = make(save_trainer_file=file)
     at_step(trainer, 2, fail)
     with pytest.warns(RuntimeWarning, match="full"), pytest.raises(ZeroDivisionError):

@@ -14,7 +14,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from rollstream import MultiSyncDataCollector, SyncDataCollector, evaluate
 from rollstream.envs import ParallelEnv, SerialEnv
 from rollstream.training import LogValidationReward, PPOTrainer, SACTrainer, Trainer, load_policy
-from rollstream.training.checkpoint_files import read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 
 slow = pytest.mark.exhaustive
 

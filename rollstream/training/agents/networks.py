@@ -27,7 +27,7 @@ _HIDDEN_SIZES = {"ppo": (64, 64), "sac": (256, 256)}
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 
-class Part(TypedDict):
+class ObservationSpec(TypedDict):
     """One array of an observation. With `classes`, it is a whole number from `start`."""
 
     key: list[str]
@@ -36,11 +36,11 @@ class Part(TypedDict):
     start: int
 
 
-class Design(TypedDict):
+class PolicySpec(TypedDict):
     """All that decides a policy's shape. `low` and `high` bound the action, both included."""
 
     algorithm: str
-    parts: list[Part]
+    parts: list[ObservationSpec]
     image: bool
     hidden_sizes: list[int]
     discrete: bool
@@ -48,12 +48,12 @@ class Design(TypedDict):
     high: Any
 
 
-def design(
+def policy_spec(
     algorithm: str,
     observations: Space[Any],
     actions: Space[Any],
     hidden_sizes: Sequence[int] | None,
-) -> Design:
+) -> PolicySpec:
     inputs = leaves(observations, OBSERVATION)
     image = len(inputs) == 1 and is_image(inputs[0])
     if hidden_sizes is None:
@@ -75,7 +75,7 @@ def design(
             f"{algorithm.upper()} has no network for actions in {actions}. Wrap the env so that "
             "they are a floating-point Box or discrete, or give Trainer a policy of your own."
         )
-    return Design(
+    return PolicySpec(
         algorithm=algorithm,
         parts=[_part(leaf) for leaf in inputs],
         image=image,
@@ -86,7 +86,7 @@ def design(
     )
 
 
-def _part(leaf: Leaf) -> Part:
+def _part(leaf: Leaf) -> ObservationSpec:
     if leaf.dtype == OBJECT:
         raise ValueError(
             f"There is no default network for the text in {show(leaf.key)}. Wrap the env so that "
@@ -95,15 +95,17 @@ def _part(leaf: Leaf) -> Part:
     space = leaf.space
     classes, start = (space.n, space.start) if isinstance(space, spaces.Discrete) else (0, 0)
     shape = [int(size) for size in leaf.shape]
-    return Part(key=list(leaf.key[1:]), shape=shape, classes=int(classes), start=int(start))
+    return ObservationSpec(
+        key=list(leaf.key[1:]), shape=shape, classes=int(classes), start=int(start)
+    )
 
 
 class Features(nn.Module):
     """Rows of observations as vectors, with `Discrete` parts one-hot. An image stays as it is."""
 
-    def __init__(self, of: Design) -> None:
+    def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        self.parts, self.image = of["parts"], of["image"]
+        self.parts, self.image = spec["parts"], spec["image"]
         self.size = sum(part["classes"] or math.prod(part["shape"]) for part in self.parts)
 
     def forward(self, observation: Any) -> Any:
@@ -119,14 +121,14 @@ class Features(nn.Module):
 
 
 def network(
-    of: Design, outputs: int, activation: type[nn.Module], extra_inputs: int = 0
+    spec: PolicySpec, outputs: int, activation: type[nn.Module], extra_inputs: int = 0
 ) -> nn.Sequential:
     """From features to `outputs` numbers: an MLP, or the Nature CNN for an image."""
-    if of["image"]:
+    if spec["image"]:
         return nn.Sequential(
-            NatureCNN(of["parts"][0]["shape"]), nn.Linear(NatureCNN.width, outputs)
+            NatureCNN(spec["parts"][0]["shape"]), nn.Linear(NatureCNN.width, outputs)
         )
-    sizes = [Features(of).size + extra_inputs, *of["hidden_sizes"]]
+    sizes = [Features(spec).size + extra_inputs, *spec["hidden_sizes"]]
     hidden = [(nn.Linear(*pair), activation()) for pair in itertools.pairwise(sizes)]
     return nn.Sequential(*itertools.chain(*hidden), nn.Linear(sizes[-1], outputs))
 
@@ -205,14 +207,14 @@ class _Policy(nn.Module):
 class PPOPolicy(_Policy):
     """Normalises the observation, and samples from a Gaussian or categorical distribution."""
 
-    def __init__(self, of: Design) -> None:
+    def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        self.features = Features(of)
+        self.features = Features(spec)
         vectors = spaces.Box(-np.inf, np.inf, (self.features.size,))
-        self.norm = nn.Identity() if of["image"] else ObservationNorm(vectors)
-        low, high = torch.tensor(of["low"]), torch.tensor(of["high"])
-        self.head = _Choices(low, high) if of["discrete"] else _Gaussian(low.shape)
-        self.actor = orthogonal(network(of, self.head.inputs, nn.Tanh), last_gain=0.01)
+        self.norm = nn.Identity() if spec["image"] else ObservationNorm(vectors)
+        low, high = torch.tensor(spec["low"]), torch.tensor(spec["high"])
+        self.head = _Choices(low, high) if spec["discrete"] else _Gaussian(low.shape)
+        self.actor = orthogonal(network(spec, self.head.inputs, nn.Tanh), last_gain=0.01)
 
     def forward(self, observation: Any) -> Any:
         return self.head(self.actor(self.norm(self.features(observation))))
@@ -224,20 +226,20 @@ class SACPolicy(_Policy):
     middle: Tensor
     reach: Tensor
 
-    def __init__(self, of: Design) -> None:
+    def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
-        low, high = torch.tensor(of["low"]), torch.tensor(of["high"])
-        if of["discrete"] or not ((high - low).isfinite() & (high > low)).all():
+        low, high = torch.tensor(spec["low"]), torch.tensor(spec["high"])
+        if spec["discrete"] or not ((high - low).isfinite() & (high > low)).all():
             raise ValueError(
                 "SAC needs actions in a Box whose bounds are finite, with each low below its high. "
                 "Use PPO for this env."
             )
-        if of["image"]:
+        if spec["image"]:
             raise ValueError("SAC has no network for images. Use PPO for this env.")
         self.register_buffer("middle", (high + low) / 2)
         self.register_buffer("reach", (high - low) / 2)
-        self.features = Features(of)
-        self.actor = network(of, 2 * low.numel(), nn.ReLU)
+        self.features = Features(spec)
+        self.actor = network(spec, 2 * low.numel(), nn.ReLU)
 
     def _gaussian(self, features: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.actor(features).chunk(2, -1)

@@ -16,10 +16,10 @@ from rollstream.common.checks import integer, not_negative, positive, share
 from rollstream.common.keys import MASK
 from rollstream.policies.normalization import ObservationNorm
 from rollstream.training.agents.advantage import gae
-from rollstream.training.agents.agent import Setting, adam
-from rollstream.training.agents.networks import Design, PPOPolicy, network, orthogonal
-from rollstream.training.batch_hooks import MiniBatches
+from rollstream.training.agents.builder import Builder, adam
+from rollstream.training.agents.networks import PolicySpec, PPOPolicy, network, orthogonal
 from rollstream.training.finite import require_finite_steps
+from rollstream.training.hooks.batches import MiniBatches
 from rollstream.training.trainer import Trainer
 
 _ENVS = 16
@@ -32,7 +32,7 @@ class PPOLoss(nn.Module):
     def __init__(
         self,
         policy: PPOPolicy,
-        of: Design,
+        spec: PolicySpec,
         gamma: float,
         lmbda: float,
         clip_epsilon: float,
@@ -40,7 +40,7 @@ class PPOLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.policy = policy
-        self.critic = orthogonal(network(of, 1, nn.Tanh), last_gain=1.0)
+        self.critic = orthogonal(network(spec, 1, nn.Tanh), last_gain=1.0)
         self.return_norm = ObservationNorm(Box(-math.inf, math.inf, (1,)), clip=None)
         self.gamma, self.lmbda = share("gamma", gamma), share("lmbda", lmbda)
         self.clip_epsilon = positive("clip_epsilon", clip_epsilon)
@@ -128,7 +128,7 @@ class PPOTrainer(Trainer):
         collector_options: Mapping[str, Any] | None = None,
         **trainer_options: Any,
     ) -> None:
-        setting = Setting(
+        builder = Builder(
             PPOTrainer,
             "ppo",
             create_env_fn,
@@ -138,9 +138,9 @@ class PPOTrainer(Trainer):
             collector_options,
             trainer_options,
         )
-        self.policy: nn.Module = setting.policy
-        loss = PPOLoss(setting.policy, setting.design, gamma, lmbda, clip_epsilon, entropy_coeff)
-        optimizer = adam(loss.to(setting.device).parameters(), positive("lr", lr), setting.device)
+        self.policy: nn.Module = builder.policy
+        loss = PPOLoss(builder.policy, builder.spec, gamma, lmbda, clip_epsilon, entropy_coeff)
+        optimizer = adam(loss.to(builder.device).parameters(), positive("lr", lr), builder.device)
         total_frames = integer(1)("total_frames", total_frames)
         self._prepare = loss.prepare
 
@@ -148,9 +148,9 @@ class PPOTrainer(Trainer):
             before_this_batch = self.collected_frames * (1 - 1 / self.batches)
             optimizer.param_groups[0]["lr"] = lr * max(0.0, 1 - before_this_batch / total_frames)
 
-        with setting.collector(
+        with builder.collector(
             MultiSyncDataCollector,
-            num_envs=_ENVS if num_envs is None and not setting.env_is_built else num_envs,
+            num_envs=_ENVS if num_envs is None and not builder.env_is_built else num_envs,
             frames_per_batch=frames_per_batch,
             total_frames=-1,
             init_random_frames=0,
@@ -166,7 +166,7 @@ class PPOTrainer(Trainer):
             )
             self.register_op("pre_optim_steps", anneal)
             MiniBatches(batch_size).register(self)
-            setting.equip(self, eval_interval, eval_episodes, eval_video)
+            builder.register_hooks(self, eval_interval, eval_episodes, eval_video)
 
     def _optim_steps(self, batch: TensorDictBase) -> None:
         """Only these get the prepared rows, so other hooks see the collector's own batch."""

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from rollstream.collectors import MultiaSyncDataCollector
 from rollstream.common.checks import integer, positive, share
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
-from rollstream.training.agents.agent import Setting, adam
-from rollstream.training.agents.networks import Design, SACPolicy, network
-from rollstream.training.batch_hooks import ReplayBufferTrainer, SelectKeys
+from rollstream.training.agents.builder import Builder, adam
+from rollstream.training.agents.networks import PolicySpec, SACPolicy, network
 from rollstream.training.finite import require_finite_steps
-from rollstream.training.optim_hooks import OptimizerHook, TargetNetUpdaterHook
+from rollstream.training.hooks.batches import ReplayBufferTrainer, SelectKeys
+from rollstream.training.hooks.weights import OptimizerHook, TargetNetUpdaterHook
 from rollstream.training.trainer import Trainer
 
 _STORED = ["observation", "action", *(("next", k) for k in ("observation", "reward", "terminated"))]
@@ -26,12 +26,12 @@ _STORED = ["observation", "action", *(("next", k) for k in ("observation", "rewa
 class SACLoss(nn.Module):
     """Two critics, of which the lower counts, and their slowly moving targets."""
 
-    def __init__(self, policy: SACPolicy, of: Design, gamma: float, tau: float) -> None:
+    def __init__(self, policy: SACPolicy, spec: PolicySpec, gamma: float, tau: float) -> None:
         super().__init__()
         self.policy, self.gamma = policy, share("gamma", gamma)
         self.tau = share("tau", positive("tau", tau))
         actions = policy.reach.numel()
-        self.critics = nn.ModuleList(network(of, 1, nn.ReLU, actions) for _ in range(2))
+        self.critics = nn.ModuleList(network(spec, 1, nn.ReLU, actions) for _ in range(2))
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha, self.target_entropy = nn.Parameter(torch.zeros(())), -actions
 
@@ -115,7 +115,7 @@ class SACTrainer(Trainer):
         # The learner is the slow part, so more workers would only make the policy's lag longer.
         if not isinstance(create_env_fn, (list, tuple)):
             collector_options = {"num_workers": 1, **(collector_options or {})}
-        setting = Setting(
+        builder = Builder(
             SACTrainer,
             "sac",
             create_env_fn,
@@ -125,13 +125,13 @@ class SACTrainer(Trainer):
             collector_options,
             trainer_options,
         )
-        self.policy: nn.Module = setting.policy
-        loss = SACLoss(setting.policy, setting.design, gamma, tau).to(setting.device)
+        self.policy: nn.Module = builder.policy
+        loss = SACLoss(builder.policy, builder.spec, gamma, tau).to(builder.device)
         storage = LazyTensorStorage(integer(1)("buffer_size", buffer_size))
         buffer = TensorDictReplayBuffer(storage=storage, batch_size=batch_size)
         if optim_steps_per_batch is None:
             optim_steps_per_batch = frames_per_batch
-        with setting.collector(
+        with builder.collector(
             MultiaSyncDataCollector,
             num_envs=num_envs,
             frames_per_batch=frames_per_batch,
@@ -146,14 +146,14 @@ class SACTrainer(Trainer):
                 **trainer_options,
             )
             # Late, so that the user's hooks see whole batches and may change their rewards.
-            replay = _Replay(buffer, device=setting.device, flatten_tensordicts=True)
+            replay = _Replay(buffer, device=builder.device, flatten_tensordicts=True)
             replay.register(self, priority=100)
             for name, parameters in (
                 ("loss_actor", loss.policy.parameters()),
                 ("loss_qvalue", loss.critics.parameters()),
                 ("loss_alpha", [loss.log_alpha]),
             ):
-                optimizer = adam(parameters, positive("lr", lr), setting.device)
+                optimizer = adam(parameters, positive("lr", lr), builder.device)
                 OptimizerHook(optimizer, [name]).register(self)
             TargetNetUpdaterHook(_SoftUpdate(loss)).register(self)
-            setting.equip(self, eval_interval, eval_episodes, eval_video)
+            builder.register_hooks(self, eval_interval, eval_episodes, eval_video)

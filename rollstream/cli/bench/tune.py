@@ -10,9 +10,16 @@ from typing import Any
 
 import torch
 
-from rollstream.cli.contenders import COLLECTORS, Bare, Ours, arguments, processes, require_workers
-from rollstream.cli.race import Contender, Show, race, summarise
-from rollstream.cli.workload import Request, Setup, Workload
+from rollstream.cli.bench.contenders import (
+    COLLECTORS,
+    Bare,
+    Ours,
+    arguments,
+    processes,
+    require_workers,
+)
+from rollstream.cli.bench.race import Contender, Show, race, summarise
+from rollstream.cli.bench.workload import Request, Setup, Workload
 from rollstream.workers.resources import usable_cores
 
 _ENVS_PER_WORKER = (1, 4, 16, 64)

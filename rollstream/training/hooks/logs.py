@@ -11,9 +11,9 @@ from rollstream.common.checks import flag, integer, one_of, optional, refuse
 from rollstream.common.extras import needs_extra
 from rollstream.common.keys import as_key
 from rollstream.loggers import Histogram, plot_distributions
-from rollstream.training.batch_hooks import real_values, require_batch
-from rollstream.training.feed import count_rows
-from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.batch_source import count_rows
+from rollstream.training.hooks.base import TrainerHookBase
+from rollstream.training.hooks.batches import real_values, require_batch
 from rollstream.training.stages import Batch, Op, Stage
 
 

@@ -11,8 +11,15 @@ from typing import Any
 import torch
 
 from rollstream import loggers
-from rollstream.cli.run_file import CSV, TENSORBOARD, Run, as_before, count_envs, keep
-from rollstream.cli.workload import load_env
+from rollstream.cli.loading import load_env
+from rollstream.cli.train.run_file import (
+    CSV,
+    TENSORBOARD,
+    Run,
+    count_envs,
+    save_flags,
+    with_saved_flags,
+)
 from rollstream.training import PPOTrainer, SACTrainer, Trainer
 
 _PPO_STEPS = 128
@@ -23,7 +30,7 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         folder = checkpoint and checkpoint.parent
         if resume and checkpoint:
-            request = as_before(request, checkpoint)
+            request = with_saved_flags(request, checkpoint)
         request = _with_envs(request)
         each = [stack.enter_context(_logger(kind, folder)) for kind in request.loggers or ()]
         trainer = _build(request, checkpoint, loggers.MultiLogger(*each) if each else None)
@@ -39,7 +46,7 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
         workers = len(trainer.collector.worker_pids)
         request = request._replace(total_frames=trainer.total_frames, workers=workers)
         if folder:
-            keep(request, folder)
+            save_flags(request, folder)
         flags = {name: value for name, value in request._asdict().items() if name != "loggers"}
         trainer.log({"run": loggers.Hyperparameters(flags)})
         trainer.train()

@@ -1,4 +1,4 @@
-"""The bytes of a checkpoint. `checkpoint_files` describes them."""
+"""The bytes of a checkpoint. The module `files` describes them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _CHUNK = 1 << 20
 _NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
-class _Summing:
+class _ChecksumWriter:
     """A file that keeps a checksum of what is written to it."""
 
     def __init__(self, file: BinaryIO) -> None:
@@ -73,7 +73,7 @@ def _damaged(path: Path, how: str) -> ValueError:
 
 def write_sealed(contents: dict[Any, Any], path: Path, kind: str) -> None:
     with path.open("wb") as file:
-        out = _Summing(file)
+        out = _ChecksumWriter(file)
         try:
             torch.save(contents, cast(BinaryIO, out))
         except RuntimeError as error:
@@ -167,7 +167,7 @@ def _write_tensors(state: dict[Any, Any], path: Path) -> dict[str, Any]:
         return offsets[id(tensor)][0]
 
     with path.open("wb") as file:
-        out = _Summing(file)
+        out = _ChecksumWriter(file)
         index = {"state": map_data(state, set_aside), "offsets": list(offsets.values())}
         out.sync()
     return {**index, "name": path.name, "size": out.size, "checksum": out.checksum}

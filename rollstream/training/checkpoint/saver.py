@@ -14,13 +14,13 @@ from torch.nn.parameter import is_lazy
 
 from rollstream.common.locks import FileLock
 from rollstream.common.plain import savable
-from rollstream.training.checkpoint_files import choose_backend, read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint.files import choose_backend, read_checkpoint, write_checkpoint
 from rollstream.training.finite import not_finite_in_buffers
 from rollstream.training.run_state import RunState, is_buffer
 from rollstream.training.signals import warn_quietly
 
 
-class Checkpoints:
+class Saver:
     """Never puts a doubtful state in the place of a good one.
 
     Attributes:
@@ -46,7 +46,7 @@ class Checkpoints:
             raise ValueError(f"checkpoint_{error}" if backend else str(error)) from None
         self.file = None if file is None else Path(file).absolute()  # the run may change directory
         self.mid_step = self.met_not_finite = self.best_is_due = False
-        self._is_claimed = self._buffer_is_doubted = False
+        self._is_claimed = self._buffer_was_bad = False
         self._saved_at = 0
 
     def path(self, name: str | None = None) -> Path:
@@ -97,25 +97,25 @@ class Checkpoints:
         return self._position() // self._interval > self._saved_at // self._interval
 
     def save(self, name: str | None = None) -> Path:
-        path, doubt = self.path(name), self._doubt()
+        path, reason = self.path(name), self._unsafe_because()
         if name is None:
             self._saved_at = self._position()
-        written = path if doubt is None else self.path("failed")
+        written = path if reason is None else self.path("failed")
         with self.claimed():
             state = self._state_dict()
             if written == self.file:
                 self._keep_last_finite(state)
             write_checkpoint(state, written, self._backend)
-        if doubt is not None:
-            message = f"{doubt}, so the state went to {written}, and {path} is as it was."
+        if reason is not None:
+            message = f"{reason}, so the state went to {written}, and {path} is as it was."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return written
 
     def _keep_last_finite(self, state: Mapping[str, Any]) -> None:
         """A bad row harms nothing until it is sampled, and may be in a key that no loss reads."""
-        keys, was_doubted = not_finite_in_buffers(state), self._buffer_is_doubted
-        self._buffer_is_doubted = bool(keys)
-        if not keys or was_doubted:
+        keys, was_bad = not_finite_in_buffers(state), self._buffer_was_bad
+        self._buffer_was_bad = bool(keys)
+        if not keys or was_bad:
             return
         message = f"The replay buffer that is being saved has NaN or infinity in {keys}."
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError):  # there is none to keep
@@ -136,7 +136,7 @@ class Checkpoints:
     def save_at_end(self) -> None:
         self.save_what_is_due(force=True)
 
-    def _doubt(self) -> str | None:
+    def _unsafe_because(self) -> str | None:
         if self.met_not_finite:
             return "The run met values that are not finite"
         if self.mid_step:

@@ -17,15 +17,15 @@ from rollstream.common.seeding import seed_streams
 from rollstream.envs import spaces
 from rollstream.envs.freezing import merged
 from rollstream.envs.recipes import EnvRecipe
-from rollstream.training.agents.foreign_options import require_known
-from rollstream.training.agents.networks import Design, PPOPolicy, SACPolicy, design
-from rollstream.training.checkpoint_files import read_checkpoint
-from rollstream.training.optim_hooks import UpdateWeights
+from rollstream.training.agents.networks import PolicySpec, PPOPolicy, SACPolicy, policy_spec
+from rollstream.training.agents.unknown_options import require_known
+from rollstream.training.checkpoint.files import read_checkpoint
+from rollstream.training.hooks.evaluation import LogValidationReward
+from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.trainer import Trainer
-from rollstream.training.validation import LogValidationReward
 
 _POLICIES = {"ppo": PPOPolicy, "sac": SACPolicy}
-_DESIGN = "policy_design"
+_POLICY_SPEC = "policy_design"
 _EVALUATIONS = 10
 # A deterministic policy can walk in circles for ever. Atari's own limit is 27,000 steps.
 _LONGEST_EVALUATION = 30_000
@@ -37,7 +37,7 @@ _EVALUATED_WITH = ("create_env_kwargs", "clip_actions", "float_dtype", "env_devi
 _TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
-class Setting:
+class Builder:
     """Checks what both algorithms take, seeds the learner, and builds the policy."""
 
     def __init__(
@@ -67,10 +67,10 @@ class Setting:
         self.env = _first(create_env_fn)
         env_kwargs = _first(self.options.get("create_env_kwargs"))
         self.env_is_built = EnvRecipe(self.env, env_kwargs).is_instance
-        self.design = design(algorithm, *spaces(self.env, env_kwargs), hidden_sizes)
+        self.spec = policy_spec(algorithm, *spaces(self.env, env_kwargs), hidden_sizes)
         if self.seed is not None:
             seed_streams(self.seed)
-        self.policy: Any = _POLICIES[algorithm](self.design).to(self.device)
+        self.policy: Any = _POLICIES[algorithm](self.spec).to(self.device)
 
     @contextlib.contextmanager
     def collector(self, kind: Callable[..., BaseCollector], **ours: Any) -> Iterator[BaseCollector]:
@@ -84,12 +84,14 @@ class Setting:
             )
             stack.pop_all()
 
-    def equip(self, trainer: Trainer, interval: int | None, episodes: int, video: bool) -> None:
+    def register_hooks(
+        self, trainer: Trainer, interval: int | None, episodes: int, video: bool
+    ) -> None:
         """Registers the hooks that both algorithms have."""
         assert trainer.total_frames is not None
         interval = optional(integer(1))("eval_interval", interval)
         episodes = integer(1)("eval_episodes", episodes)
-        trainer.register_module(_DESIGN, self)
+        trainer.register_module(_POLICY_SPEC, self)
         # With a getter they are sent at the start too, in case the user has loaded some.
         UpdateWeights(policy_weights_getter=lambda: self.policy).register(trainer)
         cut = self.options.get("max_frames_per_traj")
@@ -108,10 +110,10 @@ class Setting:
         ).register(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.design)
+        return dict(self.spec)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        for name, ours in self.design.items():
+        for name, ours in self.spec.items():
             if state_dict[name] != ours:
                 raise ValueError(f"its policy has {name}={state_dict[name]}, and this one {ours}")
 
@@ -129,14 +131,14 @@ def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
     """The policy in a checkpoint of `PPOTrainer` or `SACTrainer`, on the CPU."""
     state = read_checkpoint(checkpoint)
     modules = state.get("modules", {})
-    if _DESIGN not in modules:
+    if _POLICY_SPEC not in modules:
         raise ValueError(
             f"{os.fspath(checkpoint)} was not saved by PPOTrainer or SACTrainer, so it does not "
             "say how to build its policy. Build that trainer, and call its load_from_file."
         )
-    of: Design = modules[_DESIGN]
+    spec: PolicySpec = modules[_POLICY_SPEC]
     with torch.random.fork_rng(devices=[]):
-        policy: nn.Module = _POLICIES[of["algorithm"]](of)
+        policy: nn.Module = _POLICIES[spec["algorithm"]](spec)
     weights, prefix = modules["loss_module"], "policy."
     policy.load_state_dict(
         {k[len(prefix) :]: v for k, v in weights.items() if k.startswith(prefix)}

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from rollstream.cli.contenders import COLLECTORS, Bare, Ours, processes, require_workers
-from rollstream.cli.race import Contender, Show, race, summarise
-from rollstream.cli.workload import Request, Workload
+from rollstream.cli.bench.contenders import COLLECTORS, Bare, Ours, processes, require_workers
+from rollstream.cli.bench.race import Contender, Show, race, summarise
+from rollstream.cli.bench.workload import Request, Workload
 
 
-def run(
+def compare(
     workload: Workload, request: Request, show: Show, backend: str = "process"
 ) -> dict[str, Any]:
     torch.set_num_threads(1)  # as in a worker, so that SyncDataCollector is one core's work too

@@ -32,7 +32,7 @@ from rollstream.common.checks import one_of
 from rollstream.common.files import sync
 from rollstream.common.locks import FileLock
 from rollstream.common.plain import savable
-from rollstream.training import checkpoint_files_format as formats
+from rollstream.training.checkpoint import file_format
 
 #: TorchRL's names. Its "torchsnapshot" is a directory too.
 _BACKENDS = {"torch": "torch", "memmap": "memmap", "torchsnapshot": "memmap"}
@@ -75,15 +75,15 @@ def write_checkpoint(
         with _workspace(path) as workspace:
             new = workspace / "new"
             if as_directory and path.is_dir():
-                formats.write_directory(state, path)
+                file_format.write_directory(state, path)
                 return
             if path.is_dir():
-                formats.remove_unfinished(path)
+                file_format.remove_unfinished(path)
             if as_directory:
                 new.mkdir()
-                formats.write_directory(state, new)
+                file_format.write_directory(state, new)
             else:
-                formats.write_sealed(state, new, "state")
+                file_format.write_sealed(state, new, "state")
             _require_replaceable(path, as_directory)  # again, since writing may have taken long
             _put_in_place(new, path)
     except OSError as error:
@@ -109,8 +109,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[Any, Any]:
             if not found.exists():
                 raise FileNotFoundError(errno.ENOENT, "There is no checkpoint", str(path))
             if found.is_dir():
-                return formats.read_directory(found)
-            return formats.read_sealed(found, "state")
+                return file_format.read_directory(found)
+            return file_format.read_sealed(found, "state")
         except (OSError, ValueError):
             if _locate(path) == (found, identity):  # otherwise a writer has replaced it meanwhile
                 raise
@@ -121,7 +121,7 @@ def _locate(path: Path) -> tuple[Path, object]:
     if not path.exists() and _previous(path).exists():
         path = _previous(path)
     try:
-        status = (path / formats.INDEX if path.is_dir() else path).stat()
+        status = (path / file_format.INDEX if path.is_dir() else path).stat()
     except OSError:
         return path, None
     return path, (status.st_ino, status.st_mtime_ns)
@@ -133,8 +133,8 @@ def _require_replaceable(path: Path, as_directory: bool) -> None:
     if not path.is_dir():
         raise FileExistsError(f"{path} is neither a file nor a directory. Choose another path.")
     names = os.listdir(path)
-    foreign = sorted(name for name in names if not formats.is_part(name))
-    is_checkpoint = formats.INDEX in names
+    foreign = sorted(name for name in names if not file_format.is_part(name))
+    is_checkpoint = file_format.INDEX in names
     if not is_checkpoint and (foreign or not (as_directory or names)):
         raise FileExistsError(
             f"{path} is a directory that is not a checkpoint, so it is left alone. "

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollstream.cli.recorded_envs import make_seeded, with_float32_inputs
-from rollstream.cli.streams import stdout_to_stderr
-from rollstream.cli.workload import load_env, load_named_policy
+from rollstream.cli.collect.wrappers import make_seeded, with_float32_inputs
+from rollstream.cli.loading import load_env, load_named_policy
+from rollstream.cli.output import stdout_to_stderr
 from rollstream.collectors import MultiSyncDataCollector
 from rollstream.collectors.ledger import Episode
 from rollstream.common.arrays import to_tensor
@@ -63,7 +63,7 @@ class Request(NamedTuple):
         return workers, workers * min(max(1, useful // workers), _ENVS_PER_WORKER)
 
 
-class Subject(NamedTuple):
+class EnvInfo(NamedTuple):
     """The env, as one that was built for a look turned out.
 
     Attributes:
@@ -82,8 +82,8 @@ def collect(
 ) -> None:
     """Says what was written, even after a failure or Ctrl-C."""
     with stdout_to_stderr():
-        subject, policy = load(env_name, policy_name, checkpoint, request.seed)
-    recorder = Recorder(out, request, subject)
+        env_info, policy = load(env_name, policy_name, checkpoint, request.seed)
+    recorder = Recorder(out, request, env_info)
     try:
         with recorder, stdout_to_stderr(), recorder.collector(policy) as collector:
             recorder.follow(collector)
@@ -96,7 +96,7 @@ def collect(
 
 def load(
     env_name: str, policy_name: str | None, checkpoint: Path | None, seed: int | None
-) -> tuple[Subject, Any]:
+) -> tuple[EnvInfo, Any]:
     """The env, and the policy or `None`."""
     recipe = EnvRecipe(load_env(env_name))
     if recipe.is_instance:
@@ -104,7 +104,7 @@ def load(
     env = recipe.make()
     try:
         adapted = adapt([env], EnvSettings())
-        subject = Subject(
+        env_info = EnvInfo(
             recipe, adapted.spaces(), adapted.num_envs, type(adapted) is GymnasiumEnvs
         )
         if getattr(adapted, "groups", None):
@@ -114,14 +114,14 @@ def load(
     if seed is not None:
         torch.manual_seed(seed)  # for a policy that is built here
     if policy_name is not None:
-        policy = load_named_policy(policy_name, subject.spaces)
+        policy = load_named_policy(policy_name, env_info.spaces)
     elif checkpoint is not None:
         policy = load_policy(checkpoint)
-        _require_fit(policy, subject.spaces, f"The policy in {checkpoint} does not fit {env_name}")
+        _require_fit(policy, env_info.spaces, f"The policy in {checkpoint} does not fit {env_name}")
     else:
-        return subject, None
-    has_doubles = any(leaf.dtype == np.float64 for leaf in leaves(subject.spaces[0], OBSERVATION))
-    return subject, with_float32_inputs(policy) if has_doubles else policy
+        return env_info, None
+    has_doubles = any(leaf.dtype == np.float64 for leaf in leaves(env_info.spaces[0], OBSERVATION))
+    return env_info, with_float32_inputs(policy) if has_doubles else policy
 
 
 def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
@@ -145,30 +145,30 @@ class Recorder(DatasetWriter):
     Keeping whichever end first would favour short ones.
     """
 
-    def __init__(self, out: Path, request: Request, subject: Subject) -> None:
+    def __init__(self, out: Path, request: Request, env_info: EnvInfo) -> None:
         self._workers, self._num_envs = request.workers_and_envs()
-        super().__init__(out, spaces=subject.spaces)
-        self._out, self._request, self._subject = out, request, subject
+        super().__init__(out, spaces=env_info.spaces)
+        self._out, self._request, self._env_info = out, request, env_info
         self._before = self.episodes, self.frames
         # It depends on what is there already, so that the same --seed adds new episodes.
         entropy = fresh_entropy() if request.seed is None else request.seed
         self._collector_seed = derive(entropy, self.episodes)
         self._first_seed = derive(self._collector_seed, 0) % 2**30  # some envs take only 32 bits
         self._wanted = request.episodes or request.frames or 0
-        total = self._num_envs * subject.members
+        total = self._num_envs * env_info.members
         self._env_seeds, _ = seed_chain(self._collector_seed, total)
         each, extra = divmod(self._wanted, total)
         #: For each env, the episodes or frames that it still owes.
-        self._owed = [each + (env < extra) for env in range(total)]
+        self._remaining = [each + (env < extra) for env in range(total)]
         self._chosen: set[int] = set()
 
     def collector(self, policy: Any) -> MultiSyncDataCollector:
         """Lockstep, unlike async, gives the same dataset for the same seed."""
-        subject, request, total = self._subject, self._request, len(self._owed)
-        env: Any = subject.recipe.source
-        if subject.is_plain and not request.seed_once:
-            env = partial(make_seeded, subject.recipe, self._first_seed, self._env_seeds)
-        observed = leaves(subject.spaces[0], OBSERVATION)
+        env_info, request, total = self._env_info, self._request, len(self._remaining)
+        env: Any = env_info.recipe.source
+        if env_info.is_plain and not request.seed_once:
+            env = partial(make_seeded, env_info.recipe, self._first_seed, self._env_seeds)
+        observed = leaves(env_info.spaces[0], OBSERVATION)
         frame_bytes = sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in observed)
         steps = min(_MOST_STEPS, max(8, _BATCH_BYTES // (total * max(1, frame_bytes))))
         return MultiSyncDataCollector(
@@ -188,14 +188,14 @@ class Recorder(DatasetWriter):
         writing, stepped = None, 0
         with ThreadPoolExecutor(1) as thread:
             try:
-                while sum(self._owed):
+                while sum(self._remaining):
                     batch = next(collector)
                     self._choose(collector.pop_episodes())
                     if writing is not None:
                         writing.result()
                     writing = thread.submit(self.extend, batch)
                     stepped += batch.numel()
-                    done = 1 - sum(self._owed) / self._wanted
+                    done = 1 - sum(self._remaining) / self._wanted
                     show(f"{stepped:,} steps, {self.episodes:,} episodes saved", done)
             finally:
                 if writing is not None:
@@ -203,16 +203,16 @@ class Recorder(DatasetWriter):
 
     def _choose(self, ended: list[Episode]) -> None:
         for episode in ended:
-            if owed := self._owed[episode.env_index]:
-                paid = 1 if self._request.episodes else episode.length
-                self._owed[episode.env_index] = max(0, owed - paid)
+            if remaining := self._remaining[episode.env_index]:
+                counted = 1 if self._request.episodes else episode.length
+                self._remaining[episode.env_index] = max(0, remaining - counted)
                 self._chosen.add(episode.traj_id)
 
     def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
         if episode.traj_id not in self._chosen:
             return None
         self._chosen.remove(episode.traj_id)
-        if self._subject.is_plain and not self._request.seed_once:
+        if self._env_info.is_plain and not self._request.seed_once:
             return {"seed": self._first_seed + episode.traj_id}
         if episode.traj_id == episode.env_index:  # the env's first
             return {"env_index": episode.env_index, "seed": self._env_seeds[episode.env_index]}

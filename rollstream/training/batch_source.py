@@ -33,7 +33,7 @@ def count_rows(batch: Batch) -> int:
     )
 
 
-class Feed:
+class BatchSource:
     """All that a trainer knows of collectors.
 
     Attributes:
@@ -51,7 +51,7 @@ class Feed:
                 "collector must be a collector or an iterable of batches, not a "
                 f"{type(source).__name__}. Put a single batch in a list."
             )
-        self.source: Any = source
+        self.iterable: Any = source
         self.view = view_of(source)
         self.online = hasattr(source, "update_policy_weights_")
         self.has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
@@ -61,29 +61,29 @@ class Feed:
         self._taken = 0
 
     def _setting(self, name: str) -> Any:
-        return self.view.options.get(name) if self.view else getattr(self.source, name, None)
+        return self.view.options.get(name) if self.view else getattr(self.iterable, name, None)
 
-    def batches(self, already: int, is_warm: Callable[[], bool]) -> Iterator[Batch]:
+    def batches(self, already: int, is_past_warm_up: Callable[[], bool]) -> Iterator[Batch]:
         """Goes on after the first `already`. Yields `None` where the collector fills a buffer."""
         if self.view and self.view.started:
-            yield from self._follow(self.view, is_warm)
+            yield from self._follow(self.view, is_past_warm_up)
             return
-        batches = iter(self.source)
+        batches = iter(self.iterable)
         if not (self.online or self.has_state):
-            skipped = max(0, already - self._taken) if batches is self.source else already
+            skipped = max(0, already - self._taken) if batches is self.iterable else already
             with PrivateStreams().active():  # the restored generators are past these draws
                 self._taken += sum(1 for _ in itertools.islice(batches, skipped))
         for batch in batches:
             self._taken += 1
             yield batch
 
-    def _follow(self, view: CollectorView, is_warm: Callable[[], bool]) -> Iterator[None]:
+    def _follow(self, view: CollectorView, is_past_warm_up: Callable[[], bool]) -> Iterator[None]:
         seen, buffer = 0, self.replay_buffer
         while view.in_background:
             frames = self.frames_written()
             # Frames are counted just before they are written.
             has_rows = frames and not (isinstance(buffer, Sized) and len(buffer) == 0)
-            if has_rows and (frames > seen or is_warm()):
+            if has_rows and (frames > seen or is_past_warm_up()):
                 seen = frames
                 yield None
             else:
@@ -94,7 +94,7 @@ class Feed:
     def frames_written(self) -> int:
         """What a collector that fills a buffer has collected in all."""
         if self.view:
-            return int(self.source.stats()["frames"])
+            return int(self.iterable.stats()["frames"])
         if hasattr(self.replay_buffer, "write_count"):
             return int(self.replay_buffer.write_count)
         raise TypeError("Only a collector with a replay_buffer may yield None in place of a batch.")
@@ -111,13 +111,13 @@ class Feed:
         if self.view:
             self.view.check_state(state)
 
-    def cut_off(self) -> None:
+    def abort(self) -> None:
         """Ends a wait for workers, from another thread. `state_dict` then gives what is known."""
         if self.view:
             self.close(SystemExit())  # not an Exception, so the workers get only a short grace
 
     def close(self, error: BaseException | None) -> None:
         if self.view:  # which then hides no error, and does not hold Ctrl-C up
-            self.source.__exit__(type(error) if error else None, error, None)
-        elif hasattr(self.source, "shutdown"):
-            self.source.shutdown()
+            self.iterable.__exit__(type(error) if error else None, error, None)
+        elif hasattr(self.iterable, "shutdown"):
+            self.iterable.shutdown()

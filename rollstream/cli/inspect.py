@@ -1,17 +1,43 @@
-"""What `inspect` prints."""
+"""`rollstream inspect`: describes a dataset."""
 
-from __future__ import annotations
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typing import Any
+import typer
 
-import numpy as np
-
-from rollstream.common.arrays import Array
+from rollstream.cli.output import plain_messages, require_plot_path
 from rollstream.common.text import printable
-from rollstream.datasets import Summary
+
+if TYPE_CHECKING:
+    from rollstream.common.arrays import Array
+    from rollstream.datasets import Summary
 
 
-def report(summary: Summary) -> dict[str, Any]:
+def inspect(
+    path: Annotated[Path, typer.Argument(help="A Minari dataset's folder, or a D4RL file.")],
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw returns, actions and observations into this file.")
+    ] = None,
+    max_episode_steps: Annotated[
+        int | None, typer.Option(min=1, help="The time limit, for a D4RL file that marks none.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Describe a dataset: its spaces, episodes, returns and size."""
+    if plot is not None:
+        require_plot_path(plot)
+    from rollstream.datasets import summarize
+
+    with plain_messages():
+        summary = summarize(path, max_episode_steps=max_episode_steps)
+    report = _report(summary)
+    print(json.dumps(report, indent=2) if as_json else _as_text(report))
+    if plot is not None:
+        summary.figure().savefig(plot)
+
+
+def _report(summary: "Summary") -> dict[str, Any]:
     return {
         "format": summary.format,
         "env": summary.env_id,
@@ -26,8 +52,10 @@ def report(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _spread(values: Array) -> dict[str, float | None] | None:
+def _spread(values: "Array") -> dict[str, float | None] | None:
     """JSON has no NaN or infinity, so those are `None`."""
+    import numpy as np
+
     if not len(values):
         return None
     with np.errstate(all="ignore"):
@@ -36,7 +64,7 @@ def _spread(values: Array) -> dict[str, float | None] | None:
     return dict(zip(("mean", "std", "min", "median", "max"), numbers, strict=True))
 
 
-def as_text(report: dict[str, Any]) -> str:
+def _as_text(report: dict[str, Any]) -> str:
     count, terminated = report["episodes"], report["terminated"]
     lines = {
         "format": report["format"],

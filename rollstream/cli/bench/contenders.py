@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rollstream.cli.bare import BareLoop
-from rollstream.cli.workload import Setup, Workload
+from rollstream.cli.bench.bare_loop import BareLoop
+from rollstream.cli.bench.workload import Setup, Workload
 from rollstream.collectors import (
     MultiaSyncDataCollector,
     MultiSyncDataCollector,

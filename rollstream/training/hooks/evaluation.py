@@ -19,11 +19,11 @@ from rollstream.envs.recipes import EnvRecipe
 from rollstream.envs.running_stats import STATISTICS
 from rollstream.loggers import Video
 from rollstream.policies.parts import find_modules
-from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.stages import Batch, Op, Stage
 
 # Frames are kept in memory, where a thousand of them take up to a gigabyte.
-_LONGEST_FILM = 1000
+_LONGEST_VIDEO = 1000
 
 
 class LogValidationReward(TrainerHookBase):
@@ -71,7 +71,7 @@ class LogValidationReward(TrainerHookBase):
         self._frame_skip = optional(integer(1))("frame_skip", frame_skip)
         self._video = flag("video", video)
         record_frames = optional(integer(1), off=-1)("record_frames", record_frames)
-        self._film_steps = min(record_frames or _LONGEST_FILM, _LONGEST_FILM)
+        self._video_steps = min(record_frames or _LONGEST_VIDEO, _LONGEST_VIDEO)
         self._evaluate = functools.partial(
             run_episodes,
             environment,
@@ -91,10 +91,12 @@ class LogValidationReward(TrainerHookBase):
     def ops(self) -> Mapping[Stage, Op]:
         if self._video and self.trainer.logger is None:
             raise ValueError("An evaluation's video has nowhere to go. Give the trainer a logger.")
-        return {"setup": self._try_filming, "post_steps_log": self, "shutdown": self._at_end}
+        return {"setup": self._try_video, "post_steps_log": self, "shutdown": self._at_end}
 
     @contextlib.contextmanager
-    def _prepared(self, envs: Sequence[Any], policy: Any, *, film: bool = False) -> Iterator[float]:
+    def _prepared(
+        self, envs: Sequence[Any], policy: Any, *, for_video: bool = False
+    ) -> Iterator[float]:
         collector, statistics = self.trainer.collector, carried_by(find_modules(policy))
         if normalises(envs):  # only then, since a collector's state may be costly or unsavable
             if view_of(collector) is not None:
@@ -102,7 +104,10 @@ class LogValidationReward(TrainerHookBase):
             statistics = self._statistics or statistics or {}
         is_new = not EnvRecipe(self._environment).is_instance
         frames = self.trainer.collected_frames if is_new else None
-        with saving_recordings(envs, frames, "-video" * film), frozen(envs, statistics) as scale:
+        with (
+            saving_recordings(envs, frames, "-video" * for_video),
+            frozen(envs, statistics) as scale,
+        ):
             yield scale
 
     def _keep(self, statistics: Statistics) -> None:
@@ -110,18 +115,18 @@ class LogValidationReward(TrainerHookBase):
         if statistics and hasattr(self._policy, "_env_statistics"):
             self._policy._env_statistics = statistics
 
-    def _try_filming(self) -> None:
+    def _try_video(self) -> None:
         """An env that cannot render fails now, and not at the first evaluation."""
-        self._film(1)
+        self._record_video(1)
 
-    def _film(self, steps: int) -> Video | None:
+    def _record_video(self, steps: int) -> Video | None:
         if not self._video:
             return None
-        setup = functools.partial(self._prepared, film=True)
-        films = self._evaluate(
+        setup = functools.partial(self._prepared, for_video=True)
+        videos = self._evaluate(
             episodes=1, render=True, max_frames_per_traj=steps, setup=setup
         ).frames
-        return Video(films[0]) if films else None
+        return Video(videos[0]) if videos else None
 
     def __call__(self, batch: Batch = None) -> None:
         trainer, interval = self.trainer, self._interval
@@ -141,7 +146,7 @@ class LogValidationReward(TrainerHookBase):
         trainer = self.trainer
         with self._run_state.signals.interruptible():
             result = self._evaluate()
-            video = self._film(self._film_steps)
+            video = self._record_video(self._video_steps)
         self.latest = result
         self._at_frames, self._at_step = trainer.collected_frames, trainer.optim_count
         trainer.report_evaluation(result.mean_return)

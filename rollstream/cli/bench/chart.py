@@ -6,19 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollstream.common.extras import needs_extra
-
 _BARE, _OURS, _PEER = "#adb5bd", "#1c7ed6", "#f08c00"
-
-
-def require_writable(path: Path) -> None:
-    """Fails now, and not after the measurement."""
-    with needs_extra("plot", "--plot"):
-        from matplotlib.backend_bases import FigureCanvasBase
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"--plot needs a name such as chart.png or chart.svg, not {str(path)!r}.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot cannot write into {str(path.parent)!r}, which is not a folder.")
 
 
 def draw(panels: Mapping[str, Sequence[Mapping[str, Any]]], path: Path) -> None:

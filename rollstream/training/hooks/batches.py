@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 
 from rollstream.common.checks import flag, integer, positive, refuse, share
 from rollstream.common.keys import MASK
-from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.stages import Op, Stage
 from rollstream.training.trainer import Trainer
 

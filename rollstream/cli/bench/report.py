@@ -1,4 +1,4 @@
-"""Progress on standard error, and the report's table on standard output."""
+"""Prints a benchmark's results as a table."""
 
 from __future__ import annotations
 

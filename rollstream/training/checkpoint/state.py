@@ -15,7 +15,7 @@ import torch
 
 from rollstream.common.checks import format_version, integer
 from rollstream.common.seeding import RNGStates
-from rollstream.training.feed import Feed
+from rollstream.training.batch_source import BatchSource
 from rollstream.training.run_state import RunState, is_buffer
 
 FORMAT_VERSION = 1
@@ -24,9 +24,9 @@ _RETURNS = ("latest_return", "best_return")
 _MISFITS = (LookupError, TypeError, AttributeError, ArithmeticError, ValueError, RuntimeError)
 
 
-def write_state(run: RunState, feed: Feed) -> dict[str, Any]:
-    with run.signals.bounded(feed.cut_off):  # a busy worker answers only after its batch
-        collector = feed.source.state_dict() if feed.has_state else None
+def write_state(run: RunState, source: BatchSource) -> dict[str, Any]:
+    with run.signals.bounded(source.abort):  # a busy worker answers only after its batch
+        collector = source.iterable.state_dict() if source.has_state else None
     return {
         "format_version": FORMAT_VERSION,
         "counters": {name: getattr(run, name) for name in _COUNTERS},
@@ -38,30 +38,30 @@ def write_state(run: RunState, feed: Feed) -> dict[str, Any]:
     }
 
 
-def load_state(run: RunState, feed: Feed, state: Any) -> None:
+def load_state(run: RunState, source: BatchSource, state: Any) -> None:
     """Loads all of a state, or raises `ValueError` and leaves the trainer as it was."""
     format_version(state, "trainer", FORMAT_VERSION)
     if "modules" not in state:
         raise ValueError("This is not a rollstream trainer's state. Pass what state_dict() gave.")
-    with _blaming("the trainer"):
+    with _naming_misfit("the trainer"):
         counters = {name: integer(0)(name, state["counters"][name]) for name in _COUNTERS}
         saved_returns = {name: state["returns"][name] for name in _RETURNS}
         returns = {name: x if x is None else float(x) for name, x in saved_returns.items()}
-        _check(run, feed, state)
+        _check(run, source, state)
     with contextlib.ExitStack() as undo:
         undo.callback(RNGStates.current().restore)
-        with _blaming("the generators"):
+        with _naming_misfit("the generators"):
             rng_states = _decode(state["generators"])
             rng_states.restore()
         # Buffers are too large to copy, so they come last. They check a state before they take it.
         for name, module in sorted(run.modules.items(), key=lambda item: is_buffer(item[1])):
             if not is_buffer(module):
                 undo.callback(module.load_state_dict, copy.deepcopy(module.state_dict()))
-            with _blaming(repr(name)):
+            with _naming_misfit(repr(name)):
                 module.load_state_dict(state["modules"][name])
-        if feed.has_state:
-            with run.signals.bounded(feed.cut_off):
-                feed.source.load_state_dict(state["collector"])
+        if source.has_state:
+            with run.signals.bounded(source.abort):
+                source.iterable.load_state_dict(state["collector"])
         undo.pop_all()
     with torch.no_grad():
         for parameter, saved in zip(run.loose_parameters(), state["parameters"], strict=True):
@@ -71,7 +71,7 @@ def load_state(run: RunState, feed: Feed, state: Any) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(part: str) -> Iterator[None]:
+def _naming_misfit(part: str) -> Iterator[None]:
     try:
         yield
     except _MISFITS as error:
@@ -82,7 +82,7 @@ def _blaming(part: str) -> Iterator[None]:
         ) from error
 
 
-def _check(run: RunState, feed: Feed, state: Mapping[str, Any]) -> None:
+def _check(run: RunState, source: BatchSource, state: Mapping[str, Any]) -> None:
     saved, here = state["modules"].keys(), run.modules.keys()
     problems = [f"it holds {name!r}, which is not registered" for name in saved if name not in here]
     problems += [f"it lacks {name!r}" for name in here if name not in saved]
@@ -91,7 +91,7 @@ def _check(run: RunState, feed: Feed, state: Mapping[str, Any]) -> None:
     theirs = [tuple(parameter.shape) for parameter in state["parameters"]]
     if theirs != (ours := [tuple(parameter.shape) for parameter in run.loose_parameters()]):
         raise ValueError(f"its model's parameters have the shapes {theirs}, and these {ours}")
-    feed.check_state(state["collector"])
+    source.check_state(state["collector"])
 
 
 def _encode(states: RNGStates) -> dict[str, Any]:

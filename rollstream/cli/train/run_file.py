@@ -9,10 +9,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollstream.cli.train_command import Backend, LoggerKind
+from rollstream.cli.train.command import Backend, LoggerKind
 from rollstream.common.checks import Check, integer, one_of, optional, refuse
 from rollstream.common.files import write_atomically
-from rollstream.training.checkpoint_files import read_checkpoint
+from rollstream.training.checkpoint.files import read_checkpoint
 
 CSV, TENSORBOARD, _FLAGS = "metrics.csv", "tensorboard", "run.json"
 _PPO_ENVS = 16
@@ -36,7 +36,7 @@ def count_envs(algorithm: str, workers: int | None) -> int:
     return max(_PPO_ENVS if algorithm == "ppo" else 1, workers or 0)
 
 
-def keep(request: Run, folder: Path) -> None:
+def save_flags(request: Run, folder: Path) -> None:
     flags = request._replace(backend=request.backend or "process", loggers=request.loggers or [])
     text = json.dumps(flags._asdict(), indent=2) + "\n"
     write_atomically(folder / _FLAGS, text.encode(), draft=folder / f".{_FLAGS}")
@@ -59,7 +59,7 @@ _KEPT: dict[str, Check] = {
 }
 
 
-def as_before(request: Run, checkpoint: Path) -> Run:
+def with_saved_flags(request: Run, checkpoint: Path) -> Run:
     """With the run's own flags in place of those that were not given again."""
     file = checkpoint.with_name(_FLAGS)
     logs = {"csv": CSV, "tensorboard": TENSORBOARD}

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from rollstream.cli.streams import stdout_to_stderr
+from rollstream.cli.output import stdout_to_stderr
 from rollstream.common.locks import FileLock
 from rollstream.common.text import printable
 
@@ -67,8 +67,8 @@ def train(
             from rollstream.workers.launcher import warm_up
 
             warm_up(["rollstream.collectors.hosted"])  # it imports torch while we do
-        from rollstream.cli.run_file import Run
-        from rollstream.cli.training import run
+        from rollstream.cli.train.run import run
+        from rollstream.cli.train.run_file import Run
 
         request = Run(algorithm.value, env, total_frames, seed, workers, host, loggers or None)
         with stdout_to_stderr():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rollstream.common.checks import integer, one_of, refuse
 from rollstream.training.finite import NotFinite, is_finite
-from rollstream.training.hooks import TrainerHookBase
+from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.metrics import TYPED
 from rollstream.training.stages import Losses, Op, Stage
 

@@ -1,15 +1,13 @@
-"""The flags of `collect` and `inspect`. Torch is imported only once a command runs."""
+"""The flags of `rollstream collect`."""
 
-import contextlib
-import json
 import os
 import sys
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from rollstream.cli.output import plain_messages
 
 
 def collect(
@@ -58,52 +56,11 @@ def collect(
     sys.path.insert(0, os.getcwd())  # for module:attr, as under `python -m`
     from rollstream.workers.launcher import warm_up
 
-    warm_up(["rollstream.cli.recorded_envs"])  # it imports torch while we do
-    from rollstream.cli import recording
+    warm_up(["rollstream.cli.collect.wrappers"])  # it imports torch while we do
+    from rollstream.cli.collect import recording
 
     request = recording.Request(
         episodes, frames, workers, num_envs, max_frames_per_traj, seed, seed_once, deterministic
     )
-    with _plain_messages():
+    with plain_messages():
         recording.collect(env, out, policy, checkpoint, request)
-
-
-def inspect(
-    path: Annotated[Path, typer.Argument(help="A Minari dataset's folder, or a D4RL file.")],
-    plot: Annotated[
-        Path | None, typer.Option(help="Draw returns, actions and observations into this file.")
-    ] = None,
-    max_episode_steps: Annotated[
-        int | None, typer.Option(min=1, help="The time limit, for a D4RL file that marks none.")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
-    """Describe a dataset: its spaces, episodes, returns and size."""
-    from rollstream.cli import chart
-
-    if plot is not None:
-        chart.require_writable(plot)
-    from rollstream.cli import describing
-    from rollstream.datasets import summarize
-
-    with _plain_messages():
-        summary = summarize(path, max_episode_steps=max_episode_steps)
-    report = describing.report(summary)
-    print(json.dumps(report, indent=2) if as_json else describing.as_text(report))
-    if plot is not None:
-        summary.figure().savefig(plot)
-
-
-@contextlib.contextmanager
-def _plain_messages() -> Iterator[None]:
-    """Warnings get one line each. A missing file or extra, or a full disk, is no bug of ours."""
-
-    def show(message: object, *_: object) -> None:
-        print(f"rollstream: {message}", file=sys.stderr)
-
-    with warnings.catch_warnings():
-        warnings.showwarning = show  # type: ignore[assignment]
-        try:
-            yield
-        except (OSError, ImportError) as error:
-            raise ValueError(str(error)) from error

@@ -1,0 +1,1 @@
+"""`rollstream bench`: measures the collectors beside a bare loop."""

@@ -1,0 +1,1 @@
+"""`rollstream collect`: records episodes as a Minari dataset."""

@@ -1,0 +1,1 @@
+"""`rollstream train`: runs PPO or SAC."""

@@ -1,0 +1,1 @@
+"""The hooks that come with the trainer. `rollstream.training` exports them."""
