@@ -6,17 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import torch
+from gymnasium.vector import VectorEnv
 
-from rollstream.envs.array_adapters import adapt_arrays
-from rollstream.envs.base import BatchedEnv, EnvSettings
+from rollstream.common.optional import is_instance_of, is_torchrl
+from rollstream.common.transfers import indexed
+from rollstream.envs.base import ArrayEnv, BatchedEnv, EnvSettings
+from rollstream.envs.envpool import PoolEnvs
+from rollstream.envs.gymnasium import GymnasiumEnvs
+from rollstream.envs.joined import JoinedEnvs, OwnEnv
+from rollstream.envs.pettingzoo import PettingZooEnvs
 from rollstream.envs.recipes import EnvRecipe, close_envs
 from rollstream.envs.torch_env import TorchEnv, TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
-from rollstream.envs.torchrl_specs import is_a
+from rollstream.envs.vector import VectorEnvs
 
 
 def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
-    if all(is_a(env, "EnvBase") for env in envs):
+    if all(is_torchrl(env, "EnvBase") for env in envs):
         return TorchRLEnvs(envs, settings)
     if all(isinstance(env, TorchEnv) for env in envs):
         return TorchEnvs(envs, settings)
@@ -28,6 +35,77 @@ def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
         f"create_env_fn gave {kinds}, but it must give envs of one supported kind, such as "
         "gymnasium.Env. docs/envs.md lists them."
     )
+
+
+def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
+    """Returns `None` for envs of another kind. Seeding an EnvPool replaces it in `envs`."""
+    if all(map(_is_batched, envs)):
+        parts = [_adapt_batched(envs, index, settings) for index in range(len(envs))]
+        return JoinedEnvs(envs, settings, parts)
+    if all(isinstance(env, gymnasium.Env) and not _is_batched(env) for env in envs):
+        return GymnasiumEnvs(envs, settings)
+    if all(is_instance_of(env, "pettingzoo", "ParallelEnv") for env in envs):
+        return PettingZooEnvs(envs, settings)
+    if any(is_instance_of(env, "pettingzoo", "AECEnv") for env in envs):
+        raise TypeError(
+            "A PettingZoo AEC env takes turns, and only parallel envs can be collected. Build it "
+            "with parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
+        )
+    return None
+
+
+def _is_pool(env: Any) -> bool:
+    return is_instance_of(env, "envpool", "EnvPoolMixin")
+
+
+def _is_batched(env: Any) -> bool:
+    """A pool is an `Env` as well, so wrappers for single envs accept it and hide it."""
+    inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
+    return isinstance(inner, (OwnEnv, VectorEnv)) or _is_pool(inner)
+
+
+def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayEnv:
+    env = envs[index]
+    if isinstance(env, OwnEnv):
+        return env._adapt(settings)
+    if _is_pool(env):
+        return PoolEnvs(envs, index, settings)
+    if _is_pool(env.unwrapped):
+        raise TypeError(
+            f"{type(env).__name__} wraps an EnvPool, which can only be driven without filler steps "
+            "by stepping some members alone, and wrappers do not pass that on. Give the bare pool: "
+            "use its own options, postproc, or the collector's pop_episodes() instead."
+        )
+    if not isinstance(env, VectorEnv):
+        raise TypeError(
+            f"{type(env).__name__} is a wrapper for one env, but holds a vector env. Wrap each "
+            "member, or use gymnasium.wrappers.vector."
+        )
+    return VectorEnvs(env, settings)
+
+
+def move_env(env: Any, device: torch.device) -> Any:
+    """The env on a device. One that speaks numpy has none, and is returned as it is."""
+    if not (isinstance(env, TorchEnv) or is_torchrl(env, "EnvBase")) or _is_on(env, device):
+        return env
+    if hasattr(env, "to"):
+        moved = env.to(device)
+        env = env if moved is None else moved
+    if not _is_on(env, device):
+        raise ValueError(
+            f"env_device is {device}, but {type(env).__name__} is on {env.device}. Build it on "
+            f"{device}, or give it a method to(device) that moves it and sets self.device."
+        )
+    return env
+
+
+def _is_on(env: Any, device: torch.device) -> bool:
+    return env.device is not None and indexed(env.device) == device
+
+
+def env_device(env: BatchedEnv) -> torch.device | None:
+    """Where an env wants its actions, or `None` if it speaks numpy."""
+    return env.device if isinstance(env, (TorchEnvs, TorchRLEnvs)) else None
 
 
 def spaces(

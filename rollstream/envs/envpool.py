@@ -12,8 +12,8 @@ from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
 from rollstream.common.seeding import fresh_entropy, seed_chain
 from rollstream.envs.base import Ending, EnvSettings
-from rollstream.envs.members import MemberEnvs, member_info
 from rollstream.envs.values import pick_info
+from rollstream.envs.vector.base import MemberEnvs, member_info
 
 _DEFAULT_SEED = 42
 

@@ -25,6 +25,8 @@ from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
+from rollstream.common.optional import is_instance_of
+
 #: Attribute names from the env down, through helper objects that cannot be pickled whole.
 Path = tuple[str, ...]
 #: `None` for what cannot be pickled.
@@ -62,16 +64,12 @@ def _subclasses(base: type) -> Iterator[type]:
             yield from _subclasses(kind)
 
 
-def _is(value: object, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(value).__mro__)
-
-
 def _own_parts(env: Any) -> dict[str, Any]:
     """What each copy keeps of its own: random generators, and an emulator."""
     return {
         name: value
         for name, value in vars(env).items()
-        if isinstance(value, _GENERATORS) or _is(value, "ALEInterface")
+        if isinstance(value, _GENERATORS) or is_instance_of(value, "ale_py", "ALEInterface")
     }
 
 
@@ -96,10 +94,12 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             return sys.intern(value.__qualname__)
         # Neither the running episode nor a draw is an edit.
-        return "state" if _is(value, "MjData") or isinstance(value, _GENERATORS) else None
+        is_state = isinstance(value, _GENERATORS) or is_instance_of(value, "mujoco", "MjData")
+        return "state" if is_state else None
 
     def reducer_override(self, value: Any) -> Any:
-        if _is(value, "MujocoRenderer"):  # it opens its windows again when it needs them
+        if is_instance_of(value, "gymnasium", "MujocoRenderer"):
+            # It opens its windows again when it needs them.
             state: dict[str, Any] = {**vars(value), "viewer": None, "_viewers": {}}
             return object.__new__, (type(value),), state
         return super().reducer_override(value)
@@ -150,7 +150,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _ale_settings(env: Any) -> dict[str, Any]:
-    if not _is(env, "AtariEnv"):
+    if not is_instance_of(env, "ale_py", "AtariEnv"):
         return {}
     return {name: getattr(env.ale, f"get{kind}")(name) for name, kind in _ALE_SETTINGS.items()}
 

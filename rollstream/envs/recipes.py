@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import importlib.util
 import inspect
 import pickle
 import sys
@@ -16,9 +15,10 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, parse_env_id
 
+from rollstream.common.extras import needs_extra
+from rollstream.common.optional import is_torchrl
 from rollstream.envs.ezpickle import keeping_edits
-from rollstream.envs.torchrl_specs import is_a
-from rollstream.envs.vecnorm import SharingParcel
+from rollstream.envs.torchrl.vecnorm import SharingParcel
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
 
@@ -79,9 +79,8 @@ def _find_spec(env_id: str) -> Any:
         if module:
             importlib.import_module(module)
         elif name.startswith("ALE/") and name not in gymnasium.registry:
-            if importlib.util.find_spec("ale_py") is None:
-                raise ImportError("Atari games need the 'atari' extra of rollstream (ale-py).")
-            importlib.import_module("ale_py")
+            with needs_extra("atari", "An Atari game"):
+                importlib.import_module("ale_py")
         namespace, base, version = parse_env_id(name)
         if version is None and (latest := find_highest_version(namespace, base)) is not None:
             name = f"{name}-v{latest}"
@@ -119,7 +118,7 @@ def close_envs(envs: list[Any]) -> None:
 
 
 def _close(env: Any) -> None:
-    if is_a(env, "EnvBase") and "raise_if_closed" in inspect.signature(env.close).parameters:
+    if is_torchrl(env, "EnvBase") and "raise_if_closed" in inspect.signature(env.close).parameters:
         env.close(raise_if_closed=False)  # a batched env counts as closed until its first use
     elif (close := getattr(env, "close", None)) is not None:
         close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -16,6 +15,7 @@ from gymnasium.vector import (
 from gymnasium.wrappers import vector as wrappers
 
 from rollstream.common.keys import OBSERVATION
+from rollstream.common.optional import is_instance_of
 from rollstream.common.spaces import leaves
 
 _SINGLE_ENVS = "give the collector a single env's id or factory, with num_envs"
@@ -41,8 +41,7 @@ def examine(env: Any) -> Traits:
     while isinstance(layers[-1], VectorWrapper):
         layers.append(layers[-1].env)
     *outer, core = layers
-    atari = sys.modules.get("ale_py.vector_env")
-    is_atari = atari is not None and isinstance(core, atari.AtariVectorEnv)
+    is_atari = is_instance_of(core, "ale_py", "AtariVectorEnv")
     known = is_atari or isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
     # The attribute first: ALE's metadata is shared, and shows the newest instance's mode.
     mode = core.autoreset_mode if known else core.metadata.get("autoreset_mode")

@@ -19,11 +19,11 @@ from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
-from rollstream.envs.atari import AtariGames
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
-from rollstream.envs.members import MemberEnvs, member_info
 from rollstream.envs.values import checked, first_observation, pick_info
-from rollstream.envs.vector_traits import examine
+from rollstream.envs.vector.atari import AtariGames
+from rollstream.envs.vector.base import MemberEnvs, member_info
+from rollstream.envs.vector.traits import examine
 
 # What these wrappers clear for all members, even when only some are reset.
 _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {

@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from tensordict import TensorDictBase
 
 from rollstream.common.forms import Forms
 from rollstream.common.keys import Key
+from rollstream.common.optional import is_torchrl
 from rollstream.common.specs import Spec, describe
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
-from rollstream.envs.running_stats import STATISTICS, read_statistics, write_statistics
-from rollstream.envs.torchrl_specs import TorchRLLeaf, is_a, read_spec, to_space
-from rollstream.envs.vecnorm import keeping_shared, layers, require_shared
+from rollstream.envs.normalization import STATISTICS, read_statistics, write_statistics
+from rollstream.envs.torchrl.specs import TorchRLLeaf, read_spec, to_space
+from rollstream.envs.torchrl.vecnorm import keeping_shared, layers, require_shared
 
 
 class TorchRLEnvs(BatchedEnv):
@@ -139,7 +137,7 @@ def _require_no_filler(env: Any) -> None:
                 "env, and give it to the collector."
             )
         # Its members may be in other processes, but it describes them, and can build another.
-        if is_a(layer, "BatchedEnvBase") and "VecGymEnvTransform" in repr(layer):
+        if is_torchrl(layer, "BatchedEnvBase") and "VecGymEnvTransform" in repr(layer):
             member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
             with contextlib.closing(member):
                 _require_no_filler(member)
@@ -187,94 +185,14 @@ def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
         if hasattr(type(layer), name) or any(name in table for table in tables):
             return [(layer, False)]
         inner = layer
-    if is_a(inner, "SerialEnv"):
+    if is_torchrl(inner, "SerialEnv"):
         if inner.is_closed:
             inner.start()
         return [owner for member in inner._envs for owner in _owners(member, name)]
-    if is_a(inner, "_EnvWrapper"):
+    if is_torchrl(inner, "_EnvWrapper"):
         core = getattr(inner._env, "unwrapped", None)
         is_vector = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
         if is_vector and not hasattr(inner._env, name) and (members := _Members(core)).have(name):
             return [(members, True)]
         return [(inner._env, False)]
-    return [(inner, is_a(inner, "ParallelEnv"))]
-
-
-class Driver:
-    """Steps one env, batched or not, and holds the TensorDict that goes from step to step.
-
-    Args:
-        limit: The most steps in an episode, kept by TorchRL's own `StepCounter`.
-    """
-
-    def __init__(self, env: Any, limit: int | None) -> None:
-        torchrl = sys.modules["torchrl.envs"]
-        if limit:
-            keys = env.full_observation_spec.keys(True, True)
-            if any(key == "step_count" or key[-1] == "step_count" for key in keys):
-                raise ValueError(
-                    "max_frames_per_traj cannot go with a TorchRL env that has its own "
-                    "'step_count'. Give its StepCounter max_steps instead."
-                )
-            # Unwrapping would step copies of the user's transforms, not the ones we save and set.
-            env = torchrl.TransformedEnv(env, torchrl.StepCounter(limit), auto_unwrap=False)
-        self.env = env
-        self.current: TensorDictBase
-        self._stream: torch.Tensor
-        self._device = torch.device(env.device or "cpu")
-        self._reset_due = False
-        self._after_step = getattr(env, "_post_step_mdp_hooks", None)
-        # These have a faster `step_and_maybe_reset`, but can also step and reset separately.
-        self._is_fused = is_a(env, "ParallelEnv") or "_compiled_step_and_maybe_reset" in vars(env)
-        self._resets_itself = vars(env).get("_torchrl_native_autoreset", False) or (
-            type(env).step_and_maybe_reset is not torchrl.EnvBase.step_and_maybe_reset
-            # The wrapper for EnvPool skips the reset there, and so takes a filler step.
-            and not (self._is_fused or is_a(env, "MultiThreadedEnvWrapper"))
-        )
-
-    def reset(self, seeds: Sequence[int] | None) -> None:
-        """Starts new episodes. A batched env derives its members' seeds by the same chain."""
-        if seeds is not None:
-            self.env.set_seed(seeds[0], static_seed=len(seeds) > 1 and seeds[0] == seeds[1])
-        self.current, self._reset_due = self.env.reset(), False
-
-    def step(self, may_reset: bool) -> Any:
-        """Returns what is under "next". Store it before `reset_ended`, which may reuse it.
-
-        Args:
-            may_reset: Another step follows at once, so nothing is lost by an early reset.
-        """
-        if self._resets_itself or (may_reset and self._is_fused):
-            stepped, self.current = self.env.step_and_maybe_reset(self.current)
-            return stepped.get("next")
-        stepped = self.env.step(self.current)
-        self.current, self._reset_due = self.env.step_mdp(stepped), True
-        if self._after_step is not None:
-            stepped, self.current = self._after_step(stepped, self.current)
-        return stepped.get("next")
-
-    def reset_ended(self) -> None:
-        """Call it before each step, and no earlier, so that `set_attr` reaches the new episodes."""
-        if self._reset_due:
-            self.current, self._reset_due = self.env.maybe_reset(self.current), False
-
-    def seed_actions(self, seed: int) -> None:
-        self._stream = torch.Generator(self._device).manual_seed(seed).get_state()
-
-    def draw_actions(self) -> None:
-        """By the env's own `rand_action`, which knows its masks, but from a stream of its own."""
-        with self._own_stream():
-            self.current = self.env.rand_action(self.current)
-
-    @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
-        on_cpu = self._device.type == "cpu"
-        source: Any = torch if on_cpu else torch.get_device_module(self._device)
-        where = () if on_cpu else (self._device,)
-        others = source.get_rng_state(*where)
-        source.set_rng_state(self._stream, *where)
-        try:
-            yield
-        finally:
-            self._stream = source.get_rng_state(*where)
-            source.set_rng_state(others, *where)
+    return [(inner, is_torchrl(inner, "ParallelEnv"))]

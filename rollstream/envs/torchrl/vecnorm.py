@@ -19,7 +19,7 @@ import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.keys import flatten
-from rollstream.envs.torchrl_specs import is_a
+from rollstream.common.optional import is_torchrl
 from rollstream.workers.channel import Descriptor
 from rollstream.workers.pickling import Parcel
 
@@ -98,11 +98,11 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if id(value) in self._references or kind.__module__ == "builtins":
             return self._references.get(id(value))
-        if is_a(value, "EnvCreator"):
+        if is_torchrl(value, "EnvCreator"):
             self._meet_creator(value)
         elif isinstance(value, TensorDictBase) and value.is_shared():
             self._share(_tensors(value))
-        elif is_a(value, *_NORMS):
+        elif is_torchrl(value, *_NORMS):
             self._meet_norm(value)
         return None
 
@@ -167,17 +167,17 @@ def _move_to_shared_memory(tensors: list[torch.Tensor]) -> None:
 def layers(env: Any) -> Iterator[Any]:
     """An env, its transforms, and the envs that it wraps, from the outside in."""
     yield env
-    if is_a(env, "TransformedEnv"):
-        yield from (module for module in env.transform.modules() if is_a(module, "Transform"))
+    if is_torchrl(env, "TransformedEnv"):
+        yield from (module for module in env.transform.modules() if is_torchrl(module, "Transform"))
         yield from layers(env.base_env)
 
 
 def _norms(env: Any) -> list[Any]:
-    return [layer for layer in layers(env) if is_a(layer, *_NORMS)]
+    return [layer for layer in layers(env) if is_torchrl(layer, *_NORMS)]
 
 
 def _statistics(norm: Any) -> dict[str, torch.Tensor]:
-    built = getattr(norm, "_loc" if is_a(norm, "VecNormV2") else "_td", None) is not None
+    built = getattr(norm, "_loc" if is_torchrl(norm, "VecNormV2") else "_td", None) is not None
     return dict(norm.get_extra_state()) if built else {}
 
 
@@ -190,7 +190,7 @@ def require_shared(env: Any) -> None:
     """Refuses a new env that did not take up the statistics that its `EnvCreator` shares."""
     for norm in _norms(env):
         if _is_shared(norm):
-            if is_a(norm, "VecNormV2"):
+            if is_torchrl(norm, "VecNormV2"):
                 norm.initialized.fill_(True)  # or its first step replaces them with private zeros
         elif isinstance(norm.lock, StatisticsLock) and getattr(norm, "stateful", True):
             raise ValueError(

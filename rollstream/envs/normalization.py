@@ -1,0 +1,235 @@
+"""Reads and writes the statistics of Gymnasium's `NormalizeObservation` and `NormalizeReward`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers.utils import RunningMeanStd
+from torch import nn
+
+from rollstream.common.optional import is_instance_of, is_torchrl
+
+#: In an env's state: a row for each wrapper, with `name`, `mean`, `var` and `count`.
+STATISTICS = "__running_statistics__"
+_ATTRIBUTES = {
+    "obs_rms": (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation),
+    "return_rms": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
+}
+
+Row = Mapping[str, Any]
+#: `mean`, `var` and `count` over all envs, by a wrapper's name.
+Statistics = Mapping[str, Row]
+
+
+class _Frozen(RunningMeanStd):
+    """Not `update_running_mean`, which in an AsyncVectorEnv reaches only the outermost wrapper."""
+
+    def __init__(self, replaced: RunningMeanStd) -> None:
+        vars(self).update(vars(replaced))
+        self.replaced = replaced
+
+    def update_from_moments(self, *moments: Any, **named: Any) -> None:
+        pass
+
+
+def inside_out(env: Any) -> Iterator[Any]:
+    """The envs and wrappers that make up an env in this process, innermost first."""
+    if isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
+        yield from inside_out(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        for member in env.envs:
+            yield from inside_out(member)
+    elif is_torchrl(env, "TransformedEnv"):
+        yield from inside_out(env.base_env)
+    elif is_torchrl(env, "GymWrapper"):
+        yield from inside_out(env._env)
+    yield env
+
+
+def _holders(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
+    """Each holder, its attribute, a name that tells stacked wrappers apart, and the statistics."""
+    beneath: Counter[str] = Counter()
+    for layer in inside_out(env):
+        if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
+            beneath.clear()  # the next member of a vector env
+        for attribute, kinds in _ATTRIBUTES.items():
+            if isinstance(layer, kinds):
+                found = [getattr(layer, attribute)]
+            elif _members_have(layer, attribute):
+                found = list(layer.get_attr(attribute))
+            else:
+                continue
+            if all(isinstance(each, RunningMeanStd) for each in found):
+                yield layer, attribute, f"{attribute}.{beneath[attribute]}", found
+                beneath[attribute] += 1
+
+
+def _members_have(env: Any, attribute: str) -> bool:
+    """A custom worker may not answer calls."""
+    answers = isinstance(env, AsyncVectorEnv) and env.worker is None
+    return answers and all(env.call("has_wrapper_attr", attribute))
+
+
+def has_statistics(env: Any) -> bool:
+    return any(_holders(env))
+
+
+def read_statistics(env: Any) -> dict[str, list[Row]]:
+    """The entry for an env's state, or nothing."""
+    rows: list[Row] = [
+        {
+            "name": name,
+            "mean": torch.tensor(np.asarray(each.mean)),
+            "var": torch.tensor(np.asarray(each.var)),
+            "count": float(each.count),
+            "epsilon": float(getattr(holder, "epsilon", 0)),
+            "updating": getattr(holder, "update_running_mean", True) and type(each) is not _Frozen,
+        }
+        for holder, _, name, found in _holders(env)
+        for each in found
+    ]
+    return {STATISTICS: rows} if rows else {}
+
+
+def write_statistics(env: Any, rows: Sequence[Row]) -> None:
+    """Loads rows. One with an `action` instead does that: "freeze", "thaw" or "skip"."""
+    holders = list(_holders(env))
+    ours = [(name, np.shape(each.mean)) for _, _, name, found in holders for each in found]
+    theirs = [(row["name"], tuple(row["mean"].shape)) for row in rows]
+    if ours != theirs:
+        raise ValueError(
+            f"These statistics of NormalizeObservation and NormalizeReward are {theirs}, but the "
+            f"env has {ours or 'none'}. Wrap the env as the one that they come from was wrapped."
+        )
+    remaining = iter(rows)
+    for holder, attribute, _, found in holders:
+        written = [_written(each, next(remaining)) for each in found]
+        if isinstance(holder, AsyncVectorEnv):
+            holder.set_attr(attribute, written)
+        else:
+            setattr(holder, attribute, *written)
+
+
+def _written(statistics: Any, row: Row) -> Any:
+    action = row.get("action")
+    if action == "skip":
+        return statistics
+    if action == "thaw":
+        return statistics.replaced if isinstance(statistics, _Frozen) else statistics
+    if action == "freeze":
+        statistics = _Frozen(statistics)
+    # In place, since users share one object between envs.
+    statistics.mean, statistics.var = (np.asarray(row[key]).copy() for key in ("mean", "var"))
+    statistics.count = row["count"]
+    return statistics
+
+
+def merged(state: Any) -> Statistics:
+    """Pools all the statistics in the state of an env or a collector, weighted by their counts."""
+    by_name: dict[str, list[Row]] = {}
+    for row in _rows(state):
+        by_name.setdefault(row["name"], []).append(row)
+    pooled = {}
+    for name, rows in by_name.items():
+        counts = [row["count"] for row in rows]
+        means, spreads = (np.stack([np.asarray(row[k]) for row in rows]) for k in ("mean", "var"))
+        mean = np.average(means, 0, counts)
+        var = np.average(spreads + (means - mean) ** 2, 0, counts)
+        pooled[name] = {"mean": np.asarray(mean), "var": np.asarray(var), "count": sum(counts)}
+    return pooled
+
+
+def _rows(state: Any) -> Iterator[Row]:
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        yield from value if key == STATISTICS else _rows(value)
+
+
+def carried_by(roots: Iterable[nn.Module]) -> Statistics | None:
+    """Those of a policy of PPO or SAC among these modules. Empty if its training had none."""
+    found = (vars(module).get("_env_statistics") for root in roots for module in root.modules())
+    return next((statistics for statistics in found if statistics is not None), None)
+
+
+def _is_own_env(env: Any) -> bool:
+    """These hide their sub-envs, whose statistics are reached through `state_dict`."""
+    return is_instance_of(env, "rollstream", "SerialEnv", "ParallelEnv")
+
+
+def _read(env: Any) -> Any:
+    return env.state_dict() if _is_own_env(env) else read_statistics(env)
+
+
+def normalises(envs: Sequence[Any]) -> bool:
+    return any(any(_rows(_read(env))) for env in envs)
+
+
+def _rewrite(env: Any, change: Callable[[Row], Row]) -> list[Row]:
+    """Returns the rows as they were."""
+
+    def changed(state: Mapping[str, Any]) -> dict[str, Any]:
+        if STATISTICS in state:
+            return {STATISTICS: [change(row) for row in state[STATISTICS]]}
+        return {key: changed(part) for key, part in state.items()} if any(_rows(state)) else {}
+
+    state = _read(env)
+    if new := changed(state):
+        if _is_own_env(env):
+            env.load_state_dict(new)
+        else:
+            write_statistics(env, new[STATISTICS])
+    return list(_rows(state))
+
+
+def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
+    """Returns what the envs now divide their rewards by. With `None` they are left alone."""
+    if statistics is None:
+        return 1.0
+
+    def change(row: Row) -> Row:
+        known = statistics.get(row["name"])
+        return {**row, "action": "skip"} if known is None else {**row, **known, "action": "freeze"}
+
+    rows = {row["name"]: row for env in envs for row in _rewrite(env, change)}
+    for name in statistics.keys() ^ rows.keys():
+        if name.startswith("obs_rms") and name in statistics:
+            message = (
+                "The policy was trained under NormalizeObservation, which this env lacks, so it "
+                "will see observations on another scale. Wrap the env as in training."
+            )
+        elif name.startswith("obs_rms") and rows[name]["updating"]:
+            message = (
+                "This env has NormalizeObservation, but no statistics from training are known for "
+                "it, so the policy will see observations on another scale. Wrap the env as in "
+                "training, and set the wrapper's obs_rms and update_running_mean=False yourself."
+            )
+        else:
+            continue
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return math.prod(
+        math.sqrt(statistics[name]["var"] + rows[name]["epsilon"])
+        for name in statistics.keys() & rows.keys()
+        if name.startswith("return_rms")
+    )
+
+
+@contextlib.contextmanager
+def frozen(envs: Sequence[Any], statistics: Statistics | None) -> Iterator[float]:
+    """As `freeze`, and afterwards the envs have their own statistics again."""
+    scale = freeze(envs, statistics)
+    try:
+        yield scale
+    finally:
+        known = statistics or {}
+        for env in envs if known else ():
+            with contextlib.suppress(RuntimeError):  # a ParallelEnv that has failed or is closed
+                _rewrite(env, lambda r: {**r, "action": "thaw" if r["name"] in known else "skip"})

@@ -1,0 +1,6 @@
+"""TorchRL's `EnvBase` envs. These modules never import torchrl, which is optional."""
+
+from rollstream.envs.torchrl.adapter import TorchRLEnvs
+from rollstream.envs.torchrl.stepper import Driver
+
+__all__ = ["Driver", "TorchRLEnvs"]
