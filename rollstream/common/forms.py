@@ -24,9 +24,9 @@ class Forms:
     """Learns what flattening forgets, so that it can be put back.
 
     Attributes:
-        shapes: The further batch dimensions of nested TensorDicts.
-        stacks: Branches whose members differ, such as unlike agents: which further dimension they
-            lie along, and all further dimensions. Each member is flattened under its own key.
+        shapes: The extra_dims batch dimensions of nested TensorDicts.
+        stacks: Branches whose members differ, such as unlike agents: which extra_dims dimension they
+            lie along, and all extra_dims dimensions. Each member is flattened under its own key.
         classes: Branches that are tensorclasses.
     """
 
@@ -38,18 +38,18 @@ class Forms:
     def split(self, tree: Any, ndim: int, prefix: Key = ()) -> Leaves:
         """The leaves of a TensorDict whose first `ndim` dimensions are the batch's."""
         if not isinstance(tree, TensorDictBase):
-            self.classes[_timeless(prefix)] = type(tree)
+            self.classes[_without_next(prefix)] = type(tree)
             tree = tree.to_tensordict(retain_none=False)
-        further = tuple(tree.batch_size[ndim:])
+        extra_dims = tuple(tree.batch_size[ndim:])
         if isinstance(tree, LazyStackedTensorDict):
             if tree.stack_dim < ndim:
                 return self._split_rows(tree, ndim, prefix)
             if prefix not in self.shapes:
-                self.stacks.setdefault(_timeless(prefix), (tree.stack_dim - ndim, further))
-        if self.stacks and _timeless(prefix) in self.stacks:
+                self.stacks.setdefault(_without_next(prefix), (tree.stack_dim - ndim, extra_dims))
+        if self.stacks and _without_next(prefix) in self.stacks:
             return self._split_members(tree, ndim, prefix)
-        if further and prefix:
-            self.shapes[prefix] = further
+        if extra_dims and prefix:
+            self.shapes[prefix] = extra_dims
         leaves: Leaves = {}
         for name, value in tree.items():
             if isinstance(value, torch.Tensor):
@@ -67,9 +67,9 @@ class Forms:
         return concatenate(parts, [tuple(shape)] * len(parts), dim)
 
     def _split_members(self, tree: TensorDictBase, ndim: int, prefix: Key) -> Leaves:
-        dim, further = self.stacks[_timeless(prefix)]
-        if tree.ndim < ndim + len(further):  # a branch that a policy made by writing into it
-            tree = TensorDict(dict(tree.items()), (*tree.batch_size[:ndim], *further))
+        dim, extra_dims = self.stacks[_without_next(prefix)]
+        if tree.ndim < ndim + len(extra_dims):  # a branch that a policy made by writing into it
+            tree = TensorDict(dict(tree.items()), (*tree.batch_size[:ndim], *extra_dims))
         leaves: Leaves = {}
         for position, member in enumerate(tree.unbind(ndim + dim)):
             leaves.update(self.split(member, ndim, (*prefix, member_name(position))))
@@ -80,7 +80,7 @@ class Forms:
         regular, ragged = dict(leaves), False
         for key, value in leaves.items():
             if isinstance(value, np.ndarray) and value.dtype == OBJECT:
-                regular[key] = value = _tidy(value)
+                regular[key] = value = _fill_and_stack(value)
                 ragged = ragged or (isinstance(value, np.ndarray) and _holds_tensors(value))
         if not ragged:
             return self._branch(nest(regular), (), tuple(batch_size))  # type: ignore[no-any-return]
@@ -92,9 +92,9 @@ class Forms:
         return LazyStackedTensorDict(*rows, stack_dim=0)
 
     def _branch(self, tree: dict[str, Any], key: Key, batch_size: Shape) -> Any:
-        if stack := self.stacks.get(_timeless(key)):
-            dim, further = stack
-            names = map(member_name, range(further[dim]))
+        if stack := self.stacks.get(_without_next(key)):
+            dim, extra_dims = stack
+            names = map(member_name, range(extra_dims[dim]))
             members = [self._branch(tree.get(n, {}), (*key, n), batch_size) for n in names]
             return LazyStackedTensorDict(*members, stack_dim=len(batch_size) + dim)
         entries = {}
@@ -103,11 +103,11 @@ class Forms:
                 value = self._branch(value, (*key, name), batch_size)
             entries[name] = to_tensor(value) if isinstance(value, np.ndarray) else value
         branch = TensorDict(entries, batch_size + self.shapes.get(key, ()))
-        kind = self.classes.get(_timeless(key))
+        kind = self.classes.get(_without_next(key))
         return branch if kind is None else kind.from_tensordict(branch)
 
 
-def _timeless(key: Key) -> Key:
+def _without_next(key: Key) -> Key:
     return key[1:] if key[:1] == ("next",) else key
 
 
@@ -120,7 +120,7 @@ def _is_absent(leaf: Any, row: Any) -> bool:
     return is_objects and all(item is None for item in row.flat) and _holds_tensors(leaf)
 
 
-def _tidy(objects: Array) -> Any:
+def _fill_and_stack(objects: Array) -> Any:
     """A ragged leaf with zeros for its padding, as one tensor if all its shapes are equal."""
     example = next((item for item in objects.flat if isinstance(item, torch.Tensor)), None)
     if example is None:

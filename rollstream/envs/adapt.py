@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from rollstream.common.optional import is_instance_of, is_torchrl
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import ArrayEnv, BatchedEnv, EnvSettings
-from rollstream.envs.envpool import PoolEnvs
+from rollstream.envs.envpool import EnvPoolEnvs
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.joined import JoinedEnvs, OwnEnv
 from rollstream.envs.pettingzoo import PettingZooEnvs
@@ -54,32 +54,32 @@ def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
     return None
 
 
-def _is_pool(env: Any) -> bool:
+def _is_envpool(env: Any) -> bool:
     return is_instance_of(env, "envpool", "EnvPoolMixin")
 
 
 def _is_batched(env: Any) -> bool:
     """A pool is an `Env` as well, so wrappers for single envs accept it and hide it."""
     inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
-    return isinstance(inner, (OwnEnv, VectorEnv)) or _is_pool(inner)
+    return isinstance(inner, (OwnEnv, VectorEnv)) or _is_envpool(inner)
 
 
 def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayEnv:
     env = envs[index]
     if isinstance(env, OwnEnv):
         return env._adapt(settings)
-    if _is_pool(env):
-        return PoolEnvs(envs, index, settings)
-    if _is_pool(env.unwrapped):
+    if _is_envpool(env):
+        return EnvPoolEnvs(envs, index, settings)
+    if _is_envpool(env.unwrapped):
         raise TypeError(
-            f"{type(env).__name__} wraps an EnvPool, which can only be driven without filler steps "
-            "by stepping some members alone, and wrappers do not pass that on. Give the bare pool: "
+            f"{type(env).__name__} wraps an EnvPool, which can only be driven without dummy steps "
+            "by stepping some sub-envs alone, and wrappers do not pass that on. Give the bare pool: "
             "use its own options, postproc, or the collector's pop_episodes() instead."
         )
     if not isinstance(env, VectorEnv):
         raise TypeError(
             f"{type(env).__name__} is a wrapper for one env, but holds a vector env. Wrap each "
-            "member, or use gymnasium.wrappers.vector."
+            "sub-env, or use gymnasium.wrappers.vector."
         )
     return VectorEnvs(env, settings)
 

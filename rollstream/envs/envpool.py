@@ -13,12 +13,12 @@ from rollstream.common.keys import Key
 from rollstream.common.seeding import fresh_entropy, seed_chain
 from rollstream.envs.base import Ending, EnvSettings
 from rollstream.envs.values import pick_info
-from rollstream.envs.vector.base import MemberEnvs, member_info
+from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
 
 _DEFAULT_SEED = 42
 
 
-class PoolEnvs(MemberEnvs):
+class EnvPoolEnvs(BaseVectorEnvs):
     """Rows come back labelled with `info["env_id"]`, which is followed and not assumed.
 
     Args:
@@ -28,7 +28,7 @@ class PoolEnvs(MemberEnvs):
     """
 
     def __init__(self, held: list[Any], index: int, settings: EnvSettings) -> None:
-        _vet(held[index])
+        _require_supported(held[index])
         super().__init__(held[index], settings)
         self.envs, self._index = held, index
         self._has_begun = False
@@ -84,7 +84,7 @@ class PoolEnvs(MemberEnvs):
         endings = [(int(ids[row]), a, b) for row, a, b in self._endings(terminated, truncated)]
         self._ended.update(position for position, _, _ in endings)
         if names := self._info_names:
-            own = (member_info(info, row, len(ids), names) for row in range(len(ids)))
+            own = (sub_env_info(info, row, len(ids), names) for row in range(len(ids)))
             self.infos = [
                 entry
                 for position, each in zip(ids.tolist(), own, strict=True)
@@ -102,13 +102,13 @@ def _is_on_default_seed(pool: Any) -> bool:
     return bool(pool.config["seed"] == _DEFAULT_SEED and not pool.config["env_seed"])
 
 
-def _vet(pool: Any) -> None:
+def _require_supported(pool: Any) -> None:
     if not isinstance(pool, VectorEnv):
         raise TypeError("This EnvPool has the dm_env API. Make it with envpool.make_gymnasium.")
     config = pool.config  # type: ignore[attr-defined]
     if config["batch_size"] not in (0, config["num_envs"]):
         raise ValueError(
-            f"This EnvPool steps only {config['batch_size']} of its {config['num_envs']} members "
+            f"This EnvPool steps only {config['batch_size']} of its {config['num_envs']} sub-envs "
             "at a time. Leave batch_size out; MultiaSyncDataCollector collects asynchronously."
         )
     if config["max_num_players"] > 1:

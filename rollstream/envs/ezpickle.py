@@ -1,6 +1,6 @@
 """Sends an `EzPickle` env to a worker together with what has changed since its construction.
 
-Such an env (MuJoCo, Box2D, Atari, PettingZoo) is pickled as its constructor's arguments alone. The
+Such an env (MuJoCo, Box2D, Atari, PettingZoo) is pickled as its constructor's arguments standalone. The
 worker still constructs it, then compares each attribute with the user's and takes what differs.
 """
 
@@ -32,9 +32,9 @@ Path = tuple[str, ...]
 #: `None` for what cannot be pickled.
 Digests = dict[Path, bytes | None]
 
-_DEPTH = 3
+_MAX_DEPTH = 3
 _PLAIN = (type(None), numbers.Number, str, bytes, np.generic, np.ndarray, Space, EnvSpec)
-_GENERATORS = (np.random.Generator, np.random.RandomState)
+_RNGS = (np.random.Generator, np.random.RandomState)
 _IGNORED = ("_ezpickle_args", "_ezpickle_kwargs", "_np_random_seed")
 _ALE_SETTINGS = {"repeat_action_probability": "Float", "max_num_frames_per_episode": "Int"}
 _LOCK = threading.RLock()
@@ -64,22 +64,25 @@ def _subclasses(base: type) -> Iterator[type]:
             yield from _subclasses(kind)
 
 
-def _own_parts(env: Any) -> dict[str, Any]:
+def _uncopied_attributes(env: Any) -> dict[str, Any]:
     """What each copy keeps of its own: random generators, and an emulator."""
     return {
         name: value
         for name, value in vars(env).items()
-        if isinstance(value, _GENERATORS) or is_instance_of(value, "ale_py", "ALEInterface")
+        if isinstance(value, _RNGS) or is_instance_of(value, "ale_py", "ALEInterface")
     }
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """With `to_compare`, equal values give equal bytes in any process, and cannot be loaded."""
 
     def __init__(self, env: Any, to_compare: bool) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file)
-        self._names = {id(env): "", **{id(part): name for name, part in _own_parts(env).items()}}
+        self._names = {
+            id(env): "",
+            **{id(part): name for name, part in _uncopied_attributes(env).items()},
+        }
         self._to_compare = to_compare
 
     def persistent_id(self, value: Any) -> Any:
@@ -94,7 +97,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             return sys.intern(value.__qualname__)
         # Neither the running episode nor a draw is an edit.
-        is_state = isinstance(value, _GENERATORS) or is_instance_of(value, "mujoco", "MjData")
+        is_state = isinstance(value, _RNGS) or is_instance_of(value, "mujoco", "MjData")
         return "state" if is_state else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -118,7 +121,7 @@ def _is_native_view(value: Any) -> bool:
     return not isinstance(value, (type(None), bytes, bytearray, memoryview))
 
 
-def _survey(env: Any) -> tuple[Digests, dict[Path, Any]]:
+def _digest_attributes(env: Any) -> tuple[Digests, dict[Path, Any]]:
     """A digest of each attribute, and the values of those that can be pickled."""
     digests: Digests = {}
     values = {}
@@ -127,21 +130,21 @@ def _survey(env: Any) -> tuple[Digests, dict[Path, Any]]:
     for parent, holder in pending:
         for name, value in vars(holder).items():
             path = (*parent, name)
-            if name in _IGNORED or (holder is env and name in _own_parts(env)):
+            if name in _IGNORED or (holder is env and name in _uncopied_attributes(env)):
                 continue
             try:
-                digests[path] = hashlib.sha256(_Packer(env, True).pack(value)).digest()
+                digests[path] = hashlib.sha256(_Pickler(env, True).pack(value)).digest()
                 values[path] = value
             except Exception:
                 digests[path] = None
-                if hasattr(value, "__dict__") and len(path) < _DEPTH and id(value) not in seen:
+                if hasattr(value, "__dict__") and len(path) < _MAX_DEPTH and id(value) not in seen:
                     seen.add(id(value))
                     pending.append((path, value))
     return digests, values
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it can be replaced alone, because it refers to no other part of the env."""
+    """Whether it can be replaced standalone, because it refers to no other part of the env."""
     if isinstance(value, dict):
         return all(map(_is_plain, value.values()))
     if isinstance(value, (list, tuple, set, frozenset)):
@@ -158,22 +161,24 @@ def _ale_settings(env: Any) -> dict[str, Any]:
 def _reduce(env: Any) -> tuple[Any, ...]:
     kind: Callable[..., Any] = type(env)
     construct = functools.partial(kind, *env._ezpickle_args, **env._ezpickle_kwargs)
-    digests, values = _survey(env)
-    return _rebuild, (construct, digests, _Packer(env, False).pack(values), _ale_settings(env))
+    digests, values = _digest_attributes(env)
+    return _rebuild, (construct, digests, _Pickler(env, False).pack(values), _ale_settings(env))
 
 
 def _rebuild(
-    construct: Callable[[], Any], theirs: Digests, packed: bytes, ale_settings: dict[str, Any]
+    construct: Callable[[], Any], original: Digests, packed: bytes, ale_settings: dict[str, Any]
 ) -> Any:
     env = construct()
     if ale_settings != _ale_settings(env):
         for name, kind in _ALE_SETTINGS.items():
             getattr(env.ale, f"set{kind}")(name, ale_settings[name])
         env.load_game()
-    ours, _ = _survey(env)
-    changed = [path for path, digest in theirs.items() if digest != ours.get(path, b"")]
+    fresh, _ = _digest_attributes(env)
+    changed = [path for path, digest in original.items() if digest != fresh.get(path, b"")]
     try:
-        lost = changed and _take(env, changed, construct, ours, theirs, _unpack(env, packed))
+        lost = changed and _apply_edits(
+            env, changed, construct, fresh, original, _unpack(env, packed)
+        )
     except Exception:  # such as an env that can exist only once; a new one still works
         lost = changed
     if lost:
@@ -189,37 +194,37 @@ def _rebuild(
 
 
 def _unpack(env: Any, packed: bytes) -> Any:
-    class Unpacker(pickle.Unpickler):
+    class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: Any) -> Any:
             if name and vars(env).get(name) is None:  # a generator that is made on first use
                 vars(env)[name] = np.random.default_rng()
             return vars(env)[name] if name else env
 
-    return Unpacker(io.BytesIO(packed)).load()
+    return Unpickler(io.BytesIO(packed)).load()
 
 
-def _take(
+def _apply_edits(
     env: Any,
     changed: list[Path],
     construct: Callable[[], Any],
-    ours: Digests,
-    theirs: Digests,
+    fresh: Digests,
+    original: Digests,
     values: dict[Path, Any],
 ) -> list[Path]:
     """Copies what can be copied soundly, and returns the rest."""
-    alone = [path for path in changed if path in values and _is_plain(values[path])]
-    linked = [path for path in changed if path not in alone]
-    if linked and None in (*ours.values(), *theirs.values()):
+    standalone = [path for path in changed if path in values and _is_plain(values[path])]
+    linked = [path for path in changed if path not in standalone]
+    if linked and None in (*fresh.values(), *original.values()):
         return changed  # the parts that stay would go on using those that are replaced
     lost: list[Path] = []
     if not all(isinstance(values[path], (Space, EnvSpec)) for path in changed):
-        # What differs between two new envs, such as a port or a folder, belongs to each alone.
+        # What differs between two new envs, such as a port or a folder, belongs to each standalone.
         with contextlib.closing(construct()) as second:
-            again, _ = _survey(second)
-        lost = [path for path in changed if again.get(path) != ours.get(path)]
+            again, _ = _digest_attributes(second)
+        lost = [path for path in changed if again.get(path) != fresh.get(path)]
         if linked and lost:
             return changed
-    for path in values if linked else alone:
+    for path in values if linked else standalone:
         if path not in lost:
             _assign(functools.reduce(getattr, path[:-1], env), path[-1], values[path])
     return [path for path in lost if "seed" not in path[-1]]

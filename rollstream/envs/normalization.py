@@ -31,7 +31,7 @@ Row = Mapping[str, Any]
 Statistics = Mapping[str, Row]
 
 
-class _Frozen(RunningMeanStd):
+class _FrozenMeanStd(RunningMeanStd):
     """Not `update_running_mean`, which in an AsyncVectorEnv reaches only the outermost wrapper."""
 
     def __init__(self, replaced: RunningMeanStd) -> None:
@@ -47,8 +47,8 @@ def inside_out(env: Any) -> Iterator[Any]:
     if isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
         yield from inside_out(env.env)
     elif isinstance(env, SyncVectorEnv):
-        for member in env.envs:
-            yield from inside_out(member)
+        for sub_env in env.envs:
+            yield from inside_out(sub_env)
     elif is_torchrl(env, "TransformedEnv"):
         yield from inside_out(env.base_env)
     elif is_torchrl(env, "GymWrapper"):
@@ -56,32 +56,32 @@ def inside_out(env: Any) -> Iterator[Any]:
     yield env
 
 
-def _holders(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
+def _find_statistics(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
     """Each holder, its attribute, a name that tells stacked wrappers apart, and the statistics."""
-    beneath: Counter[str] = Counter()
+    depth: Counter[str] = Counter()
     for layer in inside_out(env):
         if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
-            beneath.clear()  # the next member of a vector env
+            depth.clear()  # the next sub_env of a vector env
         for attribute, kinds in _ATTRIBUTES.items():
             if isinstance(layer, kinds):
                 found = [getattr(layer, attribute)]
-            elif _members_have(layer, attribute):
+            elif _sub_envs_have(layer, attribute):
                 found = list(layer.get_attr(attribute))
             else:
                 continue
             if all(isinstance(each, RunningMeanStd) for each in found):
-                yield layer, attribute, f"{attribute}.{beneath[attribute]}", found
-                beneath[attribute] += 1
+                yield layer, attribute, f"{attribute}.{depth[attribute]}", found
+                depth[attribute] += 1
 
 
-def _members_have(env: Any, attribute: str) -> bool:
+def _sub_envs_have(env: Any, attribute: str) -> bool:
     """A custom worker may not answer calls."""
     answers = isinstance(env, AsyncVectorEnv) and env.worker is None
     return answers and all(env.call("has_wrapper_attr", attribute))
 
 
 def has_statistics(env: Any) -> bool:
-    return any(_holders(env))
+    return any(_find_statistics(env))
 
 
 def read_statistics(env: Any) -> dict[str, list[Row]]:
@@ -93,9 +93,10 @@ def read_statistics(env: Any) -> dict[str, list[Row]]:
             "var": torch.tensor(np.asarray(each.var)),
             "count": float(each.count),
             "epsilon": float(getattr(holder, "epsilon", 0)),
-            "updating": getattr(holder, "update_running_mean", True) and type(each) is not _Frozen,
+            "updating": getattr(holder, "update_running_mean", True)
+            and type(each) is not _FrozenMeanStd,
         }
-        for holder, _, name, found in _holders(env)
+        for holder, _, name, found in _find_statistics(env)
         for each in found
     ]
     return {STATISTICS: rows} if rows else {}
@@ -103,7 +104,7 @@ def read_statistics(env: Any) -> dict[str, list[Row]]:
 
 def write_statistics(env: Any, rows: Sequence[Row]) -> None:
     """Loads rows. One with an `action` instead does that: "freeze", "thaw" or "skip"."""
-    holders = list(_holders(env))
+    holders = list(_find_statistics(env))
     ours = [(name, np.shape(each.mean)) for _, _, name, found in holders for each in found]
     theirs = [(row["name"], tuple(row["mean"].shape)) for row in rows]
     if ours != theirs:
@@ -113,21 +114,21 @@ def write_statistics(env: Any, rows: Sequence[Row]) -> None:
         )
     remaining = iter(rows)
     for holder, attribute, _, found in holders:
-        written = [_written(each, next(remaining)) for each in found]
+        written = [_apply_row(each, next(remaining)) for each in found]
         if isinstance(holder, AsyncVectorEnv):
             holder.set_attr(attribute, written)
         else:
             setattr(holder, attribute, *written)
 
 
-def _written(statistics: Any, row: Row) -> Any:
+def _apply_row(statistics: Any, row: Row) -> Any:
     action = row.get("action")
     if action == "skip":
         return statistics
     if action == "thaw":
-        return statistics.replaced if isinstance(statistics, _Frozen) else statistics
+        return statistics.replaced if isinstance(statistics, _FrozenMeanStd) else statistics
     if action == "freeze":
-        statistics = _Frozen(statistics)
+        statistics = _FrozenMeanStd(statistics)
     # In place, since users share one object between envs.
     statistics.mean, statistics.var = (np.asarray(row[key]).copy() for key in ("mean", "var"))
     statistics.count = row["count"]
@@ -142,9 +143,9 @@ def merged(state: Any) -> Statistics:
     pooled = {}
     for name, rows in by_name.items():
         counts = [row["count"] for row in rows]
-        means, spreads = (np.stack([np.asarray(row[k]) for row in rows]) for k in ("mean", "var"))
+        means, variances = (np.stack([np.asarray(row[k]) for row in rows]) for k in ("mean", "var"))
         mean = np.average(means, 0, counts)
-        var = np.average(spreads + (means - mean) ** 2, 0, counts)
+        var = np.average(variances + (means - mean) ** 2, 0, counts)
         pooled[name] = {"mean": np.asarray(mean), "var": np.asarray(var), "count": sum(counts)}
     return pooled
 

@@ -82,44 +82,46 @@ class TorchEnvs(BatchedEnv):
                 raise TypeError(f"{type(envs[0]).__name__} is a TorchEnv, so it must set {name}.")
         self.device = indexed(envs[0].device)
         self.batch_shape, self.num_envs = (envs[0].num_envs,), sum(env.num_envs for env in envs)
-        self._members = [_Member(env, settings) for env in envs]
-        self.observed = self._members[0].observed
-        self.action_leaves = [m.actions for m in self._members for _ in range(m.env.num_envs)]
-        order = {leaf.key: rank for rank, leaf in enumerate(self._members[0].actions)}
+        self._wrapped = [_Wrapped(env, settings) for env in envs]
+        self.observed = self._wrapped[0].observed
+        self.action_leaves = [w.actions for w in self._wrapped for _ in range(w.env.num_envs)]
+        order = {leaf.key: rank for rank, leaf in enumerate(self._wrapped[0].actions)}
         expected, first = self.layout(), 0
-        for position, member in enumerate(self._members):
+        for position, wrapped in enumerate(self._wrapped):
             who = f"Env {position} of its worker"
-            require_same_layout(expected, describe(member.observed + member.actions), who)
-            if indexed(member.env.device) != self.device:
+            require_same_layout(expected, describe(wrapped.observed + wrapped.actions), who)
+            if indexed(wrapped.env.device) != self.device:
                 raise ValueError(
-                    f"{who} is on {member.env.device}, but the first is on {self.device}. Give "
+                    f"{who} is on {wrapped.env.device}, but the first is on {self.device}. Give "
                     "each device a worker of its own."
                 )
-            member.actions.sort(key=lambda leaf: order[leaf.key])
-            member.rows = slice(first, first := first + member.env.num_envs)
+            wrapped.actions.sort(key=lambda leaf: order[leaf.key])
+            wrapped.rows = slice(first, first := first + wrapped.env.num_envs)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self.envs[0].action_space
 
     def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
-        return self.observed, self._members[0].actions
+        return self.observed, self._wrapped[0].actions
 
     def seed(self, seeds: Sequence[int]) -> None:
-        for member in self._members:
+        for wrapped in self._wrapped:
             self.settings.pulse.beat()
-            member.env.seed(list(seeds[member.rows]))
+            wrapped.env.seed(list(seeds[wrapped.rows]))
 
     def reset(self, mask: torch.Tensor, observed: Tensors) -> None:
         """Resets the marked envs, and writes their observations over those rows of `observed`."""
-        for member in self._members:
-            marked = self._rows(member, mask)
+        for wrapped in self._wrapped:
+            marked = self._rows(wrapped, mask)
             if mask.is_cpu and not marked.any():
                 continue
             self.settings.pulse.beat()
-            for key, fresh in member.pick(member.env.reset(marked.clone()), self._who(member)):
-                kept = self._rows(member, observed[key])
+            for key, fresh in wrapped.observation_leaves(
+                wrapped.env.reset(marked.clone()), self._name_of(wrapped)
+            ):
+                kept = self._rows(wrapped, observed[key])
                 rows = marked.view(-1, *[1] * (kept.ndim - 1))
-                torch.where(rows, fit(fresh, kept, self._who(member), key), kept, out=kept)
+                torch.where(rows, fit(fresh, kept, self._name_of(wrapped), key), kept, out=kept)
 
     def step(self, actions: Tensors, into: Tensors) -> list[tuple[slice, Tensors]]:
         """Writes observations and flags into the given tensors.
@@ -128,32 +130,32 @@ class TorchEnvs(BatchedEnv):
             For each env, its rows and what has no declared shape: the reward, and wanted infos.
         """
         rest = []
-        for member in self._members:
-            who = self._who(member)
-            action = member.encode({k: self._rows(member, v) for k, v in actions.items()})
+        for wrapped in self._wrapped:
+            who = self._name_of(wrapped)
+            action = wrapped.encode({k: self._rows(wrapped, v) for k, v in actions.items()})
             self.settings.pulse.beat()
-            seen, reward, terminated, truncated, info = member.env.step(action)
+            seen, reward, terminated, truncated, info = wrapped.env.step(action)
             flags = (("terminated",), terminated), (("truncated",), truncated)
-            for key, value in (*member.pick(seen, who), *flags):
-                target = self._rows(member, into[key])
+            for key, value in (*wrapped.observation_leaves(seen, who), *flags):
+                target = self._rows(wrapped, into[key])
                 target.copy_(fit(value, target, who, key))
-            rest.append((member.rows, {REWARD: reward, **self._wanted(info)}))
+            rest.append((wrapped.rows, {REWARD: reward, **self._selected_infos(info)}))
         return rest
 
-    def _wanted(self, info: Mapping[str, Any]) -> Tensors:
+    def _selected_infos(self, info: Mapping[str, Any]) -> Tensors:
         if not (keys := self.settings.info_keys):
             return {}
         found = flatten(info).items()
         return {("info", *k): v for k, v in found if any(is_under(k, key) for key in keys)}
 
-    def _rows(self, member: _Member, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if len(self._members) == 1 else tensor[member.rows]
+    def _rows(self, wrapped: _Wrapped, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if len(self._wrapped) == 1 else tensor[wrapped.rows]
 
-    def _who(self, member: _Member) -> str:
-        return self.name(member.rows.start)
+    def _name_of(self, wrapped: _Wrapped) -> str:
+        return self.name(wrapped.rows.start)
 
 
-class _Member:
+class _Wrapped:
     """One `TorchEnv`, and how its values map to flat keys."""
 
     def __init__(self, env: TorchEnv, settings: EnvSettings) -> None:
@@ -164,7 +166,7 @@ class _Member:
             if leaf.dtype == OBJECT:
                 raise TypeError(f"{show(leaf.key)} is text, which a TorchEnv cannot have.")
         self._narrow = narrow_actions(self.actions)
-        self._codes = [
+        self._action_formats = [
             (leaf.key, torch_dtype(np.dtype(leaf.space.dtype)), self._bounds(leaf, settings))
             for leaf in self.actions
         ]
@@ -174,7 +176,7 @@ class _Member:
             return None
         return [torch.tensor(b, device=self.env.device) for b in (leaf.space.low, leaf.space.high)]
 
-    def pick(self, observation: Any, who: str) -> list[tuple[Key, Any]]:
+    def observation_leaves(self, observation: Any, who: str) -> list[tuple[Key, Any]]:
         if isinstance(observation, tuple) and self.observed[0].key == OBSERVATION:
             raise ValueError(f"{who} returned a tuple as its observation. reset returns no info.")
         return [(leaf.key, leaf.pick(observation, who)) for leaf in self.observed]
@@ -188,7 +190,7 @@ class _Member:
             actions[key].to(dtype, copy=True)
             if bounds is None
             else torch.clamp(actions[key].to(dtype), *bounds)
-            for key, dtype, bounds in self._codes
+            for key, dtype, bounds in self._action_formats
         ]
         return assemble(self.env.action_space, iter(parts))
 

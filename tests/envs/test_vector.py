@@ -143,14 +143,14 @@ class DropsOptions(VectorWrapper):
     [
         (lambda: gymnasium.make_vec("CartPole-v1", 3), "vectorization_mode='sync'"),
         (lambda: Homemade(None), "autoreset_mode"),
-        (lambda: Homemade(NEXT), "filler"),
+        (lambda: Homemade(NEXT), "dummy step"),
         (lambda: Homemade(DISABLED, honours_mask=False), "honour the mask"),
         (lambda: Homemade(SAME, reports_last=False), "final_obs"),
         (lambda: DropsOptions(vector()), "honour the mask"),
         (lambda: DropsOptions(vector(SAME)), "AutoresetMode.DISABLED"),
         (lambda: vector(kind=AsyncVectorEnv, shared_memory=False), "AutoresetMode.DISABLED"),
         (lambda: vector(kind=AsyncVectorEnv, member=nested), "shared_memory=False"),
-        (lambda: wrappers.NormalizeObservation(vector()), "Wrap each member"),
+        (lambda: wrappers.NormalizeObservation(vector()), "Wrap each sub-env"),
         (lambda: AtariVectorEnv("pong", 2, batch_size=1), "Leave batch_size out"),
     ],
 )

@@ -49,7 +49,7 @@ class TorchRLEnvs(BatchedEnv):
             require_same_layout(expected, self._layout(env), who)
             require_same_layout({"batch_size": str(self.batch_shape)}, _batch_size(env), who)
             require_shared(env)
-            _require_no_filler(env)
+            _require_no_dummy_steps(env)
 
     def _read(self, env: Any) -> list[dict[Key, TorchRLLeaf]]:
         kinds = "observation", "state", "action", "reward", "done"
@@ -71,15 +71,15 @@ class TorchRLEnvs(BatchedEnv):
 
     def get_attr(self, name: str) -> list[Any]:
         values = []
-        for owner, remote in self._owners(name):
+        for owner, returns_list in self._owners(name):
             value = _get(owner, name)
-            values += list(value) if remote else [value]
+            values += list(value) if returns_list else [value]
         return values
 
     def set_attr(self, name: str, value: Any) -> None:
         owners = self._owners(name)
-        for owner, remote in owners:
-            if remote and not isinstance(owner, _Members):
+        for owner, returns_list in owners:
+            if returns_list and not isinstance(owner, _SubEnvs):
                 raise AttributeError(
                     f"set_attr cannot reach {name!r} inside TorchRL's ParallelEnv. Give the env a "
                     "method that sets it and use call(), or use num_envs in place of ParallelEnv."
@@ -93,13 +93,13 @@ class TorchRLEnvs(BatchedEnv):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
-        for owner, remote in self._owners(name):
+        for owner, returns_list in self._owners(name):
             self.settings.pulse.beat()
-            if isinstance(owner, _Members):
+            if isinstance(owner, _SubEnvs):
                 result = owner.vector.call(name, *args, **kwargs)
             else:
                 result = _get(owner, name)(*args, **kwargs)
-            results += list(result) if remote else [result]
+            results += list(result) if returns_list else [result]
         return results
 
     def _owners(self, name: str) -> list[tuple[Any, bool]]:
@@ -126,25 +126,25 @@ class TorchRLEnvs(BatchedEnv):
                 env.load_state_dict(own)
 
 
-def _require_no_filler(env: Any) -> None:
+def _require_no_dummy_steps(env: Any) -> None:
     """`GymWrapper` refuses such a vector env, but `GymEnv(..., num_envs=n)` builds one."""
     for layer in layers(env):
-        core: Any = getattr(vars(layer).get("_env"), "unwrapped", None)
-        if isinstance(core, VectorEnv) and _takes_filler_steps(core):
+        base_env: Any = getattr(vars(layer).get("_env"), "unwrapped", None)
+        if isinstance(base_env, VectorEnv) and _has_next_step_autoreset(base_env):
             raise ValueError(
                 f"This {type(layer).__name__} holds a vector env with next-step autoreset, whose "
                 "rows around an episode's end TorchRL reports wrongly. Leave num_envs out of the "
                 "env, and give it to the collector."
             )
-        # Its members may be in other processes, but it describes them, and can build another.
+        # Its sub_envs may be in other processes, but it describes them, and can build another.
         if is_torchrl(layer, "BatchedEnvBase") and "VecGymEnvTransform" in repr(layer):
-            member = layer.create_env_fn[0](**layer.create_env_kwargs[0])
-            with contextlib.closing(member):
-                _require_no_filler(member)
+            sub_env = layer.create_env_fn[0](**layer.create_env_kwargs[0])
+            with contextlib.closing(sub_env):
+                _require_no_dummy_steps(sub_env)
 
 
-def _takes_filler_steps(core: VectorEnv[Any, Any, Any]) -> bool:
-    mode = getattr(core, "autoreset_mode", None) or core.metadata.get("autoreset_mode")
+def _has_next_step_autoreset(base_env: VectorEnv[Any, Any, Any]) -> bool:
+    mode = getattr(base_env, "autoreset_mode", None) or base_env.metadata.get("autoreset_mode")
     return mode is not None and AutoresetMode(mode) is AutoresetMode.NEXT_STEP
 
 
@@ -157,7 +157,7 @@ def _get(owner: Any, name: str) -> Any:
     return owner.get_wrapper_attr(name) if wrapped else getattr(owner, name)
 
 
-class _Members:
+class _SubEnvs:
     """Those of a Gymnasium vector env."""
 
     def __init__(self, vector: Any) -> None:
@@ -188,11 +188,15 @@ def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
     if is_torchrl(inner, "SerialEnv"):
         if inner.is_closed:
             inner.start()
-        return [owner for member in inner._envs for owner in _owners(member, name)]
+        return [owner for sub_env in inner._envs for owner in _owners(sub_env, name)]
     if is_torchrl(inner, "_EnvWrapper"):
-        core = getattr(inner._env, "unwrapped", None)
-        is_vector = isinstance(core, (SyncVectorEnv, AsyncVectorEnv))
-        if is_vector and not hasattr(inner._env, name) and (members := _Members(core)).have(name):
-            return [(members, True)]
+        base_env = getattr(inner._env, "unwrapped", None)
+        is_vector = isinstance(base_env, (SyncVectorEnv, AsyncVectorEnv))
+        if (
+            is_vector
+            and not hasattr(inner._env, name)
+            and (sub_envs := _SubEnvs(base_env)).have(name)
+        ):
+            return [(sub_envs, True)]
         return [(inner._env, False)]
     return [(inner, is_torchrl(inner, "ParallelEnv"))]

@@ -33,7 +33,7 @@ class Driver:
             env = torchrl.TransformedEnv(env, torchrl.StepCounter(limit), auto_unwrap=False)
         self.env = env
         self.current: TensorDictBase
-        self._stream: torch.Tensor
+        self._rng_state: torch.Tensor
         self._device = torch.device(env.device or "cpu")
         self._reset_due = False
         self._after_step = getattr(env, "_post_step_mdp_hooks", None)
@@ -74,22 +74,22 @@ class Driver:
             self.current, self._reset_due = self.env.maybe_reset(self.current), False
 
     def seed_actions(self, seed: int) -> None:
-        self._stream = torch.Generator(self._device).manual_seed(seed).get_state()
+        self._rng_state = torch.Generator(self._device).manual_seed(seed).get_state()
 
     def draw_actions(self) -> None:
         """By the env's own `rand_action`, which knows its masks, but from a stream of its own."""
-        with self._own_stream():
+        with self._own_rng():
             self.current = self.env.rand_action(self.current)
 
     @contextlib.contextmanager
-    def _own_stream(self) -> Iterator[None]:
+    def _own_rng(self) -> Iterator[None]:
         on_cpu = self._device.type == "cpu"
         source: Any = torch if on_cpu else torch.get_device_module(self._device)
         where = () if on_cpu else (self._device,)
         others = source.get_rng_state(*where)
-        source.set_rng_state(self._stream, *where)
+        source.set_rng_state(self._rng_state, *where)
         try:
             yield
         finally:
-            self._stream = source.get_rng_state(*where)
+            self._rng_state = source.get_rng_state(*where)
             source.set_rng_state(others, *where)

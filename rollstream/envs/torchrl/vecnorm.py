@@ -24,7 +24,7 @@ from rollstream.workers.channel import Descriptor
 from rollstream.workers.pickling import Parcel
 
 _NORMS = "VecNorm", "VecNormV2"
-_MOST_FILES = 8  # one message carries only so many descriptors
+_MAX_FILES = 8  # one message carries only so many descriptors
 _ALIGNMENT = 64
 
 
@@ -49,19 +49,19 @@ class SharingParcel(Parcel):
 
     def __init__(self, value: object) -> None:
         file = io.BytesIO()
-        packer = _Packer(file)
+        pickler = _Pickler(file)
         try:
-            packer.dump(value)
+            pickler.dump(value)
         except Warning:  # one of ours, which the user's filter has made an error
             raise
         except Exception as error:
             raise pickle.PicklingError from error
         self._bytes = file.getvalue()
-        _move_to_shared_memory(packer.shared)
+        _move_to_shared_memory(pickler.shared)
         self._files: list[tuple[Descriptor, int]] = []
         self._views = []
         numbers: dict[int, int] = {}
-        for tensor in packer.shared:
+        for tensor in pickler.shared:
             fd, size = tensor.untyped_storage()._share_fd_cpu_()
             if numbers.setdefault(fd, len(numbers)) == len(self._files):
                 self._files.append((Descriptor(os.dup(fd)), size))
@@ -76,17 +76,17 @@ class SharingParcel(Parcel):
             for number, dtype, layout in self._views
         ]
 
-        class Unpacker(pickle.Unpickler):
+        class Unpickler(pickle.Unpickler):
             def persistent_load(self, reference: Any) -> Any:
                 kind, position = reference
                 if position is None:
                     return None
                 return StatisticsLock(shared[position]) if kind == "lock" else shared[position]
 
-        return Unpacker(io.BytesIO(self._bytes)).load()
+        return Unpickler(io.BytesIO(self._bytes)).load()
 
 
-class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Meets each holder before its contents, which it then replaces by references."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -99,14 +99,14 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self._references or kind.__module__ == "builtins":
             return self._references.get(id(value))
         if is_torchrl(value, "EnvCreator"):
-            self._meet_creator(value)
+            self._visit_creator(value)
         elif isinstance(value, TensorDictBase) and value.is_shared():
             self._share(_tensors(value))
         elif is_torchrl(value, *_NORMS):
-            self._meet_norm(value)
+            self._visit_norm(value)
         return None
 
-    def _meet_creator(self, creator: Any) -> None:
+    def _visit_creator(self, creator: Any) -> None:
         states = [v for name, v in creator.state_dict().items() if name.endswith("_extra_state")]
         found = [tensor for state in states for tensor in _tensors(state)]
         first = self._share(found) if creator._share_memory else None
@@ -114,7 +114,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             if path[-1] == "lock":
                 self._references[id(value)] = "lock", first
 
-    def _meet_norm(self, norm: Any) -> None:
+    def _visit_norm(self, norm: Any) -> None:
         found = list(_statistics(norm).values())
         if found and all(tensor.is_shared() for tensor in found):
             self._share(found)
@@ -150,7 +150,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 def _move_to_shared_memory(tensors: list[torch.Tensor]) -> None:
     """In place, so that the user's creator, and the envs made from it, follow the workers."""
     files = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.is_shared()}
-    if len(files) < _MOST_FILES:  # other processes may already be using these
+    if len(files) < _MAX_FILES:  # other processes may already be using these
         tensors = [tensor for tensor in tensors if not tensor.is_shared()]
     if not tensors:
         return

@@ -1,6 +1,6 @@
 """A Gymnasium vector env, in any autoreset mode.
 
-A member whose episode has ended is reset by mask before the next step, so the filler step of
+A sub-env whose episode has ended is reset by mask before the next step, so the dummy step of
 next-step autoreset never comes. Under same-step autoreset the env has already reset it: the first
 observation is put aside, and the true last one is taken from `info`. Gymnasium does not copy that
 one before the reset, which may overwrite it, so a `SyncVectorEnv` is kept from resetting at all.
@@ -21,28 +21,30 @@ from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
 from rollstream.envs.values import checked, first_observation, pick_info
-from rollstream.envs.vector.atari import AtariGames
-from rollstream.envs.vector.base import MemberEnvs, member_info
-from rollstream.envs.vector.traits import examine
+from rollstream.envs.vector.atari import LifeLossTracker
+from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
+from rollstream.envs.vector.traits import read_traits
 
-# What these wrappers clear for all members, even when only some are reset.
+# What these wrappers clear for all sub-envs, even when only some are reset.
 _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
     RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
     NormalizeReward: ("accumulated_reward",),
 }
 
 
-class VectorEnvs(MemberEnvs):
+class VectorEnvs(BaseVectorEnvs):
     def __init__(self, env: Any, settings: EnvSettings) -> None:
-        self._layers, self._same_step, is_atari, self._trusted = examine(env)
+        self._layers, self._same_step, is_atari, self._respects_mask = read_traits(env)
         super().__init__(env, settings)
-        self._core = self._layers[-1]
-        self._games = AtariGames(self._core, settings.pulse) if is_atari else None
-        self._has_members = isinstance(self._core, (SyncVectorEnv, AsyncVectorEnv))
-        self._holds_reset = self._same_step and type(self._core).step is SyncVectorEnv.step
-        self._same_step &= not self._holds_reset
+        self._base_env = self._layers[-1]
+        self._atari = LifeLossTracker(self._base_env, settings.pulse) if is_atari else None
+        self._has_sub_envs = isinstance(self._base_env, (SyncVectorEnv, AsyncVectorEnv))
+        self._defers_reset = self._same_step and type(self._base_env).step is SyncVectorEnv.step
+        self._same_step &= not self._defers_reset
         #: The keys whose last observation has not yet been seen to survive a reset.
-        self._unproven = set(self.observed) if self._same_step and self._has_members else set()
+        self._unverified_keys = (
+            set(self.observed) if self._same_step and self._has_sub_envs else set()
+        )
         self._totals = [
             (layer, name)
             for layer in self._layers
@@ -50,15 +52,15 @@ class VectorEnvs(MemberEnvs):
             for name in (names if isinstance(layer, kind) else ())
         ]
         self._info_names = {key[0] for key in settings.info_keys}
-        #: The first observations of members that the env has reset by itself.
-        self._put_aside: dict[int, dict[Key, Any]] = {}
+        #: The first observations of sub-envs that the env has reset by itself.
+        self._reset_observations: dict[int, dict[Key, Any]] = {}
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         if seeds is not None:
-            self._put_aside.clear()
+            self._reset_observations.clear()
         mask = np.zeros(self.num_envs, bool)
         for position in positions:
-            if (first := self._put_aside.pop(position, None)) is None:
+            if (first := self._reset_observations.pop(position, None)) is None:
                 mask[position] = True
                 continue
             for key, value in first.items():
@@ -71,15 +73,15 @@ class VectorEnvs(MemberEnvs):
             self._reset_some(mask)
 
     def _reset(self, **options: Any) -> Any:
-        if self._games is None:
-            return first_observation(self.envs[0].reset(**options), self._owner)
-        with self._games.following():
-            return first_observation(self.envs[0].reset(**options), self._owner)
+        if self._atari is None:
+            return first_observation(self.envs[0].reset(**options), self._class_name)
+        with self._atari.active():
+            return first_observation(self.envs[0].reset(**options), self._class_name)
 
     def _seed_argument(self, seeds: Sequence[int]) -> Any:
-        if self._games is not None:
+        if self._atari is not None:
             return np.array([seed % 2**31 for seed in seeds])
-        return list(seeds) if self._has_members else seeds[0]  # the general API takes one seed
+        return list(seeds) if self._has_sub_envs else seeds[0]  # the general API takes one seed
 
     def _reset_some(self, mask: Array) -> None:
         totals = [getattr(layer, name).copy() for layer, name in self._totals]
@@ -88,14 +90,14 @@ class VectorEnvs(MemberEnvs):
             getattr(layer, name)[~mask] = before[~mask]
         found = self._decode(seen, self.num_envs)
         for key, array in self.observed.items():
-            if not self._trusted:
+            if not self._respects_mask:
                 self._require_untouched(array[~mask], found[key][~mask])
             array[mask] = found[key][mask]
 
     def _require_untouched(self, before: Array, after: Array) -> None:
         if not np.array_equal(before, after.astype(before.dtype), before.dtype.kind == "f"):
             raise ValueError(
-                f"{self._owner} was asked to reset some members, with options['reset_mask'], and "
+                f"{self._class_name} was asked to reset some sub-envs, with options['reset_mask'], and "
                 "changed the observations of others. Make it and its wrappers honour the mask, or "
                 "give the collector a single env's factory, with num_envs."
             )
@@ -103,38 +105,38 @@ class VectorEnvs(MemberEnvs):
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         self.settings.pulse.beat()
         seen, rewards, terminated, truncated, info = self._step(self._encode(self._codec(actions)))
-        before = {key: self.observed[key].copy() for key in self._unproven}
+        before = {key: self.observed[key].copy() for key in self._unverified_keys}
         self._store(seen)
         self._store_rewards(rewards)
         endings = self._endings(terminated, truncated)
         if self._same_step:
             for position, _, _ in endings:
-                self._recover_last(position, info)
-                self._look_for_overwriting(position, before)
+                self._recover_final_observation(position, info)
+                self._warn_if_overwritten(position, before)
         if self._info_names:
             self.infos = [entry for row in range(self.num_envs) for entry in self._info(row, info)]
         return endings
 
     def _step(self, action: Any) -> Any:
-        if self._games is not None:
-            with self._games.following():
+        if self._atari is not None:
+            with self._atari.active():
                 return self.envs[0].step(action)
-        if not self._holds_reset:
+        if not self._defers_reset:
             return self.envs[0].step(action)
-        self._core.autoreset_mode = AutoresetMode.DISABLED
+        self._base_env.autoreset_mode = AutoresetMode.DISABLED
         try:
             return self.envs[0].step(action)
         finally:
-            self._core.autoreset_mode = AutoresetMode.SAME_STEP
+            self._base_env.autoreset_mode = AutoresetMode.SAME_STEP
 
-    def _look_for_overwriting(self, position: int, before: Mapping[Key, Array]) -> None:
+    def _warn_if_overwritten(self, position: int, before: Mapping[Key, Array]) -> None:
         """Only a warning, since an episode may really end where the next one starts."""
-        for key in sorted(self._unproven):
+        for key in sorted(self._unverified_keys):
             last = self.observed[key][position]
-            if not np.array_equal(last, self._put_aside[position][key]):
-                self._unproven.remove(key)
+            if not np.array_equal(last, self._reset_observations[position][key]):
+                self._unverified_keys.remove(key)
             elif not np.array_equal(last, before[key][position]):
-                self._unproven.remove(key)
+                self._unverified_keys.remove(key)
                 warnings.warn(
                     f"{self.name(position)} ended an episode with the {show(key)} that starts its "
                     "next one. If it reuses its arrays, same-step autoreset has overwritten the "
@@ -147,50 +149,52 @@ class VectorEnvs(MemberEnvs):
         for key, array in self._decode(observation, self.num_envs).items():
             self.observed[key][:] = array
 
-    def _recover_last(self, position: int, info: Any) -> None:
+    def _recover_final_observation(self, position: int, info: Any) -> None:
         owner = self.name(position)
-        last = member_info(info, position, self.num_envs, ["final_obs"]).get("final_obs")
+        last = sub_env_info(info, position, self.num_envs, ["final_obs"]).get("final_obs")
         if last is None:
             raise ValueError(
-                f"{self._owner} declares same-step autoreset, but ended an episode without "
+                f"{self._class_name} declares same-step autoreset, but ended an episode without "
                 "info['final_obs'], so the last observation is lost. Have it report that."
             )
-        self._put_aside[position] = {k: copy.copy(a[position]) for k, a in self.observed.items()}
+        self._reset_observations[position] = {
+            k: copy.copy(a[position]) for k, a in self.observed.items()
+        }
         for leaf in self._leaves:
             self.observed[leaf.key][position] = checked(leaf, leaf.pick(last, owner), owner)
 
     def _info(self, row: int, info: Any) -> list[InfoEntry]:
-        if row not in self._put_aside:
-            own = member_info(info, row, self.num_envs, self._info_names)
+        if row not in self._reset_observations:
+            own = sub_env_info(info, row, self.num_envs, self._info_names)
         else:  # the top level describes the reset, apart from what a wrapper adds afterwards
             added = [x._stats_key for x in self._layers if isinstance(x, RecordEpisodeStatistics)]
-            top = member_info(info, row, self.num_envs, ["final_info", *added])
+            top = sub_env_info(info, row, self.num_envs, ["final_info", *added])
             own = {**top.get("final_info", {}), **{key: top.get(key) for key in added}}
         return pick_info(row, own, self.settings.info_keys)
 
-    def _members_have(self, name: str) -> bool:
+    def _sub_envs_have(self, name: str) -> bool:
         """Asked first, because a missing attribute would end AsyncVectorEnv's processes."""
         self.settings.pulse.beat()
-        return self._has_members and all(self._core.call("has_wrapper_attr", name))
+        return self._has_sub_envs and all(self._base_env.call("has_wrapper_attr", name))
 
     def _holder(self, name: str) -> Any:
         owners = [layer for layer in self._layers if hasattr(layer, name)]
-        return owners[0] if owners else self._core
+        return owners[0] if owners else self._base_env
 
     def get_attr(self, name: str) -> list[Any]:
-        if self._members_have(name):
-            return list(self._core.call("get_wrapper_attr", name))
+        if self._sub_envs_have(name):
+            return list(self._base_env.call("get_wrapper_attr", name))
         return super().get_attr(name)
 
     def set_attr(self, name: str, value: Any) -> None:
-        if self._members_have(name):
-            self._core.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
+        if self._sub_envs_have(name):
+            self._base_env.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
         else:
             super().set_attr(name, value)
-        if self._games is None:  # episodes that the env has begun by itself must begin again
-            self._put_aside.clear()
+        if self._atari is None:  # episodes that the env has begun by itself must begin again
+            self._reset_observations.clear()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        if self._members_have(name):
-            return list(self._core.call(name, *args, **kwargs))
+        if self._sub_envs_have(name):
+            return list(self._base_env.call(name, *args, **kwargs))
         return super().call(name, *args, **kwargs)

@@ -19,63 +19,63 @@ from rollstream.common.arrays import Array
 from rollstream.workers.pulse import Pulse
 
 #: How long to play for a first lost life: three minutes of the game.
-_TRIAL_FRAMES = 10_800
+_PROBE_FRAMES = 10_800
 _USE_SAME_STEP = "Pass autoreset_mode=AutoresetMode.SAME_STEP, under which ALE shows its resets."
 
 
-class AtariGames:
-    """Follows each member's game, from below the user's wrappers, which see ordinary episodes."""
+class LifeLossTracker:
+    """Follows each sub-env's game, from below the user's wrappers, which see ordinary episodes."""
 
-    def __init__(self, core: Any, pulse: Pulse) -> None:
-        self._core, self._pulse = core, pulse
-        self._core_step, self._core_reset = core.step, core.reset
-        self._same_step = core.autoreset_mode is AutoresetMode.SAME_STEP
-        self._tried = self._same_step
+    def __init__(self, env: Any, pulse: Pulse) -> None:
+        self._env, self._pulse = env, pulse
+        self._env_step, self._env_reset = env.step, env.reset
+        self._same_step = env.autoreset_mode is AutoresetMode.SAME_STEP
+        self._probed = self._same_step
         #: Under next-step autoreset, whether the game goes on after a flagged lost life.
-        self._survives: bool | None = None
-        self._going_on = np.zeros(core.num_envs, bool)
-        self._spared = False
-        self._last: dict[str, Array] = {}
+        self._continues_after_life: bool | None = None
+        self._continuing = np.zeros(env.num_envs, bool)
+        self._skipped_reset = False
+        self._last_info: dict[str, Array] = {}
 
     @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        self._core.step, self._core.reset = self._step, self._reset
+    def active(self) -> Iterator[None]:
+        self._env.step, self._env.reset = self._step, self._reset
         try:
             yield
         finally:
-            del self._core.step, self._core.reset
+            del self._env.step, self._env.reset
 
     def _reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        if not self._tried:
-            self._tried, self._survives = True, self._try_a_lost_life()
-        mask = (options or {}).get("reset_mask", np.ones_like(self._going_on))
-        if seed is None and (mask & self._going_on).any():
-            self._spared, options = True, {"reset_mask": mask & ~self._going_on}
-        self._going_on &= ~mask
-        seen, info = self._core_reset(seed=seed, options=options)
-        self._last = dict(info)
+        if not self._probed:
+            self._probed, self._continues_after_life = True, self._probe_life_loss()
+        mask = (options or {}).get("reset_mask", np.ones_like(self._continuing))
+        if seed is None and (mask & self._continuing).any():
+            self._skipped_reset, options = True, {"reset_mask": mask & ~self._continuing}
+        self._continuing &= ~mask
+        seen, info = self._env_reset(seed=seed, options=options)
+        self._last_info = dict(info)
         return seen, info
 
     def _step(self, actions: Array) -> Any:
-        result = seen, _, terminated, _, info = self._core_step(actions)
-        before, self._last = self._last, dict(info)
-        if self._spared and _restarted(before, info).any():
+        result = seen, _, terminated, _, info = self._env_step(actions)
+        before, self._last_info = self._last_info, dict(info)
+        if self._skipped_reset and _restarted(before, info).any():
             raise RuntimeError(
                 "An Atari game ended in the step in which it lost a life, which next-step "
                 f"autoreset does not tell apart from a game that goes on. {_USE_SAME_STEP}"
             )
-        self._spared = False
+        self._skipped_reset = False
         if not terminated.any():
             return result
         if self._same_step:
-            going_on = terminated & ~_restarted(before, info)
-            info["final_obs"][going_on] = seen[going_on]
+            continuing = terminated & ~_restarted(before, info)
+            info["final_obs"][continuing] = seen[continuing]
             info["final_info"] = {k: v for k, v in info.items() if k != "final_obs"}
-            info["_final_info"] = going_on
+            info["_final_info"] = continuing
         elif (lost := terminated & _lost_life(before, info)).any():
-            if self._survives:
-                self._going_on = lost
-            elif self._survives is None:
+            if self._continues_after_life:
+                self._continuing = lost
+            elif self._continues_after_life is None:
                 warnings.warn(
                     "A lost life starts a new Atari game, since life_loss_info could not be told "
                     f"from episodic_life in this one. {_USE_SAME_STEP}",
@@ -84,22 +84,22 @@ class AtariGames:
                 )
         return result
 
-    def _try_a_lost_life(self) -> bool | None:
+    def _probe_life_loss(self) -> bool | None:
         """Plays until one is lost, before the first episode.
 
         ALE does not show its options, and flags a lost life alike under `episodic_life`. Only the
-        next step tells them apart, and that would be a filler step in a real episode.
+        next step tells them apart, and that would be a dummy step in a real episode.
         """
-        actions = copy.deepcopy(self._core.action_space)
+        actions = copy.deepcopy(self._env.action_space)
         actions.seed(0)
-        _, info = self._core_reset()
+        _, info = self._env_reset()
         if info["lives"].max() < 2:
             return None
-        flagged, end = np.zeros_like(self._going_on), info["frame_number"][0] + _TRIAL_FRAMES
+        flagged, end = np.zeros_like(self._continuing), info["frame_number"][0] + _PROBE_FRAMES
         while info["frame_number"][0] < end:
             self._pulse.beat()
             before = info
-            _, _, terminated, _, info = self._core_step(actions.sample())
+            _, _, terminated, _, info = self._env_step(actions.sample())
             restarted = _restarted(before, info)
             if flagged.any():
                 return not restarted[flagged].all()

@@ -20,8 +20,8 @@ _BOOL = np.dtype(bool)
 ALL = slice(None)
 
 
-class MemberEnvs(ArrayEnv):
-    """The members of one vector env. Attributes are those of the whole, repeated for each."""
+class BaseVectorEnvs(ArrayEnv):
+    """The sub-envs of one vector env. Attributes are those of the whole, repeated for each."""
 
     def __init__(self, env: Any, settings: EnvSettings) -> None:
         super().__init__([env], settings)
@@ -32,7 +32,7 @@ class MemberEnvs(ArrayEnv):
         self._codec = ActionCodec(self.action_leaves, settings.clip_actions)
         self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in self._leaves}
         self.outcome = {}
-        self._owner = type(env).__name__
+        self._class_name = type(env).__name__
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self._spaces
@@ -45,7 +45,9 @@ class MemberEnvs(ArrayEnv):
     def _decode(self, observation: Any, count: int) -> dict[Key, Array]:
         """Checked arrays with `count` rows. They may still be the env's own."""
         return {
-            leaf.key: checked(leaf, leaf.pick(observation, self._owner), self._owner, (count,))
+            leaf.key: checked(
+                leaf, leaf.pick(observation, self._class_name), self._class_name, (count,)
+            )
             for leaf in self._leaves
         }
 
@@ -58,13 +60,13 @@ class MemberEnvs(ArrayEnv):
         stored = self.outcome[REWARD]
         is_usual = array.shape == stored.shape and array.dtype.kind == "f"
         if not is_usual or (cast := narrowed(array, stored.dtype)) is None:
-            cast = conform(array, stored.shape, stored.dtype, f"{self._owner}'s 'reward'")
+            cast = conform(array, stored.shape, stored.dtype, f"{self._class_name}'s 'reward'")
         stored[rows] = cast
 
     def _endings(self, terminated: Any, truncated: Any) -> list[Ending]:
         shape = (self.num_envs,)
-        ends = conform(terminated, shape, _BOOL, f"{self._owner}'s 'terminated'")
-        cuts = conform(truncated, shape, _BOOL, f"{self._owner}'s 'truncated'")
+        ends = conform(terminated, shape, _BOOL, f"{self._class_name}'s 'terminated'")
+        cuts = conform(truncated, shape, _BOOL, f"{self._class_name}'s 'truncated'")
         return [(i, bool(ends[i]), bool(cuts[i])) for i in (ends | cuts).nonzero()[0].tolist()]
 
     def _holder(self, name: str) -> Any:
@@ -83,11 +85,11 @@ class MemberEnvs(ArrayEnv):
         return [getattr(self._holder(name), name)(*args, **kwargs)] * self.num_envs
 
 
-def member_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[Any, Any]:
-    """One member's part of a batched `info`, in which `"_key"` marks the members that have "key".
+def sub_env_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[Any, Any]:
+    """One sub-env's part of a batched `info`, in which `"_key"` marks the sub-envs that have "key".
 
     Args:
-        count: The number of members.
+        count: The number of sub-envs.
         names: The entries that are wanted; by default all.
     """
     if isinstance(info, (list, tuple)):
@@ -100,12 +102,12 @@ def member_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[A
         if value is None or is_mask or (mask is not None and not mask[row]):
             continue
         if isinstance(value, Mapping):
-            found[name] = member_info(value, row, count)
+            found[name] = sub_env_info(value, row, count)
         elif isinstance(value, (list, tuple)) or np.ndim(value):
             if len(value) != count:
                 raise ValueError(
                     f"info[{name!r}] has {len(value)} rows, not one for each of the vector env's "
-                    f"{count} members. Leave it out of info_keys."
+                    f"{count} sub-envs. Leave it out of info_keys."
                 )
             found[name] = value[row]
         else:
