@@ -1,5 +1,6 @@
-"""TensorDicts of any build as flat leaves, and back: lazy stacks, tensorclasses, ragged entries.
+"""Flattens any TensorDict into a dict of leaves, and rebuilds it.
 
+This covers lazy stacks, tensorclasses, and ragged entries, whose shape differs from row to row.
 A leaf is a tensor or an array of objects. The objects are non-tensor data or, in a ragged leaf,
 one tensor for each element of the batch, with `None` where that element has no such entry.
 """
@@ -21,12 +22,13 @@ Leaves = dict[Key, Any]
 
 
 class Forms:
-    """Learns what flattening forgets, so that it can be put back.
+    """The structure of a TensorDict: `split` records it, and `build` restores it.
 
     Attributes:
-        shapes: The extra_dims batch dimensions of nested TensorDicts.
-        stacks: Branches whose members differ, such as unlike agents: which extra_dims dimension they
-            lie along, and all extra_dims dimensions. Each member is flattened under its own key.
+        shapes: The batch dimensions that nested TensorDicts have beyond the root's.
+        stacks: Lazy stacks whose members differ, such as agents with different spaces. Each has the
+            index of its stack dimension among the extra dimensions, and their sizes. Each member
+            is flattened under its own key.
         classes: Branches that are tensorclasses.
     """
 
@@ -121,7 +123,7 @@ def _is_absent(leaf: Any, row: Any) -> bool:
 
 
 def _fill_and_stack(objects: Array) -> Any:
-    """A ragged leaf with zeros for its padding, as one tensor if all its shapes are equal."""
+    """Replaces a ragged leaf's padding with zeros, and stacks it if all shapes are equal."""
     example = next((item for item in objects.flat if isinstance(item, torch.Tensor)), None)
     if example is None:
         return objects

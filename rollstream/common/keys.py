@@ -43,12 +43,12 @@ def is_under(key: Key, prefix: Key) -> bool:
 
 
 def member_name(position: int) -> str:
-    """The part of a key that stands for one member of a stack of unlike TensorDicts."""
+    """The part of a key that stands for one member of a lazy stack of TensorDicts."""
     return f"[{position}]"
 
 
 def unstacked(key: Key) -> Key:
-    """A key as the user knows it, without such parts."""
+    """A key as the user knows it, without the parts from `member_name`."""
     return tuple(part for part in key if not (part[:1] == "[" and part[1:-1].isdigit()))
 
 

@@ -34,7 +34,7 @@ class Leaf(Spec):
     path: tuple[Any, ...]
 
     def pick(self, value: Any, owner: str) -> Any:
-        """This leaf's part of an env's value."""
+        """This leaf's part of an env's value. `owner` names the env in errors."""
         try:
             for step in self.path:
                 value = value[step]

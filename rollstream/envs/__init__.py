@@ -1,4 +1,8 @@
-"""Environments: what a collector can step."""
+"""Environments: what a collector can step.
+
+A collector sees every kind of env through an adapter, which `adapt.py` chooses. `base.py` defines
+what an adapter must do, and each kind of env has a module or folder named after it.
+"""
 
 from rollstream.envs.adapt import spaces
 from rollstream.envs.batched import ParallelEnv, SerialEnv

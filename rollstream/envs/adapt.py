@@ -1,4 +1,4 @@
-"""Chooses the adapter for whatever the factories returned."""
+"""Chooses the adapter for the envs that the factories returned, and puts them on a device."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from rollstream.envs.vector import VectorEnvs
 
 
 def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
+    """The adapter for envs of one kind. Raises `TypeError` for a mix or an unknown kind."""
     if all(is_torchrl(env, "EnvBase") for env in envs):
         return TorchRLEnvs(envs, settings)
     if all(isinstance(env, TorchEnv) for env in envs):
@@ -38,7 +39,10 @@ def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
 
 
 def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
-    """Returns `None` for envs of another kind. Seeding an EnvPool replaces it in `envs`."""
+    """The adapter for envs that use numpy arrays, or `None` for other kinds.
+
+    The adapter may edit `envs`: seeding an EnvPool replaces it there with a new one.
+    """
     if all(map(_is_batched, envs)):
         parts = [_adapt_batched(envs, index, settings) for index in range(len(envs))]
         return JoinedEnvs(envs, settings, parts)
@@ -59,7 +63,7 @@ def _is_envpool(env: Any) -> bool:
 
 
 def _is_batched(env: Any) -> bool:
-    """A pool is an `Env` as well, so wrappers for single envs accept it and hide it."""
+    """An EnvPool is also a `gymnasium.Env`, so it can be hidden in a wrapper for single envs."""
     inner = env.unwrapped if isinstance(env, gymnasium.Env) else env
     return isinstance(inner, (OwnEnv, VectorEnv)) or _is_envpool(inner)
 
@@ -72,8 +76,8 @@ def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayE
         return EnvPoolEnvs(envs, index, settings)
     if _is_envpool(env.unwrapped):
         raise TypeError(
-            f"{type(env).__name__} wraps an EnvPool, which can only be driven without dummy steps "
-            "by stepping some sub-envs alone, and wrappers do not pass that on. Give the bare pool: "
+            f"{type(env).__name__} wraps an EnvPool, which avoids dummy auto-reset steps only by "
+            "stepping some sub-envs alone, and wrappers do not pass that on. Give the bare pool: "
             "use its own options, postproc, or the collector's pop_episodes() instead."
         )
     if not isinstance(env, VectorEnv):
@@ -85,7 +89,7 @@ def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayE
 
 
 def move_env(env: Any, device: torch.device) -> Any:
-    """The env on a device. One that speaks numpy has none, and is returned as it is."""
+    """The env on a device. An env that uses numpy is returned as it is."""
     if not (isinstance(env, TorchEnv) or is_torchrl(env, "EnvBase")) or _is_on(env, device):
         return env
     if hasattr(env, "to"):
@@ -104,7 +108,7 @@ def _is_on(env: Any, device: torch.device) -> bool:
 
 
 def env_device(env: BatchedEnv) -> torch.device | None:
-    """Where an env wants its actions, or `None` if it speaks numpy."""
+    """The device on which an env takes its actions, or `None` if it uses numpy."""
     return env.device if isinstance(env, (TorchEnvs, TorchRLEnvs)) else None
 
 
@@ -114,8 +118,23 @@ def spaces(
     """Returns one env's observation and action spaces, for building a network before a collector.
 
     Args:
-        create_env_fn: As for a collector. An env that is built for this is closed again.
-        create_env_kwargs: Arguments for the factory, or for `gymnasium.make`.
+        create_env_fn: A Gymnasium id, a function that returns an env, or an env, as for a
+            collector. Of a list, the first is used. An env that is built here is closed again.
+        create_env_kwargs: Arguments for the function, or for `gymnasium.make`.
+
+    Returns:
+        The observation space and the action space. For a batched env they describe one sub-env,
+        and for a PettingZoo env each is a `Dict` space by agent. A TorchRL env's specs are
+        converted to Gymnasium spaces.
+
+    Raises:
+        TypeError: If the kind of env is not supported, or no space can describe a TorchRL spec.
+
+    Example:
+        >>> from rollstream.envs import spaces
+        >>> observation_space, action_space = spaces("CartPole-v1")
+        >>> observation_space.shape, int(action_space.n)
+        ((4,), 2)
     """
     if isinstance(create_env_fn, (list, tuple)) and create_env_fn:
         create_env_fn = create_env_fn[0]

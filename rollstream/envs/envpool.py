@@ -1,4 +1,4 @@
-"""An EnvPool. It is driven through the object that the user made, so nothing is imported."""
+"""The adapter for an EnvPool. It does not import envpool, which is optional."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _DEFAULT_SEED = 42
 
 
 class EnvPoolEnvs(BaseVectorEnvs):
-    """Rows come back labelled with `info["env_id"]`, which is followed and not assumed.
+    """Steps a pool. Its rows may come back in any order, so they are placed by `info["env_id"]`.
 
     Args:
         held: The owner's list of envs. Seeding replaces the pool there, and nothing else here
@@ -53,8 +53,8 @@ class EnvPoolEnvs(BaseVectorEnvs):
         running = np.array([each for each in positions if each not in self._ended], np.int32)
         self._ended.difference_update(positions)
         if len(ended):
-            # The pool's own way past an end, which ignores the action. After a lost life it goes
-            # on with the game, where `reset` would start a new one.
+            # Stepping an ended sub-env auto-resets it and ignores the action. After a lost life
+            # that continues the game, where `reset` would start a new one.
             self.settings.pulse.beat()
             ignored = self._encode([array[ended] for array in self._last_actions])
             seen, *_, info = self._pool.step(ignored, ended)
@@ -65,7 +65,7 @@ class EnvPoolEnvs(BaseVectorEnvs):
             self._store(seen, info["env_id"])
 
     def _rebuild(self, seeds: Sequence[int]) -> None:
-        """A pool takes seeds only when it is made, so an equal one takes its place."""
+        """A pool takes seeds only when it is built, so this replaces it with a seeded copy."""
         self.settings.pulse.beat()
         old = self._pool
         config = old.spec.config._replace(env_seed=[seed % 2**31 for seed in seeds])
@@ -98,7 +98,7 @@ class EnvPoolEnvs(BaseVectorEnvs):
 
 
 def _is_on_default_seed(pool: Any) -> bool:
-    """Every such pool plays the same episodes, in every worker."""
+    """Without new seeds, every such pool would play the same episodes in every worker."""
     return bool(pool.config["seed"] == _DEFAULT_SEED and not pool.config["env_seed"])
 
 

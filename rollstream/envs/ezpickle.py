@@ -1,7 +1,7 @@
 """Sends an `EzPickle` env to a worker together with what has changed since its construction.
 
 Such an env (MuJoCo, Box2D, Atari, PettingZoo) is pickled as its constructor's arguments standalone. The
-worker still constructs it, then compares each attribute with the user's and takes what differs.
+worker still constructs it, then copies each attribute that differs from the user's instance.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ _LOCK = threading.RLock()
 
 @contextlib.contextmanager
 def keeping_edits() -> Iterator[None]:
-    """Within this, any pickler sends such envs with their edits, however deep they lie."""
+    """In this context, every pickler sends `EzPickle` envs with their edits, even nested ones."""
     with _LOCK:
         kinds = set(_subclasses(EzPickle)) - copyreg.dispatch_table.keys()
         for kind in kinds:
@@ -55,7 +55,7 @@ def keeping_edits() -> Iterator[None]:
 
 
 def _subclasses(base: type) -> Iterator[type]:
-    """Those that leave pickling to `EzPickle`."""
+    """The subclasses that do not override `EzPickle`'s pickling."""
     methods = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
     kinds: list[type] = base.__subclasses__()
     for kind in kinds:
@@ -65,7 +65,7 @@ def _subclasses(base: type) -> Iterator[type]:
 
 
 def _uncopied_attributes(env: Any) -> dict[str, Any]:
-    """What each copy keeps of its own: random generators, and an emulator."""
+    """The attributes that each copy keeps its own of: RNGs and the Atari emulator."""
     return {
         name: value
         for name, value in vars(env).items()
@@ -74,7 +74,10 @@ def _uncopied_attributes(env: Any) -> dict[str, Any]:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """With `to_compare`, equal values give equal bytes in any process, and cannot be loaded."""
+    """Pickles an env's attributes, with references to the env and its uncopied attributes.
+
+    With `to_compare`, equal values give equal bytes in any process, but cannot be loaded again.
+    """
 
     def __init__(self, env: Any, to_compare: bool) -> None:
         self.file = io.BytesIO()
@@ -96,7 +99,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return sys.intern(value)
         if isinstance(value, type):
             return sys.intern(value.__qualname__)
-        # Neither the running episode nor a draw is an edit.
+        # The state of the running episode or of an RNG does not count as an edit.
         is_state = isinstance(value, _RNGS) or is_instance_of(value, "mujoco", "MjData")
         return "state" if is_state else None
 
@@ -113,7 +116,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_native_view(value: Any) -> bool:
-    """Such as `data.qpos`, a copy of which would no longer follow the simulation."""
+    """Whether it is a view of a simulator's memory, like `data.qpos`, which a copy would not be."""
     if not isinstance(value, np.ndarray):
         return False
     while isinstance(value, np.ndarray):
@@ -144,7 +147,7 @@ def _digest_attributes(env: Any) -> tuple[Digests, dict[Path, Any]]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it can be replaced standalone, because it refers to no other part of the env."""
+    """Whether it can be replaced alone, because it refers to no other part of the env."""
     if isinstance(value, dict):
         return all(map(_is_plain, value.values()))
     if isinstance(value, (list, tuple, set, frozenset)):
@@ -211,14 +214,14 @@ def _apply_edits(
     original: Digests,
     values: dict[Path, Any],
 ) -> list[Path]:
-    """Copies what can be copied soundly, and returns the rest."""
+    """Copies the changed attributes that are safe to copy, and returns the paths of the others."""
     standalone = [path for path in changed if path in values and _is_plain(values[path])]
     linked = [path for path in changed if path not in standalone]
     if linked and None in (*fresh.values(), *original.values()):
         return changed  # the parts that stay would go on using those that are replaced
     lost: list[Path] = []
     if not all(isinstance(values[path], (Space, EnvSpec)) for path in changed):
-        # What differs between two new envs, such as a port or a folder, belongs to each standalone.
+        # What differs between two new envs, such as a port or a folder, is not copied.
         with contextlib.closing(construct()) as second:
             again, _ = _digest_attributes(second)
         lost = [path for path in changed if again.get(path) != fresh.get(path)]
@@ -227,6 +230,7 @@ def _apply_edits(
     for path in values if linked else standalone:
         if path not in lost:
             _assign(functools.reduce(getattr, path[:-1], env), path[-1], values[path])
+    # An env that seeds itself at random, such as multiwalker, has not lost an edit.
     return [path for path in lost if "seed" not in path[-1]]
 
 
@@ -240,6 +244,6 @@ def _assign(holder: Any, name: str, value: Any) -> None:
         and (old.shape, old.dtype, old.flags.writeable) == (value.shape, value.dtype, True)
         and any(np.shares_memory(old, each) for each in arrays)
     ):
-        old[...] = value  # so that views of one array stay so
+        old[...] = value  # in place, so that other views of it stay in sync
     else:
         held[name] = value

@@ -1,4 +1,4 @@
-"""Single Gymnasium envs, stepped one after another."""
+"""The adapter for single Gymnasium envs, which it steps one after another."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class GymnasiumEnvs(ArrayEnv):
         self.outcome = {REWARD: np.zeros((count, 1), np.float32)}
         self._scalar_rewards: Array | None = None  # a view, once rewards are known to be scalar
         self._reward_known = False
-        # The usual case, one array, skips the walk over leaves. No array has the shape None.
+        # A fast path for an observation that is one array. With a shape of None it is never taken.
         self._flat = self.observed.get(OBSERVATION, np.empty(0))
         self._flat_shape = self._flat.shape[1:] if OBSERVATION in self.observed else None
         self._flat_dtypes = FLOATS if self._flat.dtype in FLOATS else frozenset()
@@ -86,7 +86,7 @@ class GymnasiumEnvs(ArrayEnv):
                 try:
                     self._guard(self._assign, position, seen)
                 except FloatingPointError:
-                    self._store_observation(position, seen)  # which names the value
+                    self._store_observation(position, seen)  # raises an error that names it
             else:
                 self._store_observation(position, seen)
             if rewards is not None and type(reward) in SCALARS and least <= reward <= most:

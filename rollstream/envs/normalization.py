@@ -1,4 +1,8 @@
-"""Reads and writes the statistics of Gymnasium's `NormalizeObservation` and `NormalizeReward`."""
+"""The running statistics of Gymnasium's `NormalizeObservation` and `NormalizeReward` wrappers.
+
+They are saved and loaded with an env's state. To evaluate a policy, the statistics of all its
+training envs are merged, and the evaluation envs use them without updating them.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +23,25 @@ from torch import nn
 
 from rollstream.common.optional import is_instance_of, is_torchrl
 
-#: In an env's state: a row for each wrapper, with `name`, `mean`, `var` and `count`.
+#: The key in an env's state of a list with one `Row` for each wrapper.
 STATISTICS = "__running_statistics__"
 _ATTRIBUTES = {
     "obs_rms": (wrappers.NormalizeObservation, wrappers.vector.NormalizeObservation),
     "return_rms": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
 }
 
+#: One wrapper's `name`, `mean`, `var`, `count`, `epsilon` and whether it is `updating`.
 Row = Mapping[str, Any]
 #: `mean`, `var` and `count` over all envs, by a wrapper's name.
 Statistics = Mapping[str, Row]
 
 
 class _FrozenMeanStd(RunningMeanStd):
-    """Not `update_running_mean`, which in an AsyncVectorEnv reaches only the outermost wrapper."""
+    """Statistics that ignore updates.
+
+    Setting `update_running_mean` instead would reach only the outermost wrapper of each sub-env in
+    an `AsyncVectorEnv`.
+    """
 
     def __init__(self, replaced: RunningMeanStd) -> None:
         vars(self).update(vars(replaced))
@@ -57,11 +66,14 @@ def inside_out(env: Any) -> Iterator[Any]:
 
 
 def _find_statistics(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
-    """Each holder, its attribute, a name that tells stacked wrappers apart, and the statistics."""
+    """Yields each wrapper, its attribute, a name such as "obs_rms.0", and its statistics.
+
+    The number tells stacked wrappers apart. An `AsyncVectorEnv` stands in for its sub-envs.
+    """
     depth: Counter[str] = Counter()
     for layer in inside_out(env):
         if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
-            depth.clear()  # the next sub_env of a vector env
+            depth.clear()  # the next sub-env of a vector env
         for attribute, kinds in _ATTRIBUTES.items():
             if isinstance(layer, kinds):
                 found = [getattr(layer, attribute)]
@@ -85,7 +97,7 @@ def has_statistics(env: Any) -> bool:
 
 
 def read_statistics(env: Any) -> dict[str, list[Row]]:
-    """The entry for an env's state, or nothing."""
+    """The entry to add to an env's state. It is empty if the env has no such wrapper."""
     rows: list[Row] = [
         {
             "name": name,
@@ -103,7 +115,11 @@ def read_statistics(env: Any) -> dict[str, list[Row]]:
 
 
 def write_statistics(env: Any, rows: Sequence[Row]) -> None:
-    """Loads rows. One with an `action` instead does that: "freeze", "thaw" or "skip"."""
+    """Loads a row into each wrapper.
+
+    A row may have an `action`: "freeze" loads it and stops updates, "thaw" restores the statistics
+    from before that, and "skip" leaves the wrapper alone.
+    """
     holders = list(_find_statistics(env))
     ours = [(name, np.shape(each.mean)) for _, _, name, found in holders for each in found]
     theirs = [(row["name"], tuple(row["mean"].shape)) for row in rows]
@@ -156,7 +172,10 @@ def _rows(state: Any) -> Iterator[Row]:
 
 
 def carried_by(roots: Iterable[nn.Module]) -> Statistics | None:
-    """Those of a policy of PPO or SAC among these modules. Empty if its training had none."""
+    """The statistics that PPO or SAC stored on a policy among these modules.
+
+    They are empty if it was trained without normalisation, and `None` if there is no such policy.
+    """
     found = (vars(module).get("_env_statistics") for root in roots for module in root.modules())
     return next((statistics for statistics in found if statistics is not None), None)
 
@@ -175,7 +194,7 @@ def normalises(envs: Sequence[Any]) -> bool:
 
 
 def _rewrite(env: Any, change: Callable[[Row], Row]) -> list[Row]:
-    """Returns the rows as they were."""
+    """Passes each of an env's rows through `change`, and returns the old rows."""
 
     def changed(state: Mapping[str, Any]) -> dict[str, Any]:
         if STATISTICS in state:
@@ -192,7 +211,11 @@ def _rewrite(env: Any, change: Callable[[Row], Row]) -> list[Row]:
 
 
 def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
-    """Returns what the envs now divide their rewards by. With `None` they are left alone."""
+    """Makes the envs use these statistics without updating them. `None` leaves them alone.
+
+    Returns:
+        The number by which the envs now divide their rewards.
+    """
     if statistics is None:
         return 1.0
 
@@ -225,7 +248,7 @@ def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
 
 @contextlib.contextmanager
 def frozen(envs: Sequence[Any], statistics: Statistics | None) -> Iterator[float]:
-    """As `freeze`, and afterwards the envs have their own statistics again."""
+    """Like `freeze`, but restores the envs' own statistics on exit."""
     scale = freeze(envs, statistics)
     try:
         yield scale

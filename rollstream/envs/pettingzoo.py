@@ -1,4 +1,4 @@
-"""PettingZoo parallel envs, with agents stacked in groups as TorchRL stacks them."""
+"""The adapter for PettingZoo parallel envs. It stacks agents in groups, as TorchRL does."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _group_agents(env: Any, float_dtype: FloatDtype) -> dict[str, list[Any]]:
 
 
 class PettingZooEnvs(ArrayEnv):
-    """An episode lasts until no agent is left. One that is absent has zeros and a false mask."""
+    """An episode lasts until no agent is left. An absent agent has zeros and a false mask."""
 
     def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
         super().__init__(envs, settings)

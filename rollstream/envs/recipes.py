@@ -1,4 +1,4 @@
-"""From the user's `create_env_fn` to live envs, in whichever process steps them."""
+"""Builds envs from the user's `create_env_fn`, in the process that will step them."""
 
 from __future__ import annotations
 
@@ -50,10 +50,10 @@ class EnvRecipe:
 
     @keeping_edits()
     def pack(self) -> Parcel:
-        """This recipe, ready to be sent to a worker."""
+        """Pickles this for a worker. If that fails, the error names the part that is at fault."""
         remedy = "Pass a factory that creates it, so that each worker builds its own."
         if "torchrl" in sys.modules:
-            with contextlib.suppress(pickle.PicklingError):  # told below, in the user's terms
+            with contextlib.suppress(pickle.PicklingError):  # explained below
                 return SharingParcel(self)
         if self.kwargs:
             Parcel(self.kwargs, "create_env_kwargs", remedy)
@@ -90,7 +90,7 @@ def _find_spec(env_id: str) -> Any:
 
 
 def make_envs(recipes: Sequence[EnvRecipe], pulse: Pulse, into: list[Any]) -> None:
-    """Builds the envs in order. They go into the caller's list, for it to close on a failure."""
+    """Appends the new envs to `into`, so that the caller can close them if a later one fails."""
     built = {id(env) for env in into}
     for recipe in recipes:
         pulse.beat()
@@ -107,7 +107,7 @@ def make_envs(recipes: Sequence[EnvRecipe], pulse: Pulse, into: list[Any]) -> No
 def close_envs(envs: list[Any]) -> None:
     """Closes each env once, even if some fail, and then raises the first failure."""
     failure = None
-    envs.reverse()  # taking each from the front would move all the others
+    envs.reverse()  # popping from the front would take quadratic time
     while envs:
         try:
             _close(envs.pop())

@@ -24,17 +24,49 @@ Tensors = dict[Key, torch.Tensor]
 
 
 class TorchEnv(ABC):
-    """Many envs that step together, as tensors on one device with a row for each env.
+    """Base class for a batched simulator written in torch, on the CPU or a GPU.
 
-    A `Dict` space's values are dicts of tensors, and a `Tuple` space's are tuples. The collector
-    copies what it gets, so an env may reuse its tensors, and edit the action.
+    It holds `num_envs` envs that step together, and all its tensors have one row for each env.
+    Set the attributes below and implement `seed`, `reset` and `step`. Do not auto-reset: the
+    collector calls `reset` for the envs whose episodes have ended.
+
+    The values of a `Dict` space are dicts of tensors, and those of a `Tuple` space are tuples. The
+    collector copies what it gets, so an env may reuse its tensors and edit the action in place.
 
     Attributes:
-        num_envs: The number of rows.
-        observation_space: One env's.
-        action_space: One env's.
-        device: Where its tensors are, and where it wants its actions and masks. If the env has a
-            method `to(device)`, which must set this, a collector's `env_device` calls it.
+        num_envs: The number of envs, which is the first dimension of every tensor.
+        observation_space: The Gymnasium space of one env's observation.
+        action_space: The Gymnasium space of one env's action.
+        device: Where its tensors are, and where it takes its actions and masks. A collector's
+            `env_device` calls the env's `to(device)` method, which must then set this attribute.
+
+    Example:
+        >>> import torch
+        >>> from gymnasium.spaces import Box, Discrete
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.envs import TorchEnv
+        >>> class CountToThree(TorchEnv):
+        ...     num_envs = 4
+        ...     observation_space, action_space = Box(0, 3, (1,)), Discrete(2)
+        ...
+        ...     def __init__(self):
+        ...         self.count = torch.zeros(self.num_envs, 1)
+        ...
+        ...     def seed(self, seeds):
+        ...         pass  # nothing here is random
+        ...
+        ...     def reset(self, mask):
+        ...         self.count = torch.where(mask[:, None], 0.0, self.count)
+        ...         return self.count
+        ...
+        ...     def step(self, action):
+        ...         self.count += 1
+        ...         terminated = self.count[:, 0] == 3
+        ...         return self.count, action.float(), terminated, torch.zeros_like(terminated), {}
+        >>> with SyncDataCollector(CountToThree, frames_per_batch=20) as collector:
+        ...     batch = collector.next()
+        >>> batch["next", "observation"][0, :, 0]
+        tensor([1., 2., 3., 1., 2.])
     """
 
     num_envs: int
@@ -44,17 +76,25 @@ class TorchEnv(ABC):
 
     @abstractmethod
     def seed(self, seeds: Sequence[int]) -> None:
-        """Takes a seed for each env. With one generator for all of them, use the first."""
+        """Seeds the envs' RNGs. A reset of all envs follows.
+
+        Args:
+            seeds: One seed for each env. If all envs share one generator, use the first.
+        """
 
     @abstractmethod
     def reset(self, mask: torch.Tensor) -> Any:
-        """Starts new episodes where a boolean `[num_envs]` mask is true, and leaves the others.
+        """Starts new episodes in some envs, and leaves the others as they are.
 
-        Off the CPU this is called before every step, mostly with nothing marked, because looking
-        at the mask would wait for the device. So use `torch.where`, not `if` or indexing.
+        On a GPU this is called before every step, usually with a mask that is all false, because
+        reading the mask would wait for the device. So use `torch.where`, not `if` or indexing.
+
+        Args:
+            mask: Boolean `[num_envs]`, true for the envs to reset.
 
         Returns:
-            Observations for all envs. Only the marked rows are used.
+            The observations of all envs, `[num_envs, *observation_space.shape]`, without an info
+            dict. Only the rows of the envs that were reset are used.
         """
 
     @abstractmethod
@@ -63,17 +103,23 @@ class TorchEnv(ABC):
     ) -> tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, Mapping[str, Any]]:
         """Takes one step in every env, and resets none.
 
+        Args:
+            action: `[num_envs, *action_space.shape]`, in the dtype of the action space.
+
         Returns:
-            The observation; the reward, `[num_envs]` or `[num_envs, k]`; `terminated` and
-            `truncated`, boolean `[num_envs]`; and a dict of tensors for `info_keys`.
+            `(observation, reward, terminated, truncated, info)`. The observation is
+            `[num_envs, *observation_space.shape]`, and is the final observation where an episode
+            has ended. The reward is `[num_envs]` or `[num_envs, k]`, and the two flags are boolean
+            `[num_envs]`. `info` is a dict of tensors with a row for each env, from which the
+            collector stores its `info_keys`.
         """
 
     def close(self) -> None:  # noqa: B027
-        """Releases what the env holds."""
+        """Releases the env's resources. By default it does nothing."""
 
 
 class TorchEnvs(BatchedEnv):
-    """One or more `TorchEnv`s as one. Nothing here reads a value on a device other than the CPU."""
+    """The adapter for one or more `TorchEnv`s. It never reads a GPU tensor, which would wait."""
 
     def __init__(self, envs: Sequence[TorchEnv], settings: EnvSettings) -> None:
         super().__init__(envs, settings)
@@ -127,7 +173,8 @@ class TorchEnvs(BatchedEnv):
         """Writes observations and flags into the given tensors.
 
         Returns:
-            For each env, its rows and what has no declared shape: the reward, and wanted infos.
+            For each `TorchEnv`, its rows and the values whose shapes no space declares: the
+            reward, and the infos in `info_keys`.
         """
         rest = []
         for wrapped in self._wrapped:
@@ -196,7 +243,7 @@ class _Wrapped:
 
 
 def fit(value: Any, target: torch.Tensor, who: str, key: Key) -> torch.Tensor:
-    """A tensor that torch will neither broadcast nor truncate when it is copied to the target."""
+    """Casts a value for a copy into `target`. Raises if that would broadcast or lose data."""
     if not isinstance(value, torch.Tensor) or value.shape != target.shape:
         found = tuple(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
         raise ValueError(
@@ -206,7 +253,7 @@ def fit(value: Any, target: torch.Tensor, who: str, key: Key) -> torch.Tensor:
     if value.dtype is target.dtype:
         return value
     cast = value.to(target.dtype)
-    # The sum is only a quick first look: it is finite unless some value is huge.
+    # The sum is a cheap test for overflow: it is finite unless some value is huge.
     is_suspect = cast.is_cpu and cast.is_floating_point() and not math.isfinite(cast.detach().sum())
     if is_suspect and (lost := cast.isinf() & ~value.isinf()).any():
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Carries observations, rewards, actions and infos between an env's own values and our arrays."""
+"""Converts observations, rewards, actions and infos between an env and the stored arrays."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from rollstream.common.spaces import Leaf
 from rollstream.envs.base import ArrayEnv, InfoEntry
 
 FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
-#: Reward types that can be stored without a look at their shape.
+#: Reward types whose shape needs no check.
 SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
-#: The same goes for their size, within this. Rewards are float32.
+#: Rewards are stored as float32, so a larger one would overflow.
 MAX_REWARD = float(np.finfo(np.float32).max)
 
 
 def checked(leaf: Leaf, value: Any, owner: str, batch: tuple[int, ...] = ()) -> Any:
-    """A leaf's value in a form that numpy will neither broadcast, truncate nor overflow."""
+    """A leaf's value, ready to store. Raises if storing would broadcast, truncate or overflow."""
     shape, dtype = batch + leaf.shape, leaf.dtype
     if type(value) is np.ndarray and value.shape == shape:
         if value.dtype == dtype and dtype.kind != "O":
@@ -48,7 +48,7 @@ def first_observation(result: Any, owner: str) -> Any:
 
 
 def reward_keys(env: ArrayEnv) -> list[Key]:
-    """Those of `env.outcome`, which may be empty until the first step has shown their shape."""
+    """The keys of `env.outcome`, which itself may be empty until the first step."""
     return [(group, *REWARD) for group in env.groups] or [REWARD]
 
 
@@ -58,7 +58,7 @@ def is_scalar_box(space: spaces.Space[Any]) -> bool:
 
 
 def narrow_actions(leaves: Sequence[Leaf]) -> list[tuple[Key, np.dtype[Any]]]:
-    """`Discrete` actions are stored as int64. These have a dtype of their own that holds less."""
+    """The key and dtype of each action that is stored as int64, but has a smaller dtype."""
     stored = (leaf for leaf in leaves if leaf.dtype == np.int64)
     return [(x.key, np.dtype(x.space.dtype)) for x in stored if x.space.dtype != np.int64]
 

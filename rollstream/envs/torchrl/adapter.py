@@ -1,4 +1,4 @@
-"""TorchRL's `EnvBase` envs, driven through their own TensorDicts."""
+"""The adapter for TorchRL's `EnvBase` envs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from rollstream.envs.torchrl.vecnorm import keeping_shared, layers, require_shar
 
 
 class TorchRLEnvs(BatchedEnv):
-    """What the envs declare, and their attributes and state. A `Driver` steps each.
+    """Gives access to the envs' specs, attributes and state. A `Driver` steps each of them.
 
     Attributes:
         observations, states, actions, rewards, flags: The leaves of the first env's specs.
@@ -127,7 +127,7 @@ class TorchRLEnvs(BatchedEnv):
 
 
 def _require_no_dummy_steps(env: Any) -> None:
-    """`GymWrapper` refuses such a vector env, but `GymEnv(..., num_envs=n)` builds one."""
+    """Refuses a vector env with next-step autoreset, as built by `GymEnv(..., num_envs=n)`."""
     for layer in layers(env):
         base_env: Any = getattr(vars(layer).get("_env"), "unwrapped", None)
         if isinstance(base_env, VectorEnv) and _has_next_step_autoreset(base_env):
@@ -136,7 +136,7 @@ def _require_no_dummy_steps(env: Any) -> None:
                 "rows around an episode's end TorchRL reports wrongly. Leave num_envs out of the "
                 "env, and give it to the collector."
             )
-        # Its sub_envs may be in other processes, but it describes them, and can build another.
+        # The sub-envs may be in other processes, so build one more here to look at.
         if is_torchrl(layer, "BatchedEnvBase") and "VecGymEnvTransform" in repr(layer):
             sub_env = layer.create_env_fn[0](**layer.create_env_kwargs[0])
             with contextlib.closing(sub_env):
@@ -158,7 +158,7 @@ def _get(owner: Any, name: str) -> Any:
 
 
 class _SubEnvs:
-    """Those of a Gymnasium vector env."""
+    """The attributes of a Gymnasium vector env's sub-envs, behind a single env's interface."""
 
     def __init__(self, vector: Any) -> None:
         self.vector = vector
@@ -174,9 +174,9 @@ class _SubEnvs:
 
 
 def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
-    """What really has an attribute, since wrappers forward reads but keep writes to themselves.
+    """The objects that own an attribute. Wrappers forward reads, but not writes.
 
-    Each comes with whether it answers with a list, for envs in other processes.
+    Each comes with a flag that is true if it returns a list, with a value for each sub-env.
     """
     inner = env
     for layer in layers(env):

@@ -1,4 +1,4 @@
-"""Reads TorchRL's specs. They are told apart by class name, so torchrl need not be imported."""
+"""Converts TorchRL's `TensorSpec`s to flat specs and to Gymnasium spaces."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class TorchRLLeaf(Spec):
 
 
 def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, TorchRLLeaf]:
-    """A spec's leaves, keyed as `forms` will key the data."""
+    """A spec's leaves, without `ndim` batch dimensions, under the keys that `forms` will use."""
     if spec is None:
         return {}
     if not is_torchrl(spec, "Composite", "StackedComposite"):
@@ -47,7 +47,7 @@ def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, To
 
 
 def _merge(rows: list[dict[Key, TorchRLLeaf]]) -> dict[Key, TorchRLLeaf]:
-    """Unlike envs in one batch: what they do not all have in one shape is ragged."""
+    """Merges different sub-envs' specs. A leaf that is missing or differs in shape is ragged."""
     merged = {key: leaf for row in reversed(rows) for key, leaf in row.items()}
     for key, leaf in merged.items():
         if any(key not in row or row[key].shape != leaf.shape for row in rows):
@@ -55,10 +55,10 @@ def _merge(rows: list[dict[Key, TorchRLLeaf]]) -> dict[Key, TorchRLLeaf]:
     return merged
 
 
-def to_space(leaves: Mapping[Key, TorchRLLeaf], usual: str) -> Space[Any]:
-    """A `Dict` space by key, or the space under the usual name if there is nothing else."""
+def to_space(leaves: Mapping[Key, TorchRLLeaf], default_key: str) -> Space[Any]:
+    """A `Dict` space by key, or the space under `default_key` if that is the only key."""
     tree = nest({key: _leaf_space(leaf) for key, leaf in leaves.items()})
-    return _tree_space(tree[usual] if tree.keys() == {usual} else tree)
+    return _tree_space(tree[default_key] if tree.keys() == {default_key} else tree)
 
 
 def _tree_space(tree: Any) -> Space[Any]:

@@ -17,7 +17,7 @@ class Driver:
     """Steps one env, batched or not, and holds the TensorDict that goes from step to step.
 
     Args:
-        limit: The most steps in an episode, kept by TorchRL's own `StepCounter`.
+        limit: The maximum length of an episode, enforced by TorchRL's own `StepCounter`.
     """
 
     def __init__(self, env: Any, limit: int | None) -> None:
@@ -43,18 +43,18 @@ class Driver:
         )
         self._resets_itself = vars(env).get("_torchrl_native_autoreset", False) or (
             type(env).step_and_maybe_reset is not torchrl.EnvBase.step_and_maybe_reset
-            # The wrapper for EnvPool skips the reset there, and so takes a filler step.
+            # The wrapper for EnvPool skips the reset there, and so takes a dummy step.
             and not (self._is_fused or is_torchrl(env, "MultiThreadedEnvWrapper"))
         )
 
     def reset(self, seeds: Sequence[int] | None) -> None:
-        """Starts new episodes. A batched env derives its members' seeds by the same chain."""
+        """Starts new episodes. From the first seed, a batched env derives the others itself."""
         if seeds is not None:
             self.env.set_seed(seeds[0], static_seed=len(seeds) > 1 and seeds[0] == seeds[1])
         self.current, self._reset_due = self.env.reset(), False
 
     def step(self, may_reset: bool) -> Any:
-        """Returns what is under "next". Store it before `reset_ended`, which may reuse it.
+        """Steps, and returns the "next" entry. Store it before `reset_ended` reuses its tensors.
 
         Args:
             may_reset: Another step follows at once, so nothing is lost by an early reset.
@@ -69,7 +69,7 @@ class Driver:
         return stepped.get("next")
 
     def reset_ended(self) -> None:
-        """Call it before each step, and no earlier, so that `set_attr` reaches the new episodes."""
+        """Resets ended episodes. Call it just before a step, so that `set_attr` reaches them."""
         if self._reset_due:
             self.current, self._reset_due = self.env.maybe_reset(self.current), False
 
@@ -77,7 +77,7 @@ class Driver:
         self._rng_state = torch.Generator(self._device).manual_seed(seed).get_state()
 
     def draw_actions(self) -> None:
-        """By the env's own `rand_action`, which knows its masks, but from a stream of its own."""
+        """Uses the env's `rand_action`, which respects action masks, with a separate RNG state."""
         with self._own_rng():
             self.current = self.env.rand_action(self.current)
 

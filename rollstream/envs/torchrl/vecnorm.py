@@ -45,14 +45,14 @@ class StatisticsLock:
 
 
 class SharingParcel(Parcel):
-    """A parcel in which shared statistics, and their locks, arrive as themselves."""
+    """A pickled value whose shared statistics and locks are passed by reference, not copied."""
 
     def __init__(self, value: object) -> None:
         file = io.BytesIO()
         pickler = _Pickler(file)
         try:
             pickler.dump(value)
-        except Warning:  # one of ours, which the user's filter has made an error
+        except Warning:  # our own warning, which the user's filter has made an error
             raise
         except Exception as error:
             raise pickle.PicklingError from error
@@ -87,7 +87,7 @@ class SharingParcel(Parcel):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Meets each holder before its contents, which it then replaces by references."""
+    """Visits each owner of statistics before its tensors, and pickles those as references."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -122,7 +122,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _warn_unshared(f"create_env_fn holds a {type(norm).__name__} that is already built")
 
     def _share(self, tensors: list[torch.Tensor]) -> int | None:
-        """Returns the first one's position."""
+        """Marks tensors to be passed by reference. Returns the first one's index in `shared`."""
         if any(tensor.device.type != "cpu" for tensor in tensors):
             _warn_unshared("create_env_fn holds statistics that are not on the CPU")
             return None
@@ -148,7 +148,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def _move_to_shared_memory(tensors: list[torch.Tensor]) -> None:
-    """In place, so that the user's creator, and the envs made from it, follow the workers."""
+    """Moves them in place, so that the user's `EnvCreator` sees the workers' updates."""
     files = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor.is_shared()}
     if len(files) < _MAX_FILES:  # other processes may already be using these
         tensors = [tensor for tensor in tensors if not tensor.is_shared()]
@@ -202,7 +202,7 @@ def require_shared(env: Any) -> None:
 
 @contextlib.contextmanager
 def keeping_shared(env: Any) -> Iterator[None]:
-    """Around a load, which in `VecNormV2` swaps the shared tensors for private ones."""
+    """Keeps statistics shared across `load_state_dict`, where `VecNormV2` would replace them."""
     held = [(norm, _statistics(norm)) for norm in _norms(env) if _statistics(norm)]
     yield
     for norm, shared in held:

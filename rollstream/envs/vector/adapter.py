@@ -1,9 +1,11 @@
-"""A Gymnasium vector env, in any autoreset mode.
+"""The adapter for a Gymnasium vector env, in any autoreset mode.
 
-A sub-env whose episode has ended is reset by mask before the next step, so the dummy step of
-next-step autoreset never comes. Under same-step autoreset the env has already reset it: the first
-observation is put aside, and the true last one is taken from `info`. Gymnasium does not copy that
-one before the reset, which may overwrite it, so a `SyncVectorEnv` is kept from resetting at all.
+- Next-step or disabled autoreset: a sub-env whose episode has ended is reset with `reset_mask`
+  before the next step, so the dummy auto-reset step never happens.
+- Same-step autoreset: the env has already reset the sub-env. The adapter keeps the new episode's
+  first observation for later, and takes the final observation from `info["final_obs"]`.
+- A `SyncVectorEnv` in same-step mode has its autoreset disabled during each step. Gymnasium does
+  not copy the final observation before the reset, which could overwrite it.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ from rollstream.envs.vector.atari import LifeLossTracker
 from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
 from rollstream.envs.vector.traits import read_traits
 
-# What these wrappers clear for all sub-envs, even when only some are reset.
+# Attributes that these wrappers clear for all sub-envs, even when only some are reset.
 _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
     RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
     NormalizeReward: ("accumulated_reward",),
@@ -33,6 +35,8 @@ _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
 
 
 class VectorEnvs(BaseVectorEnvs):
+    """Steps all sub-envs at once, and resets those whose episodes have ended."""
+
     def __init__(self, env: Any, settings: EnvSettings) -> None:
         self._layers, self._same_step, is_atari, self._respects_mask = read_traits(env)
         super().__init__(env, settings)
@@ -41,7 +45,7 @@ class VectorEnvs(BaseVectorEnvs):
         self._has_sub_envs = isinstance(self._base_env, (SyncVectorEnv, AsyncVectorEnv))
         self._defers_reset = self._same_step and type(self._base_env).step is SyncVectorEnv.step
         self._same_step &= not self._defers_reset
-        #: The keys whose last observation has not yet been seen to survive a reset.
+        #: The keys whose final observation has not yet been seen to survive an auto-reset.
         self._unverified_keys = (
             set(self.observed) if self._same_step and self._has_sub_envs else set()
         )
@@ -130,7 +134,7 @@ class VectorEnvs(BaseVectorEnvs):
             self._base_env.autoreset_mode = AutoresetMode.SAME_STEP
 
     def _warn_if_overwritten(self, position: int, before: Mapping[Key, Array]) -> None:
-        """Only a warning, since an episode may really end where the next one starts."""
+        """Not an error, since an episode may really end with the next one's first observation."""
         for key in sorted(self._unverified_keys):
             last = self.observed[key][position]
             if not np.array_equal(last, self._reset_observations[position][key]):
@@ -166,14 +170,14 @@ class VectorEnvs(BaseVectorEnvs):
     def _info(self, row: int, info: Any) -> list[InfoEntry]:
         if row not in self._reset_observations:
             own = sub_env_info(info, row, self.num_envs, self._info_names)
-        else:  # the top level describes the reset, apart from what a wrapper adds afterwards
+        else:  # the top level is the reset's info, except for what a wrapper added
             added = [x._stats_key for x in self._layers if isinstance(x, RecordEpisodeStatistics)]
             top = sub_env_info(info, row, self.num_envs, ["final_info", *added])
             own = {**top.get("final_info", {}), **{key: top.get(key) for key in added}}
         return pick_info(row, own, self.settings.info_keys)
 
     def _sub_envs_have(self, name: str) -> bool:
-        """Asked first, because a missing attribute would end AsyncVectorEnv's processes."""
+        """Ask this first: a missing attribute would end an AsyncVectorEnv's processes."""
         self.settings.pulse.beat()
         return self._has_sub_envs and all(self._base_env.call("has_wrapper_attr", name))
 
@@ -191,7 +195,7 @@ class VectorEnvs(BaseVectorEnvs):
             self._base_env.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
         else:
             super().set_attr(name, value)
-        if self._atari is None:  # episodes that the env has begun by itself must begin again
+        if self._atari is None:  # auto-reset episodes restart, to see the new value
             self._reset_observations.clear()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:

@@ -1,7 +1,8 @@
-"""ALE's vector env with `life_loss_info=True`, which flags a lost life and goes on with the game.
+"""Handles `life_loss_info=True` in ALE's vector env.
 
-Under same-step autoreset it then leaves that row of `info["final_obs"]` unwritten. Under next-step
-autoreset, the reset that follows any other end would start a new game.
+With that option a lost life sets `terminated`, but the game continues. This needs care in both
+autoreset modes. In same-step mode ALE leaves that row of `info["final_obs"]` unwritten. In
+next-step mode the reset that the adapter sends after every episode would start a new game.
 """
 
 from __future__ import annotations
@@ -18,20 +19,20 @@ from gymnasium.vector import AutoresetMode
 from rollstream.common.arrays import Array
 from rollstream.workers.pulse import Pulse
 
-#: How long to play for a first lost life: three minutes of the game.
+#: How long `_probe_life_loss` plays at most: three minutes of the game.
 _PROBE_FRAMES = 10_800
 _USE_SAME_STEP = "Pass autoreset_mode=AutoresetMode.SAME_STEP, under which ALE shows its resets."
 
 
 class LifeLossTracker:
-    """Follows each sub-env's game, from below the user's wrappers, which see ordinary episodes."""
+    """Patches ALE's `step` and `reset`, so that the wrappers above them see ordinary episodes."""
 
     def __init__(self, env: Any, pulse: Pulse) -> None:
         self._env, self._pulse = env, pulse
         self._env_step, self._env_reset = env.step, env.reset
         self._same_step = env.autoreset_mode is AutoresetMode.SAME_STEP
         self._probed = self._same_step
-        #: Under next-step autoreset, whether the game goes on after a flagged lost life.
+        #: In next-step mode, whether the game continues after a lost life. `None` if unknown.
         self._continues_after_life: bool | None = None
         self._continuing = np.zeros(env.num_envs, bool)
         self._skipped_reset = False
@@ -85,9 +86,9 @@ class LifeLossTracker:
         return result
 
     def _probe_life_loss(self) -> bool | None:
-        """Plays until one is lost, before the first episode.
+        """Plays until a life is lost, before the first episode, to see if the game continues.
 
-        ALE does not show its options, and flags a lost life alike under `episodic_life`. Only the
+        ALE does not expose its options, and `episodic_life` sets the same flag. Only the
         next step tells them apart, and that would be a dummy step in a real episode.
         """
         actions = copy.deepcopy(self._env.action_space)

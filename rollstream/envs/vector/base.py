@@ -1,4 +1,4 @@
-"""What the adapters share for envs that take and return a whole batch at once."""
+"""What the adapters for Gymnasium vector envs and EnvPool have in common."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
 from rollstream.envs.values import ActionCodec, checked
 
 _BOOL = np.dtype(bool)
-#: Stands for every row.
-ALL = slice(None)
+_ALL_ROWS = slice(None)
 
 
 class BaseVectorEnvs(ArrayEnv):
-    """The sub-envs of one vector env. Attributes are those of the whole, repeated for each."""
+    """Adapts one env that takes and returns whole batches.
+
+    `get_attr` and `call` ask the vector env itself, and repeat its answer for each sub-env.
+    """
 
     def __init__(self, env: Any, settings: EnvSettings) -> None:
         super().__init__([env], settings)
@@ -43,7 +45,7 @@ class BaseVectorEnvs(ArrayEnv):
         return assemble(self._spaces[1], parts)
 
     def _decode(self, observation: Any, count: int) -> dict[Key, Array]:
-        """Checked arrays with `count` rows. They may still be the env's own."""
+        """An observation as checked arrays of `count` rows. They may share the env's memory."""
         return {
             leaf.key: checked(
                 leaf, leaf.pick(observation, self._class_name), self._class_name, (count,)
@@ -51,7 +53,7 @@ class BaseVectorEnvs(ArrayEnv):
             for leaf in self._leaves
         }
 
-    def _store_rewards(self, value: Any, rows: Any = ALL) -> None:
+    def _store_rewards(self, value: Any, rows: Any = _ALL_ROWS) -> None:
         array = to_numpy(value)
         if array.ndim == 1:
             array = array[:, None]
@@ -70,7 +72,7 @@ class BaseVectorEnvs(ArrayEnv):
         return [(i, bool(ends[i]), bool(cuts[i])) for i in (ends | cuts).nonzero()[0].tolist()]
 
     def _holder(self, name: str) -> Any:
-        """The object that has an attribute of the whole batch."""
+        """The vector env or wrapper that has this attribute."""
         return self.envs[0]
 
     def get_attr(self, name: str) -> list[Any]:
@@ -86,7 +88,7 @@ class BaseVectorEnvs(ArrayEnv):
 
 
 def sub_env_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[Any, Any]:
-    """One sub-env's part of a batched `info`, in which `"_key"` marks the sub-envs that have "key".
+    """One sub-env's part of a batched `info`, where `"_key"` marks the rows that have "key".
 
     Args:
         count: The number of sub-envs.

@@ -1,4 +1,4 @@
-"""Works out how a Gymnasium vector env can be driven without dummy steps, or refuses it."""
+"""Finds out how a vector env resets, and refuses one that must take dummy auto-reset steps."""
 
 from __future__ import annotations
 
@@ -22,12 +22,13 @@ _SINGLE_ENVS = "give the collector a single env's id or factory, with num_envs"
 
 
 class Traits(NamedTuple):
-    """What a vector env is made of.
+    """What the adapter needs to know about a vector env.
 
     Attributes:
         layers: The wrappers, outermost first, and then the env itself.
         same_step: Whether it resets a sub-env within the step that ends its episode.
-        respects_mask: Whether every layer is known to leave other sub-envs alone in a partial reset.
+        is_atari: Whether it is ALE's `AtariVectorEnv`.
+        respects_mask: Whether every layer is known to reset only the sub-envs in `reset_mask`.
     """
 
     layers: list[Any]
