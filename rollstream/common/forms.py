@@ -79,17 +79,18 @@ class Forms:
 
     def build(self, leaves: Mapping[Key, Any], batch_size: Sequence[int]) -> TensorDictBase:
         """The inverse of `split`. Where rows differ in shape, it is a lazy stack of rows."""
-        regular, ragged = dict(leaves), False
+        regular, ragged = dict(leaves), set()
         for key, value in leaves.items():
             if isinstance(value, np.ndarray) and value.dtype == OBJECT:
                 regular[key] = value = _fill_and_stack(value)
-                ragged = ragged or (isinstance(value, np.ndarray) and _holds_tensors(value))
+                if isinstance(value, np.ndarray) and _holds_tensors(value):
+                    ragged.add(key)
         if not ragged:
             return self._branch(nest(regular), (), tuple(batch_size))  # type: ignore[no-any-return]
         rows = []
         for row in range(batch_size[0]):
             picked = {key: value[row, ...] for key, value in regular.items()}
-            present = {k: v for k, v in picked.items() if not _is_absent(regular[k], v)}
+            present = {k: v for k, v in picked.items() if not (k in ragged and _is_absent(v))}
             rows.append(self.build(present, batch_size[1:]))
         return LazyStackedTensorDict(*rows, stack_dim=0)
 
@@ -117,9 +118,8 @@ def _holds_tensors(objects: Array) -> bool:
     return any(isinstance(item, torch.Tensor) for item in objects.flat)
 
 
-def _is_absent(leaf: Any, row: Any) -> bool:
-    is_objects = isinstance(leaf, np.ndarray) and leaf.dtype == OBJECT
-    return is_objects and all(item is None for item in row.flat) and _holds_tensors(leaf)
+def _is_absent(objects: Array) -> bool:
+    return all(item is None for item in objects.flat)
 
 
 def _fill_and_stack(objects: Array) -> Any:

@@ -94,6 +94,20 @@ def test_plain_edits_travel_beside_parts_that_cannot():
     assert np.shares_memory(copy.state, copy.position)
 
 
+class SelfSeeding(Native):
+    """As PettingZoo's multiwalker, it keeps a seed that it drew at construction."""
+
+    def __init__(self, has_port=False):
+        super().__init__(has_port)
+        self.game.seed_val = next(PORTS)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_new_env_that_seeds_itself_gives_no_warning():
+    env = SelfSeeding()
+    assert sent(env).game.seed_val != env.game.seed_val
+
+
 def test_what_cannot_be_copied_is_named_with_the_remedy():
     env = Native()
     env.body = threading.Lock()
