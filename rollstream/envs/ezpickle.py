@@ -1,6 +1,6 @@
 """Sends an `EzPickle` env to a worker together with what has changed since its construction.
 
-Such an env (MuJoCo, Box2D, Atari, PettingZoo) is pickled as its constructor's arguments standalone. The
+Such an env (MuJoCo, Box2D, Atari, PettingZoo) is pickled as its constructor's arguments alone. The
 worker still constructs it, then copies each attribute that differs from the user's instance.
 """
 

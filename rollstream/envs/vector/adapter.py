@@ -101,9 +101,9 @@ class VectorEnvs(BaseVectorEnvs):
     def _require_untouched(self, before: Array, after: Array) -> None:
         if not np.array_equal(before, after.astype(before.dtype), before.dtype.kind == "f"):
             raise ValueError(
-                f"{self._class_name} was asked to reset some sub-envs, with options['reset_mask'], and "
-                "changed the observations of others. Make it and its wrappers honour the mask, or "
-                "give the collector a single env's factory, with num_envs."
+                f"{self._class_name} was asked to reset some sub-envs, with options['reset_mask'], "
+                "and changed the observations of others. Make it and its wrappers honour the mask, "
+                "or give the collector a single env's factory, with num_envs."
             )
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:

@@ -73,8 +73,8 @@ def _require_supported_env(
         )
     if is_atari and base_env.batch_size != base_env.num_envs:
         raise ValueError(
-            f"{name} steps only {base_env.batch_size} of its {base_env.num_envs} sub-envs at a time. Leave "
-            "batch_size out; MultiaSyncDataCollector collects asynchronously."
+            f"{name} steps only {base_env.batch_size} of its {base_env.num_envs} sub-envs at a "
+            "time. Leave batch_size out; MultiaSyncDataCollector collects asynchronously."
         )
     if not isinstance(base_env, AsyncVectorEnv):
         return
