@@ -15,7 +15,7 @@ from tensordict import TensorDictBase
 from rollstream.common.arrays import BFLOAT16, OBJECT, Array, to_numpy, to_tensor
 from rollstream.common.keys import ACTION, MASK, OBSERVATION, TRAJ_IDS, Key, show
 from rollstream.common.spaces import Leaf, leaves
-from rollstream.datasets.following import Follower
+from rollstream.datasets.collector_info import CollectorInfo
 
 _REWARD, _TERMINATED, _TRUNCATED = (("next", n) for n in ("reward", "terminated", "truncated"))
 
@@ -43,7 +43,7 @@ class _Rows(NamedTuple):
 
 
 @dataclass
-class _Running:
+class _Unfinished:
     traj_id: int
     first: list[Array]
     pieces: list[list[Array]] = field(default_factory=list)
@@ -60,14 +60,14 @@ def require_lossless(leaf: Leaf, dtype: np.dtype[np.generic]) -> None:
         )
 
 
-class Assembler:
+class EpisodeAssembler:
     """Holds one unfinished episode for each env. The env's next id replaces it."""
 
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
-        self._observed = leaves(follower.spaces[0], OBSERVATION)
-        self._acted = leaves(follower.spaces[1], ACTION)
-        self._running: dict[int, _Running] = {}
+    def __init__(self, info: CollectorInfo) -> None:
+        self._info = info
+        self._observation_leaves = leaves(info.spaces[0], OBSERVATION)
+        self._action_leaves = leaves(info.spaces[1], ACTION)
+        self._unfinished: dict[int, _Unfinished] = {}
         self._given: weakref.WeakValueDictionary[int, TensorDictBase] = (
             weakref.WeakValueDictionary()
         )
@@ -75,36 +75,36 @@ class Assembler:
 
     def add(self, batch: TensorDictBase) -> Iterator[WholeEpisode]:
         """The episodes that this batch completes."""
-        rows, follower = self._flatten(batch), self._follower
+        rows, info = self._flatten(batch), self._info
         if not len(rows.ids):
             return
-        goes_on = rows.ids[1:] == rows.ids[:-1]
-        self._require_chained(rows, goes_on)
+        continues = rows.ids[1:] == rows.ids[:-1]
+        self._require_consecutive(rows, continues)
         if id(batch) in self._given:  # its rows could stand in for others of the same episode
             raise ValueError("The writer already has this batch. To save again, call flush().")
         self._given[id(batch)] = batch
-        starts = np.flatnonzero(np.append(True, ~goes_on)).tolist()
+        starts = np.flatnonzero(np.append(True, ~continues)).tolist()
         runs = list(
             zip(rows.ids[starts].tolist(), starts, [*starts[1:], len(rows.ids)], strict=True)
         )
-        last_stops = {traj_id % follower.total_envs: stop for traj_id, _, stop in runs}
+        last_stops = {traj_id % info.num_envs: stop for traj_id, _, stop in runs}
         for traj_id, start, stop in runs:
-            env = traj_id % follower.total_envs
-            running = self._take(env, traj_id, rows, start, stop)
+            env = traj_id % info.num_envs
+            unfinished = self._extend_episode(env, traj_id, rows, start, stop)
             terminated, truncated = bool(rows.terminated[stop - 1]), bool(rows.truncated[stop - 1])
-            is_whole = running.length == follower.length(traj_id) and not running.is_spliced
+            is_whole = unfinished.length == info.length(traj_id) and not unfinished.is_spliced
             if not (is_whole and (terminated or truncated)):
                 # Copies: the batch is the user's, and a view would keep all of it alive.
-                running.pieces[-1] = [array.copy() for array in running.pieces[-1]]
-                self._running[env] = running
-                if terminated or (truncated and not follower.flags_batch_ends):
+                unfinished.pieces[-1] = [array.copy() for array in unfinished.pieces[-1]]
+                self._unfinished[env] = unfinished
+                if terminated or (truncated and not info.flags_batch_ends):
                     self._discard(env, has_ended=True)
                 continue
-            is_flagged = follower.flags_batch_ends and stop == last_stops[env]
-            if terminated and (is_flagged or follower.flags_episode_ends):
+            is_flagged = info.flags_batch_ends and stop == last_stops[env]
+            if terminated and (is_flagged or info.flags_episode_ends):
                 truncated = False
-            episode = self._whole(env, running, terminated, truncated)
-            self._check_rewards(episode.rewards, follower.forget(traj_id))
+            episode = self._join(env, unfinished, terminated, truncated)
+            self._check_rewards(episode.rewards, info.pop_return(traj_id))
             yield episode
 
     def _check_rewards(self, rewards: Array, counted: float | None) -> None:
@@ -121,27 +121,31 @@ class Assembler:
                 6,
             )
 
-    def _take(self, env: int, traj_id: int, rows: _Rows, start: int, stop: int) -> _Running:
+    def _extend_episode(
+        self, env: int, traj_id: int, rows: _Rows, start: int, stop: int
+    ) -> _Unfinished:
         """Takes the env's episode out to extend it, so an interrupt drops it and cannot tear it."""
         first = [array[start : start + 1].copy() for array in rows.observations]
-        running = self._running.get(env)
-        if running is not None and running.traj_id != traj_id:
-            self._discard(env, has_ended=self._follower.length(running.traj_id) is not None)
-            running = None
-        if running is None:
-            running = _Running(traj_id, first)
+        unfinished = self._unfinished.get(env)
+        if unfinished is not None and unfinished.traj_id != traj_id:
+            self._discard(env, has_ended=self._info.length(unfinished.traj_id) is not None)
+            unfinished = None
+        if unfinished is None:
+            unfinished = _Unfinished(traj_id, first)
         else:
-            del self._running[env]
-            pairs = zip(first, running.pieces[-1], strict=False)
-            running.is_spliced |= not all(_same_rows(now, before[-1:])[0] for now, before in pairs)
-        running.pieces.append([array[start:stop] for array in rows.steps])
-        running.length += stop - start
-        return running
+            del self._unfinished[env]
+            pairs = zip(first, unfinished.pieces[-1], strict=False)
+            unfinished.is_spliced |= not all(
+                _same_rows(now, before[-1:])[0] for now, before in pairs
+            )
+        unfinished.pieces.append([array[start:stop] for array in rows.steps])
+        unfinished.length += stop - start
+        return unfinished
 
     def _discard(self, env: int, has_ended: bool) -> None:
         """An episode that was abandoned goes in silence."""
-        traj_id = self._running.pop(env).traj_id
-        self._follower.forget(traj_id)
+        traj_id = self._unfinished.pop(env).traj_id
+        self._info.pop_return(traj_id)
         if has_ended and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -152,15 +156,15 @@ class Assembler:
                 6,
             )
 
-    def _whole(
-        self, env: int, running: _Running, terminated: bool, truncated: bool
+    def _join(
+        self, env: int, unfinished: _Unfinished, terminated: bool, truncated: bool
     ) -> WholeEpisode:
-        columns, count = list(zip(*running.pieces, strict=True)), len(running.first)
-        pairs = zip(running.first, columns, strict=False)
+        columns, count = list(zip(*unfinished.pieces, strict=True)), len(unfinished.first)
+        pairs = zip(unfinished.first, columns, strict=False)
         observations = [np.concatenate([first, *rest]) for first, rest in pairs]
         *actions, rewards = (np.concatenate(column) for column in columns[count:])
         return WholeEpisode(
-            running.traj_id, env, observations, actions, rewards, terminated, truncated
+            unfinished.traj_id, env, observations, actions, rewards, terminated, truncated
         )
 
     def _flatten(self, batch: TensorDictBase) -> _Rows:
@@ -177,11 +181,11 @@ class Assembler:
             array = _column(batch, key)[real]
             return array if leaf is None else _fitted(array, key, leaf)
 
-        now = [get(leaf.key, leaf) for leaf in self._observed]
-        following = [get(("next", *leaf.key), leaf) for leaf in self._observed]
-        for leaf, array in zip(self._observed * 2, now + following, strict=True):
+        now = [get(leaf.key, leaf) for leaf in self._observation_leaves]
+        following = [get(("next", *leaf.key), leaf) for leaf in self._observation_leaves]
+        for leaf, array in zip(self._observation_leaves * 2, now + following, strict=True):
             require_lossless(leaf, array.dtype)
-        actions = [self._as_received(leaf, get(leaf.key, leaf)) for leaf in self._acted]
+        actions = [self._as_received(leaf, get(leaf.key, leaf)) for leaf in self._action_leaves]
         rewards = get(_REWARD)
         rewards = rewards[:, 0] if rewards.shape[1:] == (1,) else rewards
         flags = get(_TERMINATED).ravel(), get(_TRUNCATED).ravel()
@@ -192,15 +196,15 @@ class Assembler:
         if actions.dtype == BFLOAT16:
             actions = to_tensor(np.ascontiguousarray(actions)).float().numpy()
         actions = actions.astype(leaf.dtype, copy=False)
-        if self._follower.clips and isinstance(leaf.space, spaces.Box):
+        if self._info.clips_actions and isinstance(leaf.space, spaces.Box):
             actions = np.minimum(np.maximum(actions, leaf.space.low), leaf.space.high)
         return actions
 
-    def _require_chained(self, rows: _Rows, goes_on: Array) -> None:
+    def _require_consecutive(self, rows: _Rows, continues: Array) -> None:
         for leaf, now, following in zip(
-            self._observed, rows.observations, rows.steps, strict=False
+            self._observation_leaves, rows.observations, rows.steps, strict=False
         ):
-            if not _same_rows(now[1:], following[:-1])[goes_on].all():
+            if not _same_rows(now[1:], following[:-1])[continues].all():
                 raise ValueError(
                     f"Within an episode, a row's {show(leaf.key)} is not the next observation of "
                     "the row before it. Give the writer batches as they were collected: not "

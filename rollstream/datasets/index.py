@@ -9,7 +9,7 @@ from typing import Any
 from rollstream.datasets.layout import INDEX, METADATA, episode_name, library, open_hdf5, reading
 
 
-def part_name(first: int) -> str:
+def shard_name(first: int) -> str:
     return f"episodes-{first:09}.hdf5"
 
 
@@ -50,7 +50,7 @@ def require_counted(index: Any, folder: Path, total: int) -> None:
     with reading(folder / INDEX):
         listed = len(index)
         files = {file_of(index, number) for number in (total, listed - 1) if listed > total}
-    if files - {INDEX, part_name(total)}:
+    if files - {INDEX, shard_name(total)}:
         raise ValueError(
             f"{folder / METADATA} counts {total:,} episodes, but {INDEX} has {listed:,}, and "
             "appending would replace the others. Correct 'total_episodes' and 'total_steps'."

@@ -20,8 +20,8 @@ from rollstream.datasets import arrow, layout
 from rollstream.datasets.index import file_of, require_files
 from rollstream.datasets.layout import INDEX, METADATA, SPACE_KEYS, episode_name, library, reading
 from rollstream.datasets.source import (
-    Block,
-    Outcomes,
+    EpisodeStats,
+    Transitions,
     as_rewards,
     cast,
     require_written,
@@ -29,7 +29,7 @@ from rollstream.datasets.source import (
 )
 
 _ROOTS = ("observations", "actions")
-_MEASURED_EPISODES, _BELIEVED_BYTES = 200, 2**20
+_MEASURED_EPISODES, _UNCHECKED_BYTES = 200, 2**20
 
 
 class MinariSource:
@@ -49,7 +49,7 @@ class MinariSource:
         )
         self.spaces = observed, acted
         with reading(f"the spaces in {folder / METADATA}"):
-            self._observed, self._acted = (
+            self._observation_leaves, self._action_leaves = (
                 [(leaf, self._path(root, space, leaf)) for leaf in leaves(space, key)]
                 for root, space, key in zip(_ROOTS, self.spaces, (OBSERVATION, ACTION), strict=True)
             )
@@ -141,14 +141,14 @@ class MinariSource:
                     episode = index[name]
                 yield number, episode, where
 
-    def blocks(self, numbers: Iterable[int]) -> Iterator[Block]:
+    def blocks(self, numbers: Iterable[int]) -> Iterator[Transitions]:
         for number, episode, where in self._episodes(numbers):
             with reading(where):
                 rewards = as_rewards(_array(episode, ("rewards",)))
                 if not (length := len(rewards)):
                     continue
-                seen = _leaves(episode, self._observed, length + 1, self._is_hdf5)
-                actions = _leaves(episode, self._acted, length, self._is_hdf5)
+                seen = _leaves(episode, self._observation_leaves, length + 1, self._is_hdf5)
+                actions = _leaves(episode, self._action_leaves, length, self._is_hdf5)
                 terminated, truncated = (
                     _flags(episode, name, length) for name in ("terminations", "truncations")
                 )
@@ -156,11 +156,11 @@ class MinariSource:
             now = {key: array[:-1] for key, array in seen.items()}
             following = {key: array[1:] for key, array in seen.items()}
             ids = np.full(length, number)
-            yield Block(now, following, actions, rewards, terminated, truncated, ids)
+            yield Transitions(now, following, actions, rewards, terminated, truncated, ids)
 
-    def outcomes(self) -> Outcomes:
+    def episode_stats(self) -> EpisodeStats:
         count = self.episodes
-        found = Outcomes(np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
+        found = EpisodeStats(np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
         for number, episode, where in self._episodes(range(count)):
             with reading(where):
                 rewards = _array(episode, ("rewards",))
@@ -179,7 +179,7 @@ def _stored(episode: Any, path: tuple[Any, ...]) -> Any:
         raise ValueError(f"{_show(path)} is missing or damaged ({error}).") from error
     if isinstance(value, Mapping):
         raise ValueError(f"{_show(path)} is a group, where an array was expected.")
-    if hasattr(value, "id") and value.nbytes > _BELIEVED_BYTES:
+    if hasattr(value, "id") and value.nbytes > _UNCHECKED_BYTES:
         require_written(value)
     return value
 

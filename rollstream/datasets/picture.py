@@ -11,7 +11,7 @@ from rollstream.common.arrays import OBJECT, Array
 from rollstream.common.extras import needs_extra
 from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.spaces import Leaf, leaves
-from rollstream.datasets.source import Block, Source
+from rollstream.datasets.source import Source, Transitions
 
 with needs_extra("plot", "A dataset's plot"):
     from matplotlib.figure import Figure
@@ -57,7 +57,7 @@ def _sample(source: Source, observed: list[Leaf], acted: list[Leaf], returns: Ar
     sizes = [int(np.prod(leaf.shape)) for leaf in observed]
     columns = [np.sort(generator.permutation(size)[:_FEATURES]) for size in sizes]
 
-    def pick(block: Block) -> list[Array]:
+    def pick(block: Transitions) -> list[Array]:
         rows = np.flatnonzero(generator.random(len(block.rewards)) < share)
         features = [
             block.observations[leaf.key][rows].reshape(len(rows), size)[:, kept]
@@ -105,7 +105,7 @@ def _draw_actions(axes: Any, acted: list[Leaf], arrays: list[Array]) -> None:
         for position, values in enumerate(array.reshape(len(array), -1).T.astype(np.float64)):
             lines[f"{name}[{position}]" if leaf.shape else name] = values[np.isfinite(values)]
     if not lines:
-        return _say(axes, "Actions", "text is not drawn")
+        return _draw_notice(axes, "Actions", "text is not drawn")
     shown = list(lines.items())[:_ACTION_LINES]
     for name, values in shown:
         bins = _bins(values)
@@ -156,7 +156,7 @@ def project(features: Array) -> tuple[Array, Array]:
 
 def _draw_observations(figure: Figure, axes: Any, observed: list[Leaf], sample: _Sample) -> None:
     if not observed:
-        return _say(axes, "Observations", "text is not drawn")
+        return _draw_notice(axes, "Observations", "text is not drawn")
     pairs = zip(observed, sample.features, strict=True)
     points, shares = project(np.concatenate([_scaled(*pair) for pair in pairs], axis=1))
     if len(np.unique(points.round(6), axis=0)) < min(_CATEGORIES, len(points) / 10):
@@ -180,6 +180,6 @@ def _count(things: Array, noun: str) -> str:
     return f"{len(things):,} {noun}{'' if len(things) == 1 else 's'}"
 
 
-def _say(axes: Any, title: str, text: str) -> None:
+def _draw_notice(axes: Any, title: str, text: str) -> None:
     axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes)
     axes.set(title=title, xticks=[], yticks=[])

@@ -18,7 +18,7 @@ from rollstream.datasets.d4rl_source import D4RLSource
 from rollstream.datasets.interrupts import uninterrupted
 from rollstream.datasets.layout import DATA, METADATA, PathLike, read_metadata, read_old_metadata
 from rollstream.datasets.minari_source import MinariSource
-from rollstream.datasets.source import Block, Source
+from rollstream.datasets.source import Source, Transitions
 
 _SHUFFLED_BYTES, _SHUFFLED_BLOCKS = 2**27, 10_000
 
@@ -79,10 +79,10 @@ class DatasetReader:
         self._source = source = open_source(path, max_episode_steps)
         self.observation_space, self.action_space = source.spaces
         self.episodes, self.frames = source.episodes, source.frames
-        if isinstance(source, D4RLSource) and source.blind_terminals:
+        if isinstance(source, D4RLSource) and source.terminals_without_next:
             warnings.warn(
-                f"{path} has no 'next_observations', so its {source.blind_terminals:,} terminal "
-                "steps have their own observation as the next.",
+                f"{path} has no 'next_observations', so its {source.terminals_without_next:,} "
+                "terminal steps have their own observation as the next.",
                 RuntimeWarning,
                 2,
             )
@@ -119,11 +119,11 @@ class DatasetReader:
                 2,
             )
 
-    def _pieces(self, blocks: Iterator[Block]) -> Iterator[_Rows]:
+    def _pieces(self, blocks: Iterator[Transitions]) -> Iterator[_Rows]:
         while (block := uninterrupted(next, blocks, None)) is not None:
             yield self._rows(block)
 
-    def _rows(self, block: Block) -> _Rows:
+    def _rows(self, block: Transitions) -> _Rows:
         rows = {**block.observations, **block.actions}
         rows.update({("next", *key): array for key, array in block.next_observations.items()})
         if self._rounds:

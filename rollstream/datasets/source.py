@@ -16,7 +16,7 @@ from rollstream.common.spaces import Leaf
 from rollstream.datasets.layout import Spaces
 
 
-class Block(NamedTuple):
+class Transitions(NamedTuple):
     """Steps that follow one another. Each array has a row for each.
 
     Attributes:
@@ -34,7 +34,7 @@ class Block(NamedTuple):
     traj_ids: Array
 
 
-class Outcomes(NamedTuple):
+class EpisodeStats(NamedTuple):
     """An entry for each episode."""
 
     returns: Array
@@ -58,9 +58,9 @@ class Source(Protocol):
     block_count: int
     files: list[Path]
 
-    def blocks(self, numbers: Iterable[int]) -> Iterator[Block]: ...
+    def blocks(self, numbers: Iterable[int]) -> Iterator[Transitions]: ...
 
-    def outcomes(self) -> Outcomes: ...
+    def episode_stats(self) -> EpisodeStats: ...
 
 
 def space_for(stored: Any) -> Space[Any]:

@@ -27,9 +27,9 @@ from rollstream.common.locks import FileLock
 from rollstream.common.spaces import leaves
 from rollstream.datasets import layout
 from rollstream.datasets.episodes import WholeEpisode
-from rollstream.datasets.index import part_name, require_counted, require_files
+from rollstream.datasets.index import require_counted, require_files, shard_name
 from rollstream.datasets.layout import DATA, INDEX, METADATA, SPACE_KEYS, Spaces, episode_name
-from rollstream.datasets.part import Part, stored_paths
+from rollstream.datasets.shard import Shard, stored_paths
 
 _LAYOUT_VERSION = "0.5.4"  # of Minari
 _PARTIAL = ".partial"
@@ -41,7 +41,7 @@ class Store:
 
     Attributes:
         metadata: As it is on disk. Only the counts, while there is no dataset yet.
-        part: The episodes that are yet to be saved.
+        shard: The episodes that are yet to be saved.
     """
 
     def __init__(self, path: Path) -> None:
@@ -58,10 +58,12 @@ class Store:
         )
         self._owner = os.getpid()
         self.metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0}
-        self.part: Part | None = None
+        self.shard: Shard | None = None
         self._new_seeds: list[int] = []
         self._index_holds_episodes = False
-        self._announced: int | None = None  # the count that the last save may have got to write
+        self._attempted_total: int | None = (
+            None  # the count that the last save may have got to write
+        )
         try:
             if self._folder.exists() and any(self._folder.iterdir()):
                 self._reopen()
@@ -127,7 +129,7 @@ class Store:
         }
         staged = self._path / f".{DATA}{_PARTIAL}"
         staged.mkdir(exist_ok=True)
-        _replace(staged / INDEX, Part(0, []).finish())
+        _replace(staged / INDEX, Shard(0, []).finish())
         _replace(staged / METADATA, json.dumps(metadata).encode())
         staged.rename(self._folder)
         sync(self._path)
@@ -165,38 +167,41 @@ class Store:
         self._new_seeds.append(seed)
 
     def add(self, episode: WholeEpisode, attributes: Mapping[str, int]) -> None:
-        if self.part is None:
+        if self.shard is None:
             self._steps_before = self.metadata["total_steps"]
-            self.part = Part(self.metadata["total_episodes"], self._paths)
-        self.part.add(episode, attributes)
+            self.shard = Shard(self.metadata["total_episodes"], self._paths)
+        self.shard.add(episode, attributes)
 
     def save(self) -> None:
         """May be tried again after a failure or an interrupt at any point."""
-        part, folder = self.part, self._folder
-        if part is None or not part.lengths:
+        shard, folder = self.shard, self._folder
+        if shard is None or not shard.lengths:
             return
         self._reread_metadata()
-        name, total = part_name(part.first), part.first + len(part.lengths)
-        with part.finish() as content:
+        name, total = shard_name(shard.first), shard.first + len(shard.lengths)
+        with shard.finish() as content:
             _replace(folder / name, content)
-        _replace(folder / INDEX, self._index_with(name, range(part.first, total)))
+        _replace(folder / INDEX, self._index_with(name, range(shard.first, total)))
         self._index_holds_episodes = False
         metadata = {
             **self.metadata,
             "total_episodes": total,
-            "total_steps": self._steps_before + sum(part.lengths),
+            "total_steps": self._steps_before + sum(shard.lengths),
             "dataset_size": round(sum(file.stat().st_size for file in folder.iterdir()) / 1e6, 1),
             _SEEDS: sorted({*self.metadata.get(_SEEDS, ()), *self._new_seeds}),
         }
-        self._announced = total
+        self._attempted_total = total
         _replace(folder / METADATA, json.dumps(metadata).encode())
         self.metadata = metadata
-        self.part = None
+        self.shard = None
 
     def _reread_metadata(self) -> None:
         """Minari knows nothing of the lock, and a save must not undo what it did meanwhile."""
         metadata = layout.read_metadata(self._folder)
-        if metadata["total_episodes"] not in (self.metadata["total_episodes"], self._announced):
+        if metadata["total_episodes"] not in (
+            self.metadata["total_episodes"],
+            self._attempted_total,
+        ):
             raise ValueError(
                 f"Something else changed the episodes in {self._path} while this writer had it "
                 "open, so the writer saves no more. Close it before you append with Minari."
@@ -209,7 +214,7 @@ class Store:
         content = io.BytesIO((self._folder / INDEX).read_bytes() if is_kept else b"")
         with h5py.File(content, "r+" if is_kept else "w", track_order=True) as index:
             if self._index_holds_episodes:
-                self._set_aside(index, numbers.start)
+                self._move_minaris_episodes(index, numbers.start)
             links, target = index.id.links, file_name.encode()
             later = (episode_name(number).encode() for number in count(numbers.start))
             for name in takewhile(links.exists, later):  # from a save that did not finish
@@ -219,7 +224,7 @@ class Store:
                 links.create_external(name, target, name)
         return content.getbuffer()
 
-    def _set_aside(self, index: Any, total: int) -> None:
+    def _move_minaris_episodes(self, index: Any, total: int) -> None:
         """Minari puts episodes in the index itself. That file lives on under another name."""
         h5py = layout.library("h5py")
         old, aside = self._folder / INDEX, self._folder / f"before-{total:09}.hdf5"
@@ -256,9 +261,9 @@ class Store:
         self._release()
 
     def _release(self) -> None:
-        if self.part is not None:
-            self.part.finish()
-            self.part = None
+        if self.shard is not None:
+            self.shard.finish()
+            self.shard = None
         self._lock.release()
 
 

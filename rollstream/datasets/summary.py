@@ -67,4 +67,6 @@ def summarize(path: PathLike, *, max_episode_steps: int | None = None) -> Summar
     """Describes a Minari dataset or a D4RL-style file. The arguments are `DatasetReader`'s."""
     source = open_source(path, max_episode_steps)
     size = sum(file.stat().st_size for file in source.files)
-    return Summary(source.format, source.env_id, *source.spaces, *source.outcomes(), size, source)
+    return Summary(
+        source.format, source.env_id, *source.spaces, *source.episode_stats(), size, source
+    )

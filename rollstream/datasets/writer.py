@@ -17,8 +17,8 @@ from rollstream.common.arrays import numpy_dtype
 from rollstream.common.checks import refuse
 from rollstream.common.keys import OBSERVATION
 from rollstream.common.spaces import leaves
-from rollstream.datasets.episodes import Assembler, WholeEpisode, require_lossless
-from rollstream.datasets.following import Follower
+from rollstream.datasets.collector_info import CollectorInfo
+from rollstream.datasets.episodes import EpisodeAssembler, WholeEpisode, require_lossless
 from rollstream.datasets.interrupts import uninterrupted
 from rollstream.datasets.layout import PathLike, Spaces, library
 from rollstream.datasets.store import Store
@@ -51,7 +51,7 @@ class DatasetWriter:
         self._store = Store(Path(path).absolute())
         weakref.finalize(self, self._store.close)
         self._lock = threading.RLock()  # after collector.start(), extend runs in another thread
-        self._follower: Follower | None = None
+        self._follower: CollectorInfo | None = None
         self._seed: int | None = None
         self._started = self._last_save = monotonic()
         if collector is not None:
@@ -78,18 +78,18 @@ class DatasetWriter:
             ValueError: The collector rounds observations, or its envs do not fit the dataset.
         """
         self._require_own_process()
-        follower = Follower(collector, self._spaces)
-        space, rounding = follower.spaces[0], follower.float_dtype
+        info = CollectorInfo(collector, self._spaces)
+        space, rounding = info.spaces[0], info.float_dtype
         collected = leaves(space, OBSERVATION, None if rounding is None else numpy_dtype(rounding))
         for own, stored in zip(leaves(space, OBSERVATION), collected, strict=True):
             require_lossless(own, stored.dtype)
         with self._lock:
             self._require_open()
-            self._store.prepare(follower.spaces, follower.env_spec, follower.is_spec_exact)
+            self._store.prepare(info.spaces, info.env_spec, info.is_spec_exact)
             if self._follower is not None:
                 self._follower.stop()
-            follower.listen()
-            self._follower, self._assembler, self._seed = follower, Assembler(follower), None
+            info.listen()
+            self._follower, self._assembler, self._seed = info, EpisodeAssembler(info), None
 
     def extend(self, batch: TensorDictBase) -> None:
         """Takes the collector's next batch, and saves the finished episodes if a save is due."""
@@ -129,11 +129,11 @@ class DatasetWriter:
         self._store.note_seed(seed)
 
     def _is_save_due(self) -> bool:
-        if (part := self._store.part) is None:
+        if (shard := self._store.shard) is None:
             return False
         now = monotonic()
         pause = min(max(_SHORTEST_PAUSE, _SHARE_OF_RUN * (now - self._started)), _LONGEST_PAUSE)
-        return now - self._last_save >= pause or part.size >= _MOST_UNSAVED_BYTES
+        return now - self._last_save >= pause or shard.size >= _MOST_UNSAVED_BYTES
 
     def flush(self) -> None:
         """Saves every finished episode now. After an `OSError` it may be called again."""
@@ -156,7 +156,7 @@ class DatasetWriter:
             try:
                 if self._follower is not None:
                     self._follower.stop()
-                    self._assembler = Assembler(self._follower)
+                    self._assembler = EpisodeAssembler(self._follower)
                 self._store.close()
             except KeyboardInterrupt:  # a `with` block gets no second chance
                 self._store.close()

@@ -3,13 +3,12 @@
 from rollstream.loggers.base import Logger
 from rollstream.loggers.console import ConsoleLogger
 from rollstream.loggers.csv import CSVLogger
-from rollstream.loggers.fan_out import MultiLogger
 from rollstream.loggers.monitor import CollectorMonitor
-from rollstream.loggers.pacing import AveragingLogger, ThrottledLogger
 from rollstream.loggers.plots import plot_distributions
 from rollstream.loggers.tensorboard import TensorBoardLogger
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Scalars, Value, Video
 from rollstream.loggers.wandb import WandbLogger
+from rollstream.loggers.wrappers import AveragingLogger, MultiLogger, ThrottledLogger
 
 __all__ = [
     "AveragingLogger",

@@ -15,11 +15,11 @@ from typing_extensions import Self
 from rollstream.common.checks import integer
 from rollstream.common.text import printable
 from rollstream.loggers.values import (
+    CheckedValue,
     Histogram,
     Hyperparameters,
     Image,
     Number,
-    Plain,
     Scalars,
     Value,
     Video,
@@ -59,7 +59,7 @@ class Logger(ABC):
 class Record(NamedTuple):
     """The checked arguments of one `log`, which share no memory with the caller's."""
 
-    values: dict[str, Plain]
+    values: dict[str, CheckedValue]
     iteration: int
     env_step: int | None
 

@@ -13,7 +13,7 @@ from rollstream.common.files import write_atomically
 from rollstream.common.locks import FileLock
 from rollstream.loggers import files
 from rollstream.loggers.base import Record, RecordLogger
-from rollstream.loggers.sheet import read_sheet
+from rollstream.loggers.csv_file import read_csv
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Setting, Video
 
 # What a spreadsheet's cell holds. Python's own reader fails on much longer ones, too.
@@ -41,15 +41,15 @@ class CSVLogger(RecordLogger):
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file_lock: FileLock | None = None
         try:
-            self._claim_file()
+            self._lock_file()
             with self._lock:
-                self._adopt_file()
+                self._read_header()
         except BaseException:
             self._finish()
             raise
         _left_open.add(self)
 
-    def _claim_file(self) -> None:
+    def _lock_file(self) -> None:
         for other in list(_left_open):
             if other._path == self._path:  # the two take turns, as threads do
                 self._file_lock, self._lock = other._file_lock, other._lock
@@ -75,21 +75,21 @@ class CSVLogger(RecordLogger):
             stacklevel=3,
         )
 
-    def _adopt_file(self, names: Sequence[str] = ()) -> None:
-        """Learns the file's columns and style, and gives it a column for each of `names`."""
+    def _read_header(self, names: Sequence[str] = ()) -> None:
+        """Learns the file's columns and dialect, and gives it a column for each of `names`."""
         files.append(self._path, b"")
-        sheet = read_sheet(self._path)
+        content = read_csv(self._path)
         columns: dict[str, int] = {}
-        for column, cell in enumerate(sheet.header):
+        for column, cell in enumerate(content.header):
             name = cell.strip()  # a spreadsheet may also have dropped our apostrophe
-            columns.setdefault(name if name.startswith("'") else _as_text(name), column)
+            columns.setdefault(name if name.startswith("'") else _escape_formula(name), column)
         new = [name for name in names if name not in columns]
-        columns.update((name, column) for column, name in enumerate(new, len(sheet.header)))
-        sheet.header += new
-        if new or sheet.is_open_ended:
-            write_atomically(self._path, sheet.encode())
-        self._columns, self._width, self._style = columns, len(sheet.header), sheet.style
-        self._left_as = self._fingerprint()
+        columns.update((name, column) for column, name in enumerate(new, len(content.header)))
+        content.header += new
+        if new or content.lacks_final_newline:
+            write_atomically(self._path, content.encode())
+        self._columns, self._width, self._dialect = columns, len(content.header), content.dialect
+        self._last_fingerprint = self._fingerprint()
 
     def _fingerprint(self) -> tuple[int, int, int] | None:
         try:
@@ -101,22 +101,25 @@ class CSVLogger(RecordLogger):
     def _write(self, record: Record) -> None:
         cells: dict[str, Setting] = {}
         for name, value in _cells(record):
-            if (column := _as_text(name.strip())) in cells:
+            if (column := _escape_formula(name.strip())) in cells:
                 raise ValueError(f"Two values would share the column {name!r}. Rename one.")
             cells[column] = value
         # Someone may have saved the file since, with its columns in another order.
-        if self._fingerprint() != self._left_as or not cells.keys() <= self._columns.keys():
-            self._adopt_file(list(cells))
+        if (
+            self._fingerprint() != self._last_fingerprint
+            or not cells.keys() <= self._columns.keys()
+        ):
+            self._read_header(list(cells))
         row = [""] * self._width
         for column, value in cells.items():
             row[self._columns[column]] = self._format(value)
-        files.append(self._path, self._style.encode([row]))
-        self._left_as = self._fingerprint()
+        files.append(self._path, self._dialect.encode([row]))
+        self._last_fingerprint = self._fingerprint()
 
     def _format(self, value: Setting) -> str:
         if isinstance(value, str):
-            return _as_text(value)
-        return str(value).replace(".", self._style.decimal_mark)
+            return _escape_formula(value)
+        return str(value).replace(".", self._dialect.decimal_mark)
 
 
 def _cells(record: Record) -> Iterator[tuple[str, Setting]]:
@@ -129,7 +132,7 @@ def _cells(record: Record) -> Iterator[tuple[str, Setting]]:
             yield name, repr(value) if isinstance(value, (Image, Video)) else value
 
 
-def _as_text(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Marks what a spreadsheet would run. The mark itself is marked, so that it can be undone."""
     is_risky = text.startswith(("'", "\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@"))
     return ("'" + text if is_risky else text)[:_LONGEST_TEXT]

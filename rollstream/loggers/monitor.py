@@ -10,7 +10,7 @@ from tensordict import TensorDictBase
 
 from rollstream.common.keys import MASK
 from rollstream.loggers.base import Logger
-from rollstream.loggers.fan_out import MultiLogger
+from rollstream.loggers.wrappers import MultiLogger
 
 
 class CollectorMonitor:

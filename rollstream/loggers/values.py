@@ -129,7 +129,7 @@ class Hyperparameters:
 
 #: A number may also be a numpy scalar, or a tensor or an array of one element.
 Value: TypeAlias = SupportsFloat | Scalars | Histogram | Image | Video | Hyperparameters
-Plain: TypeAlias = Number | Scalars | Histogram | Image | Video | Hyperparameters
+CheckedValue: TypeAlias = Number | Scalars | Histogram | Image | Video | Hyperparameters
 
 
 def named(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -90,10 +90,10 @@ class TensorDictReplayBuffer:
             step()
         self._unfinished = ()
 
-    def _catch_up(self) -> None:
+    def _recover(self) -> None:
         """Comes first under the lock, for what a fork or a second Ctrl-C has left to do."""
         if self._unfinished:
-            if self._table.is_borrowed:
+            if self._table.uses_parents_files:
                 raise changed_by_parent()
             self._finish()
         if self._needs_seed:  # or every fork would draw the rows that its parent draws next
@@ -107,7 +107,7 @@ class TensorDictReplayBuffer:
             self._generator = torch.Generator().manual_seed(self._generator.initial_seed())
         self._lock, self._needs_seed = threading.RLock(), True
         has_files = bool(self.write_count or self._unfinished)
-        self._table.is_borrowed = self.storage.is_shared and has_files
+        self._table.uses_parents_files = self.storage.is_shared and has_files
 
     @property
     def storage(self) -> Storage:
@@ -143,25 +143,25 @@ class TensorDictReplayBuffer:
                 "several rows buffer[[i, j]]."
             )
         with self._lock:
-            self._catch_up()
+            self._recover()
             length, nesting = len(self), self._table.nesting
             if isinstance(index, slice):
                 slots = np.arange(*index.indices(length))
             else:
                 slots = as_slots(index, -length, length) % max(length, 1)
             leaves = self._table.read(slots.ravel())
-        rows = self._deliver(nesting.build(leaves, slots.size))
+        rows = self._to_device(nesting.build(leaves, slots.size))
         if slots.ndim == 0:
             return rows[0]
         return rows if slots.ndim == 1 else rows.reshape(*slots.shape, *nesting.row_shape)
 
     def _entry(self, key: Key) -> Any:
         with self._lock:
-            self._catch_up()
+            self._recover()
             length, nesting = len(self), self._table.nesting
             # Unlike agents are stored under keys that the user does not see.
             leaves = self._table.read(np.arange(length), () if nesting.stacks else key)
-        if (value := self._deliver(nesting.build(leaves, length)).get(key, None)) is None:
+        if (value := self._to_device(nesting.build(leaves, length)).get(key, None)) is None:
             raise KeyError(f"The buffer holds no {show(key)}.")
         return value
 
@@ -189,7 +189,7 @@ class TensorDictReplayBuffer:
                     f"Rename it, or pass batch.exclude({name!r})."
                 )
         with self._lock:
-            self._catch_up()
+            self._recover()
             slots, commits = self._prepare(batch, rows)
             self._commit(commits)
         return torch.from_numpy(slots)
@@ -216,7 +216,7 @@ class TensorDictReplayBuffer:
             raise ValueError("Give batch_size, to sample() or to the buffer.")
         count = integer(1)("batch_size", self.batch_size if batch_size is None else batch_size)
         with self._lock:
-            self._catch_up()
+            self._recover()
             if not len(self):
                 raise RuntimeError(
                     "Cannot sample from an empty buffer. Extend it first, or after "
@@ -234,7 +234,7 @@ class TensorDictReplayBuffer:
             if shape := nesting.row_shape:
                 values = values.repeat(math.prod(shape)).reshape(count, *shape)
             leaves[(name,)] = values
-        sample = self._deliver(nesting.build(leaves, count))
+        sample = self._to_device(nesting.build(leaves, count))
         if not return_info:
             return sample
         return sample, {k: torch.tensor(v, device=self.storage.device) for k, v in added.items()}
@@ -243,7 +243,7 @@ class TensorDictReplayBuffer:
         slots = torch.randint(len(self), (count,), generator=self._generator, device="cpu")
         return {INDEX: slots.numpy()}
 
-    def _deliver(self, rows: TensorDictBase) -> TensorDictBase:
+    def _to_device(self, rows: TensorDictBase) -> TensorDictBase:
         if self.storage.device.type == "cpu":
             return rows.auto_device_()
         return rows.to(self.storage.device, non_blocking=False)
@@ -260,7 +260,7 @@ class TensorDictReplayBuffer:
         With `LazyMemmapStorage` the copy is made in scratch files, not in memory.
         """
         with self._lock:
-            self._catch_up()
+            self._recover()
             return {
                 "format_version": stored.FORMAT_VERSION,
                 "layout": self._layout(),

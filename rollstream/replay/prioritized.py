@@ -23,7 +23,7 @@ from rollstream.replay.buffers import (
     as_slots,
     require_tensordict,
 )
-from rollstream.replay.priorities import Priorities, require_valid
+from rollstream.replay.priority_tree import PriorityTree, require_valid
 from rollstream.replay.rows import Rows
 from rollstream.replay.storages import Storage
 from rollstream.replay.table import Table
@@ -40,7 +40,7 @@ _REDUCTIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class _Drawn(NamedTuple):
+class _LastSample(NamedTuple):
     thread: int
     slots: Array
     generations: Array
@@ -82,8 +82,8 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         super().__init__(
             storage=storage, batch_size=batch_size, generator=generator, compact_keys=compact_keys
         )
-        self._priorities = Priorities(storage.max_size, alpha, float(eps))
-        self._drawn: _Drawn | None = None
+        self._priorities = PriorityTree(storage.max_size, alpha, float(eps))
+        self._last_sample: _LastSample | None = None
 
     @property
     def alpha(self) -> float:
@@ -100,17 +100,19 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
     def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
         given = batch.get(self.priority_key, None)
-        priorities = None if given is None else self._one_for_each(given, rows.length)
+        priorities = None if given is None else self._per_row(given, rows.length)
         slots, commits = super()._prepare(batch, rows)
-        if self._drawn is not None and self._drawn.thread == threading.get_ident():
-            self._drawn = None  # the indices that this thread has next may be those returned here
+        if self._last_sample is not None and self._last_sample.thread == threading.get_ident():
+            self._last_sample = (
+                None  # the indices that this thread has next may be those returned here
+            )
         return slots, [*commits, self._priorities.prepare(slots, priorities)]
 
     def _draw(self, count: int) -> dict[str, Array]:
         uniforms = torch.rand(count, dtype=torch.float64, generator=self._generator, device="cpu")
         slots, weights = self._priorities.draw(uniforms.numpy(), len(self), self._beta)
         generations = self._table.generations(slots)
-        self._drawn = _Drawn(threading.get_ident(), slots.copy(), generations.copy())
+        self._last_sample = _LastSample(threading.get_ident(), slots.copy(), generations.copy())
         return {INDEX: slots, WEIGHT: weights, GENERATION: generations}
 
     def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
@@ -127,15 +129,19 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
             return
         steps = _steps_in_a_row(given)
         slots, generations = given.ravel()[::steps], None
-        priorities = self._one_for_each(priority, len(slots))
+        priorities = self._per_row(priority, len(slots))
         if generation is not None:
             if (found := as_array(generation)).size != given.size:
                 raise ValueError(f"There are {given.size} indices, but {found.size} generations.")
             generations = found.ravel()[::steps]
         with self._lock:
-            self._catch_up()
-            if generations is None and self._drawn and np.array_equal(self._drawn.slots, slots):
-                generations = self._drawn.generations
+            self._recover()
+            if (
+                generations is None
+                and self._last_sample
+                and np.array_equal(self._last_sample.slots, slots)
+            ):
+                generations = self._last_sample.generations
             current = slots >= 0
             if generations is not None:
                 current &= generations == self._table.generations(slots)
@@ -149,7 +155,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         index, priority = (_entry(sample, as_key(key)) for key in (INDEX, self.priority_key))
         self.update_priority(index, priority, sample.get(GENERATION, None))
 
-    def _one_for_each(self, priority: Any, count: int) -> Array:
+    def _per_row(self, priority: Any, count: int) -> Array:
         values = as_array(priority).astype(np.float64)
         if values.size in (1, count):
             return values.ravel() if values.size == count else values.repeat(count)
@@ -173,7 +179,7 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
             priorities = stored.read_priorities(state["priorities"], table)
         with stored.reading("'beta'"):
             beta = not_negative("beta", state["beta"])
-        return {"_priorities": priorities, "_beta": beta, "_drawn": None}
+        return {"_priorities": priorities, "_beta": beta, "_last_sample": None}
 
 
 def _steps_in_a_row(slots: Array) -> int:

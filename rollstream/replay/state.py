@@ -17,9 +17,9 @@ from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_te
 from rollstream.common.checks import format_version, not_negative, positive
 from rollstream.common.keys import Key, is_under, show
 from rollstream.common.specs import Spec
-from rollstream.replay.priorities import Priorities, are_usable
+from rollstream.replay.compact import CompactColumn
+from rollstream.replay.priority_tree import PriorityTree, are_usable
 from rollstream.replay.rows import IMMUTABLE, RAGGED, Nesting, copy_objects
-from rollstream.replay.successors import Successors
 from rollstream.replay.table import Table, row_bytes
 
 FORMAT_VERSION = 1
@@ -66,8 +66,8 @@ def write_table(table: Table) -> dict[str, Any]:
 
 
 def _write_column(table: Table, key: Key) -> dict[str, Any]:
-    if key in table.successors:
-        links, spares = table.successors[key].save(len(table))
+    if key in table.compact_columns:
+        links, spares = table.compact_columns[key].save(len(table))
         return {"links": to_tensor(links), "spares": to_tensor(spares)}
     values, spec = table.columns[key][: len(table)], table.specs[key]
     if values.dtype != OBJECT:
@@ -131,7 +131,7 @@ def _require_consistent(table: Table) -> None:
         for key, spec in table.specs.items()
         if spec.dtype != OBJECT and any(is_under(key, each) for each in table.compact_keys)
     }
-    linked = {key: table.specs[key] for key in table.successors}
+    linked = {key: table.specs[key] for key in table.compact_columns}
     is_complete = all(any(is_under(k[1:], each) for k in linked) for each in table.compact_keys)
     _require(is_complete and linked == compact, "they do not fit compact_keys")
     table.nesting.build(table.read(np.zeros(1, np.int64)), 1)  # or every sample would fail
@@ -141,9 +141,9 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
     if "links" in entry:
         spares = _array(entry["spares"])
         table.specs[key] = Spec(key, spares.shape[1:], spares.dtype)
-        table.successors[key] = Successors(table.storage, spares.shape[1:], spares.dtype)
+        table.compact_columns[key] = CompactColumn(table.storage, spares.shape[1:], spares.dtype)
         links = _vector(entry, "links", len(table), np.int64)
-        table.successors[key].restore(links, spares, oldest=table.written % len(table))
+        table.compact_columns[key].restore(links, spares, oldest=table.written % len(table))
         return
     if "objects" in entry:
         objects = np.fromiter(entry["objects"], OBJECT, len(entry["objects"]))
@@ -164,7 +164,7 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
     table.columns[key] = table.storage.copy(values, table.storage.max_size)
 
 
-def write_priorities(priorities: Priorities, length: int) -> dict[str, Any]:
+def write_priorities(priorities: PriorityTree, length: int) -> dict[str, Any]:
     return {
         "alpha": priorities.alpha,
         "eps": priorities.eps,
@@ -173,9 +173,9 @@ def write_priorities(priorities: Priorities, length: int) -> dict[str, Any]:
     }
 
 
-def read_priorities(state: Mapping[str, Any], table: Table) -> Priorities:
+def read_priorities(state: Mapping[str, Any], table: Table) -> PriorityTree:
     alpha, eps = not_negative("alpha", state["alpha"]), positive("eps", state["eps"])
-    priorities = Priorities(table.storage.max_size, alpha, eps)
+    priorities = PriorityTree(table.storage.max_size, alpha, eps)
     priorities.highest = positive("highest", state["highest"])
     masses = _vector(state, "masses", len(table), np.float64)
     if len(table):

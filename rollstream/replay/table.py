@@ -9,6 +9,7 @@ import numpy as np
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.keys import Key, is_under, show
 from rollstream.common.specs import Spec
+from rollstream.replay.compact import CompactColumn
 from rollstream.replay.rows import (
     Nesting,
     Rows,
@@ -20,17 +21,16 @@ from rollstream.replay.rows import (
     to_ragged,
 )
 from rollstream.replay.storages import Storage
-from rollstream.replay.successors import Successors
 
 
 class Table:
     """Row number `n`, counted from the first ever written, lies in slot `n % max_size`.
 
     Attributes:
-        specs: Of every key, those in `successors` included.
-        successors: The keys under "next" that have no column of their own.
+        specs: Of every key, those in `compact_columns` included.
+        compact_columns: The keys under "next" that have no column of their own.
         row_bytes: The size of a row that has been read.
-        is_borrowed: Whether the columns are files of the process that this one was forked from.
+        uses_parents_files: Whether this process is a fork, and the columns are its parent's files.
     """
 
     def __init__(self, storage: Storage, compact_keys: Sequence[Key]) -> None:
@@ -40,9 +40,9 @@ class Table:
         self.nesting = Nesting((), {}, {})
         self.specs: dict[Key, Spec] = {}
         self.columns: dict[Key, Array] = {}
-        self.successors: dict[Key, Successors] = {}
+        self.compact_columns: dict[Key, CompactColumn] = {}
         self.row_bytes = 0
-        self.is_borrowed = False
+        self.uses_parents_files = False
         # `written`, as of the last write that replaced stored values. The array lies in the storage
         # with the rows, so a fork that shares them sees it move away from its own copy.
         self._replaced_at, self._replaced_at_in_storage = 0, np.zeros(1, np.int64)
@@ -54,7 +54,7 @@ class Table:
 
     def require_unchanged(self) -> None:
         """To be called after reading, since the parent may write at any moment."""
-        if self.is_borrowed and self._replaced_at_in_storage[0] != self._replaced_at:
+        if self.uses_parents_files and self._replaced_at_in_storage[0] != self._replaced_at:
             raise changed_by_parent()
 
     def __len__(self) -> int:
@@ -71,8 +71,8 @@ class Table:
         for key, spec in self.specs.items():
             if under and not is_under(key, under):
                 continue
-            if key in self.successors:
-                leaves[key] = self.successors[key].read(self.columns[key[1:]], slots)
+            if key in self.compact_columns:
+                leaves[key] = self.compact_columns[key].read(self.columns[key[1:]], slots)
                 continue
             leaves[key] = values = self.columns[key].take(slots, axis=0)
             if values.dtype.hasobject:
@@ -88,18 +88,25 @@ class Table:
         Returns:
             The rows' slots, and a function that writes them and may be repeated.
         """
-        if self.is_borrowed:
+        if self.uses_parents_files:
             raise RuntimeError(
                 "A forked process cannot extend a buffer with LazyMemmapStorage, whose files are "
                 "its parent's. Extend it there, or make a buffer here."
             )
         capacity, written = self.storage.max_size, self.written + rows.length
         slots = np.arange(self.written, written) % capacity
-        specs, columns, successors, arrays = self.specs, self.columns, self.successors, rows.arrays
+        specs, columns, compact_columns, arrays = (
+            self.specs,
+            self.columns,
+            self.compact_columns,
+            rows.arrays,
+        )
         if not self._fits(rows):
             specs = self._common_specs(rows)
-            successors = self._successors_for(specs, rows.nesting)
-            columns = {k: self._column(k, specs[k], rows) for k in specs if k not in successors}
+            compact_columns = self._compact_columns_for(specs, rows.nesting)
+            columns = {
+                k: self._column(k, specs[k], rows) for k in specs if k not in compact_columns
+            }
             arrays = {key: _converted(rows, key, spec) for key, spec in specs.items()}
             self.row_bytes = row_bytes(specs)
             if not self.written:
@@ -107,7 +114,9 @@ class Table:
         if rows.length > capacity:
             arrays = {key: array[-capacity:] for key, array in arrays.items()}
         kept = slots[-capacity:]
-        links = [each.prepare(kept, arrays[k[1:]], arrays[k]) for k, each in successors.items()]
+        links = [
+            each.prepare(kept, arrays[k[1:]], arrays[k]) for k, each in compact_columns.items()
+        ]
         start = int(kept[0])
         before_end = min(len(kept), capacity - start)
 
@@ -120,7 +129,7 @@ class Table:
                     column[: len(kept) - before_end] = arrays[key][before_end:]
             for link in links:
                 link()
-            self.specs, self.columns, self.successors = specs, columns, successors
+            self.specs, self.columns, self.compact_columns = specs, columns, compact_columns
             self.nesting, self.written = rows.nesting, written
 
         return slots, commit
@@ -170,8 +179,10 @@ class Table:
                 "batch dimensions than in the buffer. Build every batch as the first was built."
             )
 
-    def _successors_for(self, specs: dict[Key, Spec], nesting: Nesting) -> dict[Key, Successors]:
-        successors = {}
+    def _compact_columns_for(
+        self, specs: dict[Key, Spec], nesting: Nesting
+    ) -> dict[Key, CompactColumn]:
+        compact_columns = {}
         for prefix in self.compact_keys:
             keys = [key for key in specs if is_under(key, prefix) and specs[key].dtype != OBJECT]
             if not keys or nesting.row_shape:
@@ -187,9 +198,11 @@ class Table:
                         f"and dtype, but they are {describe(spec)} and "
                         f"{describe(specs.get(next_key))}."
                     )
-                held = self.successors.get(next_key)
-                successors[next_key] = held or Successors(self.storage, spec.shape, spec.dtype)
-        return successors
+                held = self.compact_columns.get(next_key)
+                compact_columns[next_key] = held or CompactColumn(
+                    self.storage, spec.shape, spec.dtype
+                )
+        return compact_columns
 
     def _column(self, key: Key, spec: Spec, rows: Rows) -> Array:
         """The key's column, made anew if it has none of this spec."""

@@ -18,7 +18,7 @@ from gymnasium import spaces
 
 from rollstream import SyncDataCollector
 from rollstream.common import files
-from rollstream.datasets import DatasetWriter, part, store
+from rollstream.datasets import DatasetWriter, shard, store
 from rollstream.testing import CountingEnv
 from tests.datasets.envs import Sampled, counting
 from tests.datasets.support import assert_whole, load, record
@@ -52,7 +52,7 @@ def at_line(number, act):
     seen = set()
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename not in (store.__file__, part.__file__, files.__file__):
+        if frame.f_code.co_filename not in (store.__file__, shard.__file__, files.__file__):
             return None
         place = frame.f_code.co_filename, frame.f_lineno, frame.f_back.f_lineno
         if frame.f_code.co_filename == files.__file__:  # once for each file that is written

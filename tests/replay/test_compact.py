@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tensordict import NonTensorStack, TensorDict
 
-from rollstream.replay import LazyMemmapStorage, LazyTensorStorage, ListStorage, successors
+from rollstream.replay import LazyMemmapStorage, LazyTensorStorage, ListStorage
 from tests.replay.support import rows, uniform
 from tests.support.collectors import assert_same
 
@@ -45,7 +45,9 @@ def test_any_rows_come_back_bit_for_bit(size, batches, storage):
 
 
 def test_equal_checksums_are_not_taken_for_equal_frames(monkeypatch):
-    monkeypatch.setattr(successors, "zlib", type("Colliding", (), {"crc32": lambda data: 7}))
+    monkeypatch.setattr(
+        "rollstream.replay.compact.zlib", type("Colliding", (), {"crc32": lambda data: 7})
+    )
     buffer, batch = uniform(9, **COMPACT), rows(0, 18)[::2]
     for part in batch.split(3):
         buffer.extend(part)

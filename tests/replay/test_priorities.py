@@ -5,7 +5,7 @@ import pytest
 import torch
 from tensordict import TensorDict
 
-from rollstream.replay.priorities import Priorities
+from rollstream.replay.priority_tree import PriorityTree
 from tests.replay.support import prioritized, rows, uniform
 
 
@@ -50,7 +50,7 @@ def test_frequencies_and_weights_follow_the_formula(size, alpha):
 def test_the_tree_agrees_with_a_running_total(size, count):
     random = np.random.default_rng(0)
     masses = 10 ** random.uniform(-8, 3, count)
-    tree = Priorities(size, alpha=1, eps=0)
+    tree = PriorityTree(size, alpha=1, eps=0)
     tree.set_masses(np.arange(count), masses)
     uniforms = np.append(random.random(5000), 0)
     expected = masses.cumsum().searchsorted(uniforms * masses.sum())

@@ -25,7 +25,7 @@ from rollstream.replay.storages import Storage, in_memory
 _UNUSED = -1
 
 
-class Successors:
+class CompactColumn:
     def __init__(self, storage: Storage, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._storage = storage
         self._links = in_memory((storage.max_size,), np.dtype(np.int64))
@@ -57,7 +57,7 @@ class Successors:
                 unmatched.append(row)
                 checksums.append(checksum)
 
-        places = self._free_places(len(unmatched))
+        places = self._free_spares(len(unmatched))
         links[unmatched] = ~places
         in_use = self._owners != _UNUSED
         evicted = in_use & ((self._owners - slots[0]) % len(self._links) < len(slots))
@@ -86,7 +86,7 @@ class Successors:
                 rows.append(row)
         return places, rows
 
-    def _free_places(self, count: int) -> Array:
+    def _free_spares(self, count: int) -> Array:
         held = len(self._owners)
         if (lacking := count - np.count_nonzero(self._owners == _UNUSED)) > 0:
             more = max(int(lacking), held // 4)

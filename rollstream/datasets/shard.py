@@ -45,7 +45,7 @@ def _has_empty_part(space: Space[Any]) -> bool:
     return not len(space) or any(map(_has_empty_part, members))
 
 
-class Part:
+class Shard:
     """Episodes that are yet to be saved.
 
     HDF5 never writes to the disk here, since it does not survive a write that fails. The calls are

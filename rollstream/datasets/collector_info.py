@@ -18,14 +18,14 @@ from rollstream.datasets.layout import SPACE_KEYS, Spaces
 _KEPT_ENDS = 200_000
 
 
-class Follower:
+class CollectorInfo:
     """Hears of each episode's real end and length, without taking them from `pop_episodes`.
 
     The length is what shows that an episode is whole. Flags cannot, since `set_truncated` adds
     some, nor can observations, which may be the same on both sides of a gap.
 
     Attributes:
-        clips: Whether the envs get `Box` actions clipped.
+        clips_actions: Whether the envs get `Box` actions clipped.
         flags_batch_ends: Whether each env's last row in a batch is flagged as truncated.
         flags_episode_ends: Whether each episode's last row is.
         env_spec: As JSON, if all envs have the same one.
@@ -36,10 +36,10 @@ class Follower:
         if (view := view_of(collector)) is None:
             raise TypeError(f"collector must be one of rollstream's collectors, not {collector!r}.")
         self.view, settings = view, view.options
-        self.total_envs = view.num_envs
+        self.num_envs = view.num_envs
         self.float_dtype = settings["float_dtype"]
-        is_torchrl = _ask(collector, "full_action_spec") is not None
-        self.clips: bool = settings["clip_actions"] and not is_torchrl
+        is_torchrl = _env_attribute(collector, "full_action_spec") is not None
+        self.clips_actions: bool = settings["clip_actions"] and not is_torchrl
         flags = settings["set_truncated"] and not settings["reset_at_each_iter"]
         self.flags_episode_ends = bool(flags and settings["trajs_per_batch"])
         self.flags_batch_ends = bool(flags)
@@ -51,14 +51,14 @@ class Follower:
         self._is_listening = True
 
     def listen(self) -> None:
-        self.view.listen(self._note)
+        self.view.listen(self._record_ends)
 
     def stop(self) -> None:
         self._is_listening = False
         with self._lock:
             self._ends.clear()
 
-    def _note(self, episodes: Iterable[tuple[float, int, int, int]]) -> None:
+    def _record_ends(self, episodes: Iterable[tuple[float, int, int, int]]) -> None:
         if self._is_listening:
             with self._lock:
                 while len(self._ends) > _KEPT_ENDS:
@@ -70,14 +70,14 @@ class Follower:
         end = self._ends.get(traj_id)
         return None if end is None else end[0]
 
-    def forget(self, traj_id: int) -> float | None:
+    def pop_return(self, traj_id: int) -> float | None:
         """Gives the return that the collector counted, if the episode has ended."""
         with self._lock:
             end = self._ends.pop(traj_id, None)
         return None if end is None else end[1]
 
 
-def _ask(collector: Any, name: str) -> list[Any] | None:
+def _env_attribute(collector: Any, name: str) -> list[Any] | None:
     """Each env's attribute, or `None` if they have none that can be sent here."""
     try:
         found: list[Any] = collector.get_attr(name)
@@ -93,7 +93,11 @@ def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
     both = []
     for position, key in enumerate(SPACE_KEYS):
         # What a TorchRL env passes on from a Gymnasium env is from before its transforms.
-        found = None if is_torchrl else _ask(collector, f"single_{key}") or _ask(collector, key)
+        found = (
+            None
+            if is_torchrl
+            else _env_attribute(collector, f"single_{key}") or _env_attribute(collector, key)
+        )
         each = [space for space in found or () if isinstance(space, Space)]
         if given is not None:
             each.append(given[position])
@@ -117,12 +121,12 @@ def _is_exact(collector: Any, env_spec: str | None) -> bool:
     if env_spec is None or "vectorization_mode" in json.loads(env_spec)["kwargs"]:
         return False
     # Only a vector wrapper has this attribute. It has no public one that its members lack.
-    return _ask(collector, "_single_action_space") is None
+    return _env_attribute(collector, "_single_action_space") is None
 
 
 def _env_spec(collector: Any) -> str | None:
     # Gymnasium cannot serialise a spec that holds a function, and other envs have other specs.
     with contextlib.suppress(AttributeError, TypeError, ValueError):
-        (text,) = {spec.to_json() for spec in _ask(collector, "spec") or ()}
+        (text,) = {spec.to_json() for spec in _env_attribute(collector, "spec") or ()}
         return str(text)
     return None

@@ -19,7 +19,7 @@ _BLOCK_BITS = 10
 _LARGEST_MASS = 1e290
 
 
-class Priorities:
+class PriorityTree:
     """A wide tree of sums. Level 0 holds the masses, filled from slot 0 on.
 
     Nodes are always computed afresh from their children, so rounding errors never build up.
@@ -36,7 +36,7 @@ class Priorities:
         sizes = [top * _WIDTH**level for level in range(depth, -1, -1)]
         self._sums = [in_memory((size,), np.dtype(float)) for size in sizes]
         # For each block of slots, a mass that none of them is below. It is made exact on demand.
-        self._floors = np.full((capacity >> _BLOCK_BITS) + 1, np.inf)
+        self._lower_bounds = np.full((capacity >> _BLOCK_BITS) + 1, np.inf)
 
     def masses(self, length: int) -> Array:
         return self._sums[0][:length].copy()
@@ -63,7 +63,7 @@ class Priorities:
     def set_masses(self, slots: Array, masses: Array) -> None:
         """Where a slot is named twice, the last one counts."""
         self._sums[0][slots] = masses
-        np.minimum.at(self._floors, slots >> _BLOCK_BITS, masses)
+        np.minimum.at(self._lower_bounds, slots >> _BLOCK_BITS, masses)
         nodes = slots
         for below, level in pairwise(self._sums):
             nodes = _without_runs(nodes >> _BITS)
@@ -73,11 +73,11 @@ class Priorities:
     def _lowest_mass(self, length: int) -> float:
         filled = self._sums[0][:length]
         while True:
-            block = int(self._floors.argmin())
+            block = int(self._lower_bounds.argmin())
             lowest = float(filled[block << _BLOCK_BITS : (block + 1) << _BLOCK_BITS].min())
-            if lowest == self._floors[block]:
+            if lowest == self._lower_bounds[block]:
                 return lowest
-            self._floors[block] = lowest
+            self._lower_bounds[block] = lowest
 
     def draw(self, uniforms: Array, length: int, beta: float) -> tuple[Array, Array]:
         """The slots at these fractions of the total mass, and their importance weights."""

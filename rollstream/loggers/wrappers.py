@@ -7,12 +7,43 @@ from collections.abc import Iterable
 from time import monotonic
 
 from rollstream.common import checks
-from rollstream.loggers.base import Logger, Record, RecordLogger
-from rollstream.loggers.fan_out import MultiLogger
-from rollstream.loggers.values import Hyperparameters, Image, Number, Plain, Video
+from rollstream.loggers.base import Guard, Logger, Record, RecordLogger
+from rollstream.loggers.values import CheckedValue, Hyperparameters, Image, Number, Video
 
 
-class _Paced(RecordLogger):
+class MultiLogger(RecordLogger):
+    """Gives every record to each of any number of loggers, and closes them when it is closed.
+
+    One that fails warns once, and stops neither the run nor the others. So `MultiLogger(mine)`
+    guards a logger of your own, which needs only `log` and `close`, and gets plain Python numbers.
+    """
+
+    def __init__(self, *loggers: Logger) -> None:
+        super().__init__()
+        self._members = [(_require_logger(logger), Guard(logger)) for logger in loggers]
+
+    def _write(self, record: Record) -> None:
+        for logger, guard in self._members:
+            with guard.active():
+                record.send(logger)
+
+    def _finish(self) -> None:
+        for logger, guard in self._members:
+            with guard.active():
+                logger.close()
+
+
+def _require_logger(logger: Logger) -> Logger:
+    has_methods = all(callable(getattr(logger, name, None)) for name in ("log", "close"))
+    if isinstance(logger, type) or not has_methods:
+        raise TypeError(
+            f"A logger is an object with log() and close(), such as ConsoleLogger(), not "
+            f"{logger!r}. For several, use MultiLogger(first, second)."
+        )
+    return logger
+
+
+class _PeriodicLogger(RecordLogger):
     """Divides a run into periods of whole iterations."""
 
     def __init__(
@@ -39,10 +70,10 @@ class _Paced(RecordLogger):
         # In a warm-up, only the env step moves.
         if record.iteration != self._iteration or record.env_step not in (None, self._env_step):
             now = monotonic() if self._by_time else record.iteration
-            afresh = self._iteration is None or record.iteration < self._iteration
-            if afresh:
+            has_restarted = self._iteration is None or record.iteration < self._iteration
+            if has_restarted:
                 self._flush()
-            if new_period := afresh or now - self._start >= self._length:
+            if new_period := has_restarted or now - self._start >= self._length:
                 self._start = now
             self._iteration, self._env_step = record.iteration, record.env_step
             self._begin_iteration(new_period)
@@ -50,7 +81,7 @@ class _Paced(RecordLogger):
 
     def _send(self, records: Iterable[Record]) -> None:
         """In order, and joined where they have the same steps."""
-        joined: dict[tuple[int, int | None], dict[str, Plain]] = {}
+        joined: dict[tuple[int, int | None], dict[str, CheckedValue]] = {}
         for record in sorted(records, key=lambda each: (each.iteration, each.env_step or 0)):
             joined.setdefault((record.iteration, record.env_step), {}).update(record.values)
         for steps, values in joined.items():
@@ -72,7 +103,7 @@ class _Paced(RecordLogger):
     def _flush(self) -> None: ...
 
 
-class ThrottledLogger(_Paced):
+class ThrottledLogger(_PeriodicLogger):
     """Passes on one iteration in each period of `seconds` or `iterations`.
 
     It only thins out a name that comes in one iteration after another, and keeps the first and the
@@ -122,7 +153,7 @@ class _Mean:
         return self.total // self.count if is_whole else self.total / self.count
 
 
-class AveragingLogger(_Paced):
+class AveragingLogger(_PeriodicLogger):
     """Passes on each number's mean over a period of `seconds` or `iterations`, at its last steps.
 
     A number that came only once keeps its own steps. The members of `Scalars` are passed on as
@@ -142,7 +173,7 @@ class AveragingLogger(_Paced):
             self._flush()
 
     def _take(self, record: Record) -> None:
-        passed: dict[str, Plain] = {}
+        passed: dict[str, CheckedValue] = {}
         for name, value in record.flat():
             if not isinstance(value, (int, float)):
                 passed[name] = value

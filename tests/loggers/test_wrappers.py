@@ -13,7 +13,7 @@ from rollstream.loggers import (
     Scalars,
     ThrottledLogger,
     Video,
-    pacing,
+    wrappers,
 )
 from tests.loggers.support import Memory, film
 
@@ -86,7 +86,7 @@ def test_a_nan_shows_in_its_own_period_only():
     ],
 )
 def test_periods_of_time_and_steps_that_go_back(kind, expected, monkeypatch):
-    monkeypatch.setattr(pacing, "monotonic", iter(range(100, 200, 2)).__next__)
+    monkeypatch.setattr(wrappers, "monotonic", iter(range(100, 200, 2)).__next__)
     with kind(memory := Memory(), seconds=5) as logger:
         for i in 0, 1, 2, 3, 4, 2, 3:
             logger.log({"a": i}, iteration=i)

@@ -17,7 +17,7 @@ _REMEDY = "It has not been changed. Mend it, or log to another file."
 
 
 @dataclass(frozen=True)
-class Style:
+class Dialect:
     """How a file is written, so that new rows can match the old."""
 
     delimiter: str = ","
@@ -36,27 +36,29 @@ class Style:
 
 
 @dataclass
-class Sheet:
+class CSVFile:
     """A file's cells, as text.
 
     Attributes:
         titles: The rows above the header.
         header: As wide as the widest row, so that a new column takes in no stray cell.
-        is_open_ended: Whether the file lacks its last line break.
+        lacks_final_newline: Whether the file lacks its last line break.
     """
 
     titles: list[list[str]]
     header: list[str]
     rows: list[list[str]]
-    style: Style
-    is_open_ended: bool
+    dialect: Dialect
+    lacks_final_newline: bool
 
     def encode(self) -> bytes:
         padded = (row + [""] * (len(self.header) - len(row)) for row in self.rows if row)
-        return self.style.byte_order_mark + self.style.encode([*self.titles, self.header, *padded])
+        return self.dialect.byte_order_mark + self.dialect.encode(
+            [*self.titles, self.header, *padded]
+        )
 
 
-def read_sheet(path: Path) -> Sheet:
+def read_csv(path: Path) -> CSVFile:
     data = path.read_bytes()
     try:
         text = data.decode("utf-8-sig")
@@ -65,23 +67,23 @@ def read_sheet(path: Path) -> Sheet:
             f"{path} is not UTF-8 text. Save it as 'CSV UTF-8', or log to another file."
         ) from None
     if not text.strip():
-        return Sheet([], list(AXES), [], Style(), is_open_ended=True)
+        return CSVFile([], list(AXES), [], Dialect(), lacks_final_newline=True)
     lines = io.StringIO(text, newline="").readlines()
     start, delimiter = _find_header(path, lines)
     titles = list(csv.reader(lines[:start], delimiter=delimiter))
     header, *rows = _parse(path, lines, start, delimiter)
-    is_open_ended = not text.endswith(("\n", "\r"))
-    if is_open_ended and rows and len(rows[-1]) < len(header):
+    lacks_final_newline = not text.endswith(("\n", "\r"))
+    if lacks_final_newline and rows and len(rows[-1]) < len(header):
         message = f"The last line of {path} was cut short. It is kept, but check its last value."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    style = Style(
+    dialect = Dialect(
         delimiter,
         "." if delimiter == "," else _decimal_mark(rows),
         lines[start][len(lines[start].rstrip("\r\n")) :] or "\n",
         codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b"",
     )
     header += [""] * (max(map(len, rows), default=0) - len(header))
-    return Sheet(titles, header, rows, style, is_open_ended)
+    return CSVFile(titles, header, rows, dialect, lacks_final_newline)
 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
