@@ -1,4 +1,4 @@
-"""What a batch cannot tell the writer, read from its collector."""
+"""What the writer needs to know that batches do not hold: spaces, options, episode lengths."""
 
 from __future__ import annotations
 
@@ -14,22 +14,23 @@ from gymnasium import Space
 from rollstream.common.collector_view import view_of
 from rollstream.datasets.layout import SPACE_KEYS, Spaces
 
-# Ends that no batch has claimed yet. They pile up only if batches are kept from the writer.
+# The most episodes that are remembered. They pile up only if the writer is not given their batches.
 _KEPT_ENDS = 200_000
 
 
 class CollectorInfo:
-    """Hears of each episode's real end and length, without taking them from `pop_episodes`.
+    """Describes a collector, and records the length and return of each episode that ends.
 
-    The length is what shows that an episode is whole. Flags cannot, since `set_truncated` adds
-    some, nor can observations, which may be the same on both sides of a gap.
+    The writer takes an episode as whole only if it has that many rows. Flags cannot show this,
+    since `set_truncated` adds some, and observations may be equal on both sides of a gap.
+    Episodes are not taken away from the collector's `pop_episodes`.
 
     Attributes:
-        clips_actions: Whether the envs get `Box` actions clipped.
+        clips_actions: Whether `Box` actions are clipped on their way to the envs.
         flags_batch_ends: Whether each env's last row in a batch is flagged as truncated.
-        flags_episode_ends: Whether each episode's last row is.
-        env_spec: As JSON, if all envs have the same one.
-        is_spec_exact: Whether Gymnasium would build these envs from it.
+        flags_episode_ends: Whether each episode's last row is flagged as truncated.
+        env_spec: Gymnasium's `EnvSpec` as JSON, if all envs have the same one.
+        is_spec_exact: Whether `gymnasium.make` would rebuild these envs from the spec.
     """
 
     def __init__(self, collector: Any, spaces: Spaces | None) -> None:
@@ -66,33 +67,33 @@ class CollectorInfo:
                 self._ends.update((traj_id, (n, total)) for total, n, _, traj_id in episodes)
 
     def length(self, traj_id: int) -> int | None:
-        """`None` unless the episode has really ended."""
+        """The episode's length, or `None` if it has not ended."""
         end = self._ends.get(traj_id)
         return None if end is None else end[0]
 
     def pop_return(self, traj_id: int) -> float | None:
-        """Gives the return that the collector counted, if the episode has ended."""
+        """Forgets the episode, and returns the return that the collector counted if it has ended."""
         with self._lock:
             end = self._ends.pop(traj_id, None)
         return None if end is None else end[1]
 
 
 def _env_attribute(collector: Any, name: str) -> list[Any] | None:
-    """Each env's attribute, or `None` if they have none that can be sent here."""
+    """Each env's value, or `None` if the attribute is missing or cannot be pickled."""
     try:
         found: list[Any] = collector.get_attr(name)
     except Exception:
         if (view := view_of(collector)) is not None:
-            view.raise_fault()  # a fault is not an absent attribute
+            view.raise_fault()  # do not mistake a crashed worker for a missing attribute
         return None
     return found
 
 
 def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
-    """Given spaces are checked too, since other bounds would clip the stored actions wrongly."""
+    """The envs' spaces. Given ones must equal them, or stored actions would be clipped wrongly."""
     both = []
     for position, key in enumerate(SPACE_KEYS):
-        # What a TorchRL env passes on from a Gymnasium env is from before its transforms.
+        # A TorchRL env forwards the wrapped env's spaces, which ignore its transforms.
         found = (
             None
             if is_torchrl
@@ -117,10 +118,10 @@ def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
 
 
 def _is_exact(collector: Any, env_spec: str | None) -> bool:
-    """A spec knows nothing of vector wrappers, and a native vector env's is not for `make`."""
+    """A spec omits vector wrappers, and `make` cannot rebuild a native vector env from one."""
     if env_spec is None or "vectorization_mode" in json.loads(env_spec)["kwargs"]:
         return False
-    # Only a vector wrapper has this attribute. It has no public one that its members lack.
+    # Only a vector wrapper has this attribute, and no public one tells it from a plain vector env.
     return _env_attribute(collector, "_single_action_space") is None
 
 

@@ -1,4 +1,4 @@
-"""Reads a flat HDF5 file of steps, as D4RL has them, a stretch at a time."""
+"""Reads a flat HDF5 file of steps, as D4RL has them, a block of rows at a time."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _LIKE_TERMINALS = ("terminal", "terminations", "terminated", "dones", "done")
 
 
 class D4RLSource:
-    """A `Source`. Finds the episodes when it is made, which reads the file once.
+    """A `Source` whose blocks have a fixed number of rows. Opening it scans for episode ends.
 
     Args:
-        max_episode_steps: An episode that has lasted this long is over, flagged or not.
+        max_episode_steps: An episode ends after this many steps, even without a flag.
     """
 
     format = "D4RL"
@@ -181,8 +181,8 @@ class D4RLSource:
             following = self._leaves(file, self._next_key, self._observation_leaves, rows)
             truncated = self._flags(file, "timeouts", rows) | ((steps_left == 0) & ~terminated)
         else:
-            # Nothing says what an episode's last step led to. A value function asks only if the
-            # step is not terminal, and then the one before it must be the last.
+            # The file has no final observations. A terminal step is kept, since nothing bootstraps
+            # from it. Any other last step is dropped, and the one before it is marked truncated.
             kept = np.flatnonzero((steps_left > 0) | terminated)
             following = {
                 key: array[kept + ~terminated[kept]] for key, array in observations.items()
@@ -210,6 +210,6 @@ class D4RLSource:
 
 
 def _differ(a: Array, b: Array) -> Array:
-    """For each row. Floats may have been stored with two precisions, or computed twice."""
+    """Which rows differ. Floats get a tolerance: they may be stored in two precisions."""
     same = np.isclose(a, b, 1e-6, 1e-6, equal_nan=True) if a.dtype.kind == "f" else a == b
     return np.logical_not(same.all(axis=tuple(range(1, a.ndim))))

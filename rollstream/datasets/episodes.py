@@ -1,4 +1,4 @@
-"""Puts the rows of batches together as whole episodes, and refuses all else."""
+"""Joins the rows of successive batches into whole episodes, and drops incomplete ones."""
 
 from __future__ import annotations
 
@@ -21,7 +21,13 @@ _REWARD, _TERMINATED, _TRUNCATED = (("next", n) for n in ("reward", "terminated"
 
 
 class WholeEpisode(NamedTuple):
-    """Observations and actions are lists of leaves. Observations have one more row."""
+    """A finished episode of `T` steps.
+
+    Attributes:
+        observations: A `[T + 1, ...]` array for each leaf of the observation space.
+        actions: A `[T, ...]` array for each leaf of the action space.
+        rewards: `[T]`, or `[T, k]` for several reward components.
+    """
 
     traj_id: int
     env_index: int
@@ -33,7 +39,7 @@ class WholeEpisode(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """A batch without its padding, flat. `steps` is next observations, actions, then rewards."""
+    """A flat batch without padding. `steps` lists next observations, actions, then rewards."""
 
     ids: Array
     observations: list[Array]
@@ -44,6 +50,14 @@ class _Rows(NamedTuple):
 
 @dataclass
 class _Unfinished:
+    """An episode's rows so far.
+
+    Attributes:
+        first: The observation from the reset.
+        pieces: The episode's share of `_Rows.steps`, from each batch.
+        is_spliced: Whether a piece did not start from the last observation of the one before.
+    """
+
     traj_id: int
     first: list[Array]
     pieces: list[list[Array]] = field(default_factory=list)
@@ -61,7 +75,7 @@ def require_lossless(leaf: Leaf, dtype: np.dtype[np.generic]) -> None:
 
 
 class EpisodeAssembler:
-    """Holds one unfinished episode for each env. The env's next id replaces it."""
+    """Keeps one unfinished episode for each env, until it ends or the env starts another."""
 
     def __init__(self, info: CollectorInfo) -> None:
         self._info = info
@@ -80,7 +94,7 @@ class EpisodeAssembler:
             return
         continues = rows.ids[1:] == rows.ids[:-1]
         self._require_consecutive(rows, continues)
-        if id(batch) in self._given:  # its rows could stand in for others of the same episode
+        if id(batch) in self._given:  # repeated rows could make up for missing ones
             raise ValueError("The writer already has this batch. To save again, call flush().")
         self._given[id(batch)] = batch
         starts = np.flatnonzero(np.append(True, ~continues)).tolist()
@@ -124,7 +138,11 @@ class EpisodeAssembler:
     def _extend_episode(
         self, env: int, traj_id: int, rows: _Rows, start: int, stop: int
     ) -> _Unfinished:
-        """Takes the env's episode out to extend it, so an interrupt drops it and cannot tear it."""
+        """Adds rows to the env's episode, and returns it.
+
+        The episode is removed from `_unfinished` first, so an interrupt drops it whole and never
+        leaves it half updated.
+        """
         first = [array[start : start + 1].copy() for array in rows.observations]
         unfinished = self._unfinished.get(env)
         if unfinished is not None and unfinished.traj_id != traj_id:
@@ -143,7 +161,7 @@ class EpisodeAssembler:
         return unfinished
 
     def _discard(self, env: int, has_ended: bool) -> None:
-        """An episode that was abandoned goes in silence."""
+        """Drops the env's episode. Warns only if it ended: one cut off by a reset is no mistake."""
         traj_id = self._unfinished.pop(env).traj_id
         self._info.pop_return(traj_id)
         if has_ended and not self._has_warned:
@@ -192,7 +210,7 @@ class EpisodeAssembler:
         return _Rows(get(TRAJ_IDS), now, [*following, *actions, rewards], *flags)
 
     def _as_received(self, leaf: Leaf, actions: Array) -> Array:
-        """Cast and then clipped, as on their way to the env."""
+        """The actions as the env received them: cast, and then clipped."""
         if actions.dtype == BFLOAT16:
             actions = to_tensor(np.ascontiguousarray(actions)).float().numpy()
         actions = actions.astype(leaf.dtype, copy=False)

@@ -33,7 +33,7 @@ _MEASURED_EPISODES, _UNCHECKED_BYTES = 200, 2**20
 
 
 class MinariSource:
-    """A `Source`."""
+    """A `Source` in which each block is one episode."""
 
     def __init__(self, folder: Path, metadata: dict[str, Any]) -> None:
         self._folder = folder
@@ -76,7 +76,7 @@ class MinariSource:
                 )
 
     def _check_frames(self) -> None:
-        """A large dataset is counted only if a sample of its episodes makes the claim doubtful."""
+        """Checks `total_steps` on a sample of episodes, and counts them all if it looks wrong."""
         everything = range(self.episodes)
         sample = everything[:: max(1, -(-self.episodes // _MEASURED_EPISODES))]
         counted = self._count_steps(sample)
@@ -120,7 +120,7 @@ class MinariSource:
         return (root, *map(str, leaf.path))
 
     def _episodes(self, numbers: Iterable[int]) -> Iterator[tuple[int, Any, str]]:
-        """Each number, its episode, and where that lies, for errors."""
+        """Yields each episode's number, its data, and its location for error messages."""
         with contextlib.ExitStack() as stack:
             index, opened = None, {INDEX}
             for number in numbers:
@@ -152,7 +152,7 @@ class MinariSource:
                 terminated, truncated = (
                     _flags(episode, name, length) for name in ("terminations", "truncations")
                 )
-            truncated[-1] |= not terminated[-1]  # or the next episode would pass for its sequel
+            truncated[-1] |= not terminated[-1]  # every episode must end with a flag
             now = {key: array[:-1] for key, array in seen.items()}
             following = {key: array[1:] for key, array in seen.items()}
             ids = np.full(length, number)
@@ -215,7 +215,7 @@ def _leaves(
         elif not is_hdf5 and array.dtype != OBJECT:  # Arrow's rows are flat
             array = array.reshape(len(array), *leaf.shape)
         elif leaf.dtype == np.uint8 and len(leaf.shape) >= 2 and 0 < array.ndim <= 2:
-            # Told by the shape, since older versions of Minari do not say.
+            # JPEG is detected by the shape, since older versions of Minari do not record it.
             images = library("PIL.Image")
             array = np.stack([images.open(io.BytesIO(row), formats=["JPEG"]) for row in array])
         shape = (rows, *leaf.shape)

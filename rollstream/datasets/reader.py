@@ -26,6 +26,7 @@ _Rows = dict[Key, Array]
 
 
 def open_source(path: PathLike, max_episode_steps: int | None) -> Source:
+    """Opens a file as D4RL, and a folder as Minari."""
     place = Path(path).absolute()
     limit = optional(integer(1))("max_episode_steps", max_episode_steps)
     if place.is_file():
@@ -43,20 +44,35 @@ def open_source(path: PathLike, max_episode_steps: int | None) -> Source:
 
 
 class DatasetReader:
-    """Yields a dataset's steps as batches of shape `[frames_per_batch]`; the last may be shorter.
+    """Yields a dataset's steps as TensorDicts with the keys of a collector's batches.
 
-    Each iteration is one pass over the episodes that there were when the reader was made.
+    Batches have the shape `[frames_per_batch]`, and the last may be shorter. Each iteration is one
+    pass over the episodes that existed when the reader was made.
 
     Args:
         path: A Minari dataset's folder, or a D4RL-style HDF5 file.
-        shuffle: Mix the steps, differently in each pass.
-        seed: For the shuffling.
-        float_dtype: How float64 observations and actions are given; `None` keeps them.
+        frames_per_batch: The number of steps in a batch.
+        shuffle: Whether to shuffle the steps, differently in each pass.
+        seed: The seed for shuffling.
+        float_dtype: The dtype that float64 observations and actions get; `None` keeps them.
         max_episode_steps: The env's time limit, for a D4RL file that does not mark it.
 
     Attributes:
-        episodes: How many the dataset has.
-        frames: How many steps a pass yields.
+        episodes: The number of episodes.
+        frames: The number of steps that a pass yields.
+        observation_space: The Gymnasium space of the stored observations.
+        action_space: The Gymnasium space of the stored actions.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.datasets import DatasetReader, DatasetWriter
+        >>> from rollstream.testing import CountingEnv
+        >>> with SyncDataCollector(CountingEnv, frames_per_batch=12) as collector:
+        ...     with DatasetWriter("offline", collector) as writer:
+        ...         writer.extend(collector.next())
+        >>> reader = DatasetReader("offline", frames_per_batch=4)
+        >>> [tuple(batch["next", "observation"].shape) for batch in reader]
+        [(4, 3), (4, 3), (2, 3)]
     """
 
     def __init__(
@@ -111,7 +127,7 @@ class DatasetReader:
             if not self._shuffles:
                 batch.names = ["time"]
             yield batch
-        if frames != self.frames:  # a buffer of that size would have lost steps unseen
+        if frames != self.frames:  # a buffer sized by `frames` may have dropped steps
             warnings.warn(
                 f"The dataset's episodes have {frames:,} steps, but its {METADATA}, from which "
                 f"`frames` comes, says {self.frames:,}. Correct 'total_steps' or 'total_episodes'.",
@@ -144,7 +160,7 @@ def _joined(pieces: list[_Rows]) -> _Rows:
 
 
 def _in_batches(pieces: Iterable[_Rows], size: int) -> Iterator[_Rows]:
-    """Each batch is new memory, so keeping one keeps no more."""
+    """Cuts and joins the pieces into batches, each of which owns its memory."""
     held: list[_Rows] = []
     room = size
     for piece in pieces:
@@ -177,7 +193,7 @@ def _shuffled(pieces: Iterable[_Rows], generator: np.random.Generator) -> Iterat
 
 
 def _mixed(window: list[_Rows], generator: np.random.Generator) -> _Rows:
-    """Empties the window."""
+    """Returns the window's rows in random order, and empties the window to free its memory."""
     rows = _joined(window)
     window.clear()
     order = generator.permutation(len(rows[TRAJ_IDS]))

@@ -17,7 +17,7 @@ from rollstream.datasets.layout import Spaces, episode_name, library, stored_pat
 
 
 def stored_paths(spaces: Spaces) -> list[tuple[bytes, ...]]:
-    """Of the observation's leaves, the action's, the rewards and the two flags."""
+    """The HDF5 paths in an episode: observation leaves, action leaves, rewards and both flags."""
     paths = []
     for root, key, space in zip(
         ("observations", "actions"), (OBSERVATION, ACTION), spaces, strict=True
@@ -46,13 +46,15 @@ def _has_empty_part(space: Space[Any]) -> bool:
 
 
 class Shard:
-    """Episodes that are yet to be saved.
+    """The episodes since the last save, which will become one file of the dataset.
 
-    HDF5 never writes to the disk here, since it does not survive a write that fails. The calls are
-    h5py's low-level ones: with short episodes, the others cost several times as much.
+    The file is built in memory, since HDF5 does not recover from a failed write to disk. It uses
+    h5py's low-level API, which is several times as fast for short episodes.
 
     Attributes:
         first: The number of its first episode in the dataset.
+        lengths: The length of each episode.
+        size: About how many bytes it holds.
     """
 
     def __init__(self, first: int, paths: list[tuple[bytes, ...]]) -> None:
@@ -71,7 +73,7 @@ class Shard:
         self.size = 0
 
     def add(self, episode: WholeEpisode, attributes: Mapping[str, int]) -> None:
-        """If this is interrupted, the episode does not count, and the next takes its name."""
+        """Adds an episode. If this is interrupted, the next one overwrites what it wrote."""
         h5py, length = self._h5py, len(episode.rewards)
         if not self._file:  # closed for a save that then failed
             self._file = h5py.File(self._bytes, "r+")
@@ -114,6 +116,6 @@ class Shard:
         stored.write(h5py.h5s.ALL, h5py.h5s.ALL, np.ascontiguousarray(array), kind)
 
     def finish(self) -> memoryview:
-        """The whole file."""
+        """Closes the file, and returns its bytes."""
         self._file.close()
         return self._bytes.getbuffer()

@@ -17,11 +17,11 @@ from rollstream.datasets.layout import Spaces
 
 
 class Transitions(NamedTuple):
-    """Steps that follow one another. Each array has a row for each.
+    """A block of consecutive steps. Each array has a row for each step.
 
     Attributes:
         observations: By their keys in a batch, as are `next_observations` and `actions`.
-        rewards: `[rows, k]`.
+        rewards: `[rows, k]`, for `k` reward components.
         traj_ids: The episode's number in the dataset.
     """
 
@@ -35,7 +35,7 @@ class Transitions(NamedTuple):
 
 
 class EpisodeStats(NamedTuple):
-    """An entry for each episode."""
+    """Arrays of the shape `[episodes]`."""
 
     returns: Array
     lengths: Array
@@ -43,11 +43,11 @@ class EpisodeStats(NamedTuple):
 
 
 class Source(Protocol):
-    """A dataset as it was when it was opened, in blocks that each fit in memory.
+    """A dataset as it was when it was opened, read in blocks that each fit in memory.
 
     Attributes:
-        frames: In all the blocks.
-        files: Those that hold the dataset.
+        frames: The number of steps in all blocks.
+        files: The files that hold the dataset.
     """
 
     format: str
@@ -64,7 +64,7 @@ class Source(Protocol):
 
 
 def space_for(stored: Any) -> Space[Any]:
-    """The widest space for an HDF5 array of steps, or for a group of such, that declares none."""
+    """Infers an unbounded space from an HDF5 array of steps, or from a group of such arrays."""
     if isinstance(stored, Mapping):
         positions = [f"_index_{position}" for position in range(len(stored))]
         if set(stored) == set(positions):
@@ -81,7 +81,7 @@ def space_for(stored: Any) -> Space[Any]:
 
 
 def require_written(stored: Any) -> None:
-    """An HDF5 array may claim any shape, and gives zeros where nothing was ever written."""
+    """Refuses an HDF5 array with parts that were never written, which would read as zeros."""
     if not stored.size or stored.is_virtual or stored.external:
         return
     if stored.chunks is None:
@@ -97,7 +97,7 @@ def require_written(stored: Any) -> None:
 
 
 def cast(stored: Array, leaf: Leaf, name: str) -> Array:
-    """In the leaf's dtype. Only floats may be rounded."""
+    """Converts to the leaf's dtype. Floats may be rounded, and any other change is refused."""
     with np.errstate(all="ignore"):
         array = stored.astype(leaf.dtype, copy=False)
     if stored.dtype != array.dtype and array.dtype.kind != "f" and (array != stored).any():

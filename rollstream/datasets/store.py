@@ -1,11 +1,11 @@
-"""Appends to a Minari dataset so that it is whole at every moment.
+"""Appends to a Minari dataset so that a crash at any moment leaves it valid.
 
-HDF5 changes a file in place, and a kill in the middle can ruin all of it. So no file here is ever
-changed. A save writes these in turn, each beside its place and then renamed into it:
+HDF5 changes a file in place, and a kill in the middle can corrupt all of it. So no file is ever
+changed here. A save writes these three in turn, each to a temporary file that is then renamed:
 
-1. `episodes-N.hdf5`: the new episodes, from number N on.
-2. `main_data.hdf5`: for each episode, an HDF5 link to it, which Minari follows unawares.
-3. `metadata.json`: its count decides which episodes exist.
+1. `episodes-N.hdf5`: a shard with the new episodes, from number N on.
+2. `main_data.hdf5`: the index, with an HDF5 link to each episode. Minari follows these links.
+3. `metadata.json`: its count decides which episodes exist, so this write commits the save.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Store:
     """One dataset's folder, locked until `close`.
 
     Attributes:
-        metadata: As it is on disk. Only the counts, while there is no dataset yet.
+        metadata: As it is on disk. Until the dataset is created, it holds only the counts.
         shard: The episodes that are yet to be saved.
     """
 
@@ -61,9 +61,7 @@ class Store:
         self.shard: Shard | None = None
         self._new_seeds: list[int] = []
         self._index_holds_episodes = False
-        self._attempted_total: int | None = (
-            None  # the count that the last save may have got to write
-        )
+        self._attempted_total: int | None = None  # what a failed save may have written
         try:
             if self._folder.exists() and any(self._folder.iterdir()):
                 self._reopen()
@@ -163,7 +161,7 @@ class Store:
         return seed in self.metadata.get(_SEEDS, ())
 
     def note_seed(self, seed: int) -> None:
-        """For the next save."""
+        """Records the seed in the metadata, at the next save."""
         self._new_seeds.append(seed)
 
     def add(self, episode: WholeEpisode, attributes: Mapping[str, int]) -> None:
@@ -173,7 +171,7 @@ class Store:
         self.shard.add(episode, attributes)
 
     def save(self) -> None:
-        """May be tried again after a failure or an interrupt at any point."""
+        """Writes the pending shard. It may be retried after a failure or interrupt at any point."""
         shard, folder = self.shard, self._folder
         if shard is None or not shard.lengths:
             return
@@ -196,7 +194,7 @@ class Store:
         self.shard = None
 
     def _reread_metadata(self) -> None:
-        """Minari knows nothing of the lock, and a save must not undo what it did meanwhile."""
+        """Minari ignores our lock, and a save must not undo what Minari changed meanwhile."""
         metadata = layout.read_metadata(self._folder)
         if metadata["total_episodes"] not in (
             self.metadata["total_episodes"],
@@ -225,7 +223,7 @@ class Store:
         return content.getbuffer()
 
     def _move_minaris_episodes(self, index: Any, total: int) -> None:
-        """Minari puts episodes in the index itself. That file lives on under another name."""
+        """Minari stores episodes in the index itself. Keeps that file as a shard, and links it."""
         h5py = layout.library("h5py")
         old, aside = self._folder / INDEX, self._folder / f"before-{total:09}.hdf5"
         with layout.open_hdf5(old) as file, layout.reading(old):
@@ -242,7 +240,7 @@ class Store:
 
     @property
     def is_ours(self) -> bool:
-        """False in a fork, whose copy is out of date."""
+        """Whether this process made the store. A forked copy is out of date."""
         return os.getpid() == self._owner
 
     @property
@@ -250,7 +248,7 @@ class Store:
         return not self._lock.release.alive
 
     def close(self) -> None:
-        """After an interrupt it keeps the episodes and the lock, and may be called again."""
+        """Saves and unlocks. After Ctrl-C it keeps episodes and lock, and may be called again."""
         if self.is_closed or not self.is_ours:
             return
         try:
@@ -276,7 +274,7 @@ def _dataset_id(path: Path) -> str:
     """Under its root, Minari lists a dataset only if the id names the folders on the way."""
     root = _minari_root()
     names = path.relative_to(root).parts if root in path.parents else ()
-    # Minari takes no shorter namespace, and a folder with `data` in it for a dataset.
+    # Minari refuses a shorter namespace, and takes any folder that contains `data` for a dataset.
     if len("/".join(names[:-1])) < 2 or DATA in names[:-1]:
         names = (path.name,)
     name = "/".join(re.sub(r"[^-\w]", "_", each) for each in names)

@@ -1,4 +1,4 @@
-"""What a dataset holds, in numbers and as a picture."""
+"""Statistics and plots of a dataset."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """A dataset's description. The arrays have an entry for each episode.
+    """A dataset's description, as `summarize` returns it.
 
     Attributes:
-        format: "Minari (hdf5)", say, or "D4RL".
-        env_id: If the dataset names one.
-        returns: Summed over steps and reward components.
-        terminated: False for an episode that was truncated.
-        size: In bytes, on disk.
+        format: The storage format, such as "Minari (hdf5)" or "D4RL".
+        env_id: The env's id, if the dataset names one.
+        observation_space: The Gymnasium space of the observations.
+        action_space: The Gymnasium space of the actions.
+        returns: `[episodes]`: the rewards, summed over steps and reward components.
+        lengths: `[episodes]`: the number of steps.
+        terminated: `[episodes]`: false for an episode that was truncated.
+        size: The size on disk, in bytes.
     """
 
     format: str
@@ -41,20 +44,30 @@ class Summary:
 
     @property
     def episodes(self) -> int:
+        """The number of episodes."""
         return len(self.lengths)
 
     @property
     def frames(self) -> int:
+        """The number of steps in all episodes."""
         return int(self.lengths.sum())
 
     def figure(self) -> Figure:
-        """The returns, the actions, and a projection of the observations. Needs matplotlib."""
+        """Plots the returns, the actions, and the observations' first two principal components.
+
+        Returns:
+            A matplotlib figure with three panels. This needs the `plot` extra.
+        """
         from rollstream.datasets.picture import draw
 
         return draw(self._source, self.returns)
 
     def picture(self) -> Array:
-        """The figure as `[height, width, 3]` uint8, which `loggers.Image` takes."""
+        """Renders `figure()`.
+
+        Returns:
+            A `[height, width, 3]` uint8 array, which `rollstream.loggers.Image` takes.
+        """
         figure = self.figure()
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
@@ -64,7 +77,26 @@ class Summary:
 
 
 def summarize(path: PathLike, *, max_episode_steps: int | None = None) -> Summary:
-    """Describes a Minari dataset or a D4RL-style file. The arguments are `DatasetReader`'s."""
+    """Describes a dataset without loading it into memory.
+
+    Args:
+        path: A Minari dataset's folder, or a D4RL-style HDF5 file.
+        max_episode_steps: The env's time limit, for a D4RL file that does not mark it.
+
+    Returns:
+        The spaces, and each episode's return, length and kind of ending.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.datasets import DatasetWriter, summarize
+        >>> from rollstream.testing import CountingEnv
+        >>> with SyncDataCollector(CountingEnv, frames_per_batch=12) as collector:
+        ...     with DatasetWriter("summarized", collector) as writer:
+        ...         writer.extend(collector.next())
+        >>> summary = summarize("summarized")
+        >>> summary.format, summary.lengths.tolist()
+        ('Minari (hdf5)', [5, 5])
+    """
     source = open_source(path, max_episode_steps)
     size = sum(file.stat().st_size for file in source.files)
     return Summary(

@@ -29,15 +29,29 @@ _MOST_UNSAVED_BYTES = 64 * 2**20
 
 
 class DatasetWriter:
-    """Appends whole episodes to the Minari dataset in a folder, which it creates if need be.
+    """Records a collector's episodes in a Minari dataset, which it creates or appends to.
+
+    Only whole episodes are stored. They are saved from time to time and on `close`, and a crash at
+    any moment leaves a valid dataset.
 
     Args:
         path: The dataset's folder. Minari opens `path / "data"`.
-        collector: Where the batches come from. Or call `follow` before the first.
-        spaces: The observation and action spaces, for envs that have no Gymnasium spaces.
+        collector: The collector whose batches will be written. If it is left out, call `follow`
+            before the first batch.
+        spaces: The observation space and the action space, for envs that have no Gymnasium spaces.
 
     Raises:
-        ValueError: Another writer has the folder, or it holds something else.
+        ValueError: Another writer has the folder open, or the folder holds something else.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.datasets import DatasetWriter
+        >>> from rollstream.testing import CountingEnv
+        >>> with SyncDataCollector(CountingEnv, frames_per_batch=12) as collector:
+        ...     with DatasetWriter("recorded", collector) as writer:
+        ...         writer.extend(collector.next())
+        >>> writer.episodes, writer.frames  # the third episode was unfinished
+        (2, 10)
     """
 
     def __init__(
@@ -63,16 +77,21 @@ class DatasetWriter:
 
     @property
     def episodes(self) -> int:
-        """How many are safe on disk, those of earlier runs included."""
+        """The number of episodes saved to disk, including those of earlier runs."""
         return int(self._store.metadata["total_episodes"])
 
     @property
     def frames(self) -> int:
-        """The steps in those episodes."""
+        """The number of steps in the saved episodes."""
         return int(self._store.metadata["total_steps"])
 
     def follow(self, collector: Any) -> None:
-        """Takes batches from this collector from now on, and drops another's unfinished episodes.
+        """Sets the collector whose batches `extend` will get from now on.
+
+        The unfinished episodes of an earlier collector are dropped.
+
+        Args:
+            collector: Any of rollstream's collectors.
 
         Raises:
             ValueError: The collector rounds observations, or its envs do not fit the dataset.
@@ -92,7 +111,16 @@ class DatasetWriter:
             self._follower, self._assembler, self._seed = info, EpisodeAssembler(info), None
 
     def extend(self, batch: TensorDictBase) -> None:
-        """Takes the collector's next batch, and saves the finished episodes if a save is due."""
+        """Adds the collector's next batch, and saves the finished episodes if a save is due.
+
+        Args:
+            batch: A batch as it was collected, of any batch shape. Pass every batch, in order:
+                an episode with missing steps is left out, with a warning.
+
+        Raises:
+            ValueError: The batch was shuffled, does not fit the spaces, or was passed before.
+            OSError: A save failed. The episodes are kept, and the next save tries again.
+        """
         self._require_own_process()
         uninterrupted(self._extend, batch)
 
@@ -147,7 +175,7 @@ class DatasetWriter:
             self._last_save = monotonic()
 
     def close(self) -> None:
-        """Saves the finished episodes, drops the unfinished ones, and frees the folder."""
+        """Saves the finished episodes, drops the unfinished ones, and unlocks the folder."""
         if self._store.is_ours:
             uninterrupted(self._close)
 
@@ -158,12 +186,12 @@ class DatasetWriter:
                     self._follower.stop()
                     self._assembler = EpisodeAssembler(self._follower)
                 self._store.close()
-            except KeyboardInterrupt:  # a `with` block gets no second chance
+            except KeyboardInterrupt:  # finish now, since a `with` block calls close only once
                 self._store.close()
                 raise
 
     def _require_own_process(self) -> None:
-        """Comes before the lock, which a thread that the fork lacks may hold."""
+        """Call this before taking the lock: in a fork, a thread that is gone may hold it."""
         if not self._store.is_ours:
             raise RuntimeError(
                 "A DatasetWriter works only in the process that made it. Make one here, on a "

@@ -1,4 +1,4 @@
-"""Where metrics go."""
+"""Loggers for the console, CSV files, TensorBoard and wandb, and the values that they take."""
 
 from rollstream.loggers.base import Logger
 from rollstream.loggers.console import ConsoleLogger

@@ -32,22 +32,34 @@ AXES = ("iteration", "env_step")
 
 
 class Logger(ABC):
-    """Takes named values, each time with the point of the run that they describe."""
+    """The interface of all loggers. Subclass it and implement `log` to write your own.
+
+    A logger is a context manager, which closes it on exit.
+
+    Example:
+        >>> from rollstream.loggers import Logger
+        >>> class PrintLogger(Logger):
+        ...     def log(self, values, *, iteration, env_step=None):
+        ...         print(iteration, values)
+        >>> with PrintLogger() as logger:
+        ...     logger.log({"loss": 0.5}, iteration=1)
+        1 {'loss': 0.5}
+    """
 
     @abstractmethod
     def log(
         self, values: Mapping[str, Value], *, iteration: int, env_step: int | None = None
     ) -> None:
-        """Logs one record. Several may have the same steps, and steps may go back.
+        """Logs one record. Several may have the same steps, and steps may go back after a resume.
 
         Args:
-            values: Numbers, `Scalars`, `Histogram`, `Image`, `Video` or `Hyperparameters`.
-            iteration: Of the training loop.
-            env_step: The frames collected so far. Offline training has none.
+            values: By name: numbers, `Scalars`, `Histogram`, `Image`, `Video` or `Hyperparameters`.
+            iteration: The iteration of the training loop.
+            env_step: The number of frames collected so far. Offline training has none.
         """
 
     def close(self) -> None:  # noqa: B027
-        """Writes what is pending, and lets go of files. Calling it again does nothing."""
+        """Writes what is pending, and releases any files. Calling it again does nothing."""
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +96,7 @@ class Record(NamedTuple):
         return record
 
     def flat(self) -> Iterator[tuple[str, Number | Histogram | Image | Video | Hyperparameters]]:
-        """The values, with each group's members in its place."""
+        """Yields names and values, with each `Scalars` expanded into its members."""
         for name, value in self.values.items():
             if isinstance(value, Scalars):
                 yield from ((f"{name}/{key}", member) for key, member in value.values.items())
@@ -104,7 +116,7 @@ def _step(name: str, value: int) -> int:
 
 
 class Guard:
-    """Turns a logger's first failure into a warning, and its later ones into nothing."""
+    """Turns a logger's first failure into a warning, and ignores its later ones."""
 
     def __init__(self, logger: object) -> None:
         self._name = type(logger).__name__
@@ -127,7 +139,10 @@ class Guard:
 
 
 class RecordLogger(Logger):
-    """Raises for the caller's mistakes, and only warns of its own failures. Threads take turns."""
+    """The thread-safe base of the built-in loggers, which implement `_write`.
+
+    Invalid arguments to `log` raise. A failure to write only warns, so it cannot end a run.
+    """
 
     def __init__(self) -> None:
         self._guard = Guard(self)
@@ -166,4 +181,4 @@ class RecordLogger(Logger):
         pass
 
     def _after_fork(self) -> None:
-        """Gives up what belongs to the parent, before a child's first record."""
+        """Drops state that belongs to the parent process, before a fork's first record."""

@@ -15,10 +15,20 @@ from rollstream.loggers.values import Histogram, Hyperparameters
 
 
 class ConsoleLogger(RecordLogger):
-    """Prints a table for each record. A histogram is summed up, and a picture only named.
+    """Prints a table for each record.
+
+    A histogram is shown as its summary statistics, and an image or a video as its size.
 
     Args:
         file: An open text file, or a Rich console such as a progress bar's. By default, stdout.
+
+    Example:
+        >>> import io
+        >>> from rollstream.loggers import ConsoleLogger
+        >>> output = io.StringIO()
+        >>> ConsoleLogger(output).log({"loss": 0.25}, iteration=1, env_step=2048)
+        >>> "env step 2,048" in output.getvalue()
+        True
     """
 
     def __init__(self, file: TextIO | Console | None = None) -> None:
@@ -43,7 +53,7 @@ class ConsoleLogger(RecordLogger):
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich's own answer is to exit."""
+        """Raises, where Rich would exit the process."""
         self.quiet = True
         raise BrokenPipeError("Nothing reads the output any more.")
 

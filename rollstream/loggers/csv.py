@@ -16,21 +16,34 @@ from rollstream.loggers.base import Record, RecordLogger
 from rollstream.loggers.csv_file import read_csv
 from rollstream.loggers.values import Histogram, Hyperparameters, Image, Setting, Video
 
-# What a spreadsheet's cell holds. Python's own reader fails on much longer ones, too.
+# The most characters in a spreadsheet's cell. Python's reader fails on much longer ones, too.
 _LONGEST_TEXT = 32_767
-#: Open outside a `with` block, and so perhaps forgotten, as when a notebook's cell is run again.
+#: Loggers that are open outside a `with` block. A new logger may share the file of one of these,
+#: since it may have been forgotten, as when a notebook's cell is run again.
 _left_open: weakref.WeakSet[CSVLogger] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_left_open.clear)
 
 
 class CSVLogger(RecordLogger):
-    """Adds a row for each record, at once, to a new file or to one from an earlier run.
+    """Appends a row for each record to a CSV file, without buffering.
 
-    A histogram is summed up in several columns, and a picture is only named.
+    A new name gets a new column. A histogram is stored as its summary statistics, and an image or a
+    video as its size.
+
+    Args:
+        path: A new file, or the log of an earlier run to continue.
 
     Raises:
-        ValueError: The file exists and is not a log, or another logger is writing to it. It is
-            left as it was.
+        ValueError: The file exists and is not a log, or another logger is writing to it. The file
+            is left as it was.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from rollstream.loggers import CSVLogger
+        >>> with CSVLogger("metrics.csv") as logger:
+        ...     logger.log({"loss": 0.25}, iteration=1, env_step=2048)
+        >>> Path("metrics.csv").read_text().splitlines()
+        ['iteration,env_step,loss', '1,2048,0.25']
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -51,7 +64,7 @@ class CSVLogger(RecordLogger):
 
     def _lock_file(self) -> None:
         for other in list(_left_open):
-            if other._path == self._path:  # the two take turns, as threads do
+            if other._path == self._path:  # share both locks, so that the two take turns
                 self._file_lock, self._lock = other._file_lock, other._lock
                 return
         self._file_lock = FileLock(
@@ -133,6 +146,9 @@ def _cells(record: Record) -> Iterator[tuple[str, Setting]]:
 
 
 def _escape_formula(text: str) -> str:
-    """Marks what a spreadsheet would run. The mark itself is marked, so that it can be undone."""
+    """Prefixes an apostrophe to text that a spreadsheet would run as a formula.
+
+    Text that starts with an apostrophe gets one too, so that the escape can be undone.
+    """
     is_risky = text.startswith(("'", "\t", "\r", "\n")) or text.lstrip().startswith(tuple("=+-@"))
     return ("'" + text if is_risky else text)[:_LONGEST_TEXT]

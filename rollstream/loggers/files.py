@@ -1,4 +1,4 @@
-"""Writes files so that a failure leaves them as they were."""
+"""File handling that the CSV and TensorBoard loggers share."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def local_path(name: str, path: str | os.PathLike[str]) -> Path:
-    """Absolute, since the working directory may change during a run."""
+    """Checks a path and makes it absolute, since the working directory may change in a run."""
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"{name} must be a path, not {path!r}.")
     if "://" in str(path):
@@ -16,6 +16,7 @@ def local_path(name: str, path: str | os.PathLike[str]) -> Path:
 
 
 def append(path: Path, data: bytes) -> None:
+    """Appends all of the data, or none of it if the write fails."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:

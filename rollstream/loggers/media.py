@@ -1,4 +1,4 @@
-"""Encodes pictures, with Pillow."""
+"""Encodes images and videos, with Pillow."""
 
 from __future__ import annotations
 

@@ -14,14 +14,24 @@ from rollstream.loggers.wrappers import MultiLogger
 
 
 class CollectorMonitor:
-    """Measures a collector from one batch to the next.
+    """Turns a collector's episodes and speed into metrics, from one batch to the next.
 
     Args:
         collector: Anything with a collector's `stats()` and `pop_episodes()`.
 
     Attributes:
-        episodes: Those behind the latest measurement. The monitor has taken them from
+        episodes: The episodes of the latest measurement. The monitor has taken them from
             `pop_episodes()`, so read them here.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.loggers import CollectorMonitor
+        >>> from rollstream.testing import CountingEnv
+        >>> with SyncDataCollector(CountingEnv, frames_per_batch=10) as collector:
+        ...     monitor = CollectorMonitor(collector)
+        ...     metrics = monitor.measure(collector.next())
+        >>> metrics["episode/count"], metrics["episode/length"]
+        (2, 5.0)
     """
 
     def __init__(self, collector: Any) -> None:
@@ -36,9 +46,17 @@ class CollectorMonitor:
         self._measured_at: float | None = None
 
     def measure(self, batch: TensorDictBase | None = None) -> dict[str, float]:
-        """The figures since the last call. Call it as a batch arrives, before updating weights.
+        """Computes the metrics since the last call. Call it before updating the weights.
 
-        A figure that does not exist, such as the return when no episode has ended, is left out.
+        Args:
+            batch: The batch that has just arrived. If it holds policy versions, the policy lag is
+                their mean distance from the current version.
+
+        Returns:
+            "episode/return" and "episode/length" (means), "episode/count",
+            "collector/frames_per_second", "collector/wait_seconds", "collector/restarts" and
+            "collector/policy_lag". A metric that does not exist, such as the return when no episode
+            has ended, is left out.
         """
         stats, now = self._collector.stats(), monotonic()
         self.episodes = self._collector.pop_episodes()
@@ -58,16 +76,20 @@ class CollectorMonitor:
 
     def _speed(self, stats: Mapping[str, Any], now: float) -> float:
         frames: int = stats["frames"] - self._stats["frames"]
-        # Set-up is not collection, and the frames of a loaded state were not stepped now.
+        # The first interval would include start-up, and loading a state moves the frame count.
         if self._measured_at is None or now == self._measured_at or frames < 0:
             return float(stats["frames_per_second"])
         return frames / (now - self._measured_at)
 
     def follow(self, logger: Logger) -> Iterator[TensorDictBase]:
-        """Yields the collector's batches, and logs each one's figures first.
+        """Iterates over the collector, and logs each batch's metrics before yielding it.
 
-        The iteration is the collector's count of batches, and the env step its count of frames.
-        The logger is left open.
+        Args:
+            logger: Gets the collector's count of batches as the iteration, and its count of frames
+                as the env step. It is left open.
+
+        Yields:
+            The collector's batches.
         """
         guarded = MultiLogger(logger)
         for batch in self._collector:

@@ -21,9 +21,23 @@ _ACTIONS, _RETURNS = "#1c7ed6", "#f08c00"
 def plot_distributions(batch: TensorDictBase, returns: Any = None) -> Image:
     """Draws a histogram of the returns, and one of each component of a batch's actions.
 
+    This needs the `plot` extra.
+
     Args:
-        batch: Of any shape. Padding is left out.
-        returns: Of episodes, as a list, an array or a tensor. Without them, only the actions.
+        batch: A collector's batch, of any batch shape. Padding is left out.
+        returns: Episode returns, as a list, an array or a tensor. Without them, only the actions
+            are drawn.
+
+    Returns:
+        An image with up to 24 panels, which can be logged.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rollstream.loggers import plot_distributions
+        >>> batch = TensorDict(action=torch.randn(100), batch_size=[100])
+        >>> plot_distributions(batch, returns=[10.0, 12.5, 9.0])
+        Image(640x240)
     """
     with needs_extra("plot", "plot_distributions"):
         from matplotlib.backends.backend_agg import FigureCanvasAgg

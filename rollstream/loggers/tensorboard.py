@@ -20,12 +20,19 @@ from rollstream.loggers.values import Histogram, Hyperparameters, Image, Video
 
 
 class TensorBoardLogger(RecordLogger):
-    """Adds an event file to a folder, and writes each record to it at once.
+    """Writes each record to a new TensorBoard event file, without buffering.
+
+    This needs the `tensorboard` extra.
 
     Args:
-        directory: One run's. A resumed run takes the same.
-        x_axis: Which step is TensorBoard's. The other is logged as a scalar. Until a record has
-            had an env step, the iteration stands in for it.
+        directory: The folder of one run. Give a resumed run the same folder.
+        x_axis: Which of "env_step" and "iteration" is TensorBoard's step. The other is logged as a
+            scalar. Until a record has had an env step, the iteration is used.
+
+    Example:
+        >>> from rollstream.loggers import TensorBoardLogger
+        >>> with TensorBoardLogger("runs/first") as logger:
+        ...     logger.log({"loss": 0.25}, iteration=1, env_step=2048)
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, x_axis: Axis = "env_step") -> None:

@@ -18,7 +18,16 @@ Setting: TypeAlias = bool | int | float | str | None
 
 
 class Scalars:
-    """Numbers that belong together. The member `b` of a group logged as `a` is shown as `a/b`."""
+    """A group of numbers. The member `b` of a group that is logged as `a` is shown as `a/b`.
+
+    Args:
+        values: Numbers, or tensors or arrays of one element, by name.
+
+    Example:
+        >>> from rollstream.loggers import Scalars
+        >>> Scalars({"actor": 0.5, "critic": 2.0})
+        Scalars({'actor': 0.5, 'critic': 2.0})
+    """
 
     def __init__(self, values: Mapping[str, SupportsFloat]) -> None:
         self.values = {name: number(name, value) for name, value in named("Scalars", values)}
@@ -28,11 +37,19 @@ class Scalars:
 
 
 class Histogram:
-    """The distribution of a tensor, an array or a list, of any shape.
+    """A distribution of numbers.
+
+    Args:
+        values: A tensor, an array or a list, of any shape.
 
     Attributes:
-        values: The finite ones, flat, as float64.
-        not_finite: How many were NaN or infinite.
+        values: The finite values, as a flat float64 array.
+        not_finite: How many values were NaN or infinite.
+
+    Example:
+        >>> from rollstream.loggers import Histogram
+        >>> Histogram([1, 3, float("nan")]).summary()
+        {'count': 2, 'mean': 2.0, 'std': 1.0, 'min': 1.0, 'max': 3.0, 'not_finite': 1}
     """
 
     def __init__(self, values: Any) -> None:
@@ -41,7 +58,12 @@ class Histogram:
         self.not_finite = flat.size - self.values.size
 
     def summary(self) -> dict[str, Number]:
-        """The `count` of finite values, their `mean`, `std`, `min` and `max`, and `not_finite`."""
+        """Computes summary statistics.
+
+        Returns:
+            The "count" of finite values; their "mean", "std", "min" and "max" if there are any; and
+            "not_finite" if it is not zero.
+        """
         values = self.values
         figures: dict[str, Number] = {"count": values.size}
         if values.size:
@@ -53,7 +75,14 @@ class Histogram:
         return figures
 
     def bins(self, count: int = 64) -> tuple[Array, Array]:
-        """The counts in equal bins, and the edges of those."""
+        """Counts the finite values in bins of equal width.
+
+        Args:
+            count: The number of bins. There are fewer if the range is too narrow to divide.
+
+        Returns:
+            The counts, `[bins]`, and the edges, `[bins + 1]`.
+        """
         low, high = (self.values.min(), self.values.max()) if self.values.size else (0.0, 0.0)
         if low == high:
             margin = max(0.5, abs(low) * 1e-6)
@@ -68,10 +97,20 @@ class Histogram:
 
 
 class Image:
-    """A picture: `[height, width]` or `[height, width, 1, 3 or 4]`, 0 to 255 or floats from 0 to 1.
+    """An image.
+
+    Args:
+        pixels: A tensor or an array of the shape `[height, width]` or `[height, width, channels]`,
+            with 1, 3 or 4 channels. It holds integers from 0 to 255, or floats from 0 to 1.
 
     Attributes:
-        pixels: `[height, width, channels]` uint8.
+        pixels: A `[height, width, channels]` uint8 array.
+
+    Example:
+        >>> import torch
+        >>> from rollstream.loggers import Image
+        >>> Image(torch.rand(48, 64, 3))
+        Image(64x48)
     """
 
     def __init__(self, pixels: Any) -> None:
@@ -82,10 +121,21 @@ class Image:
 
 
 class Video:
-    """Pictures as for `Image`, along a first dimension of time.
+    """A video.
+
+    Args:
+        frames: A tensor or an array of the shape `[time, height, width]` or
+            `[time, height, width, channels]`, with channels and values as for `Image`.
+        fps: Frames per second.
 
     Attributes:
-        frames: `[time, height, width, channels]` uint8.
+        frames: A `[time, height, width, channels]` uint8 array.
+
+    Example:
+        >>> import torch
+        >>> from rollstream.loggers import Video
+        >>> Video(torch.rand(10, 48, 64, 3), fps=20)
+        Video(10 frames of 64x48)
     """
 
     def __init__(self, frames: Any, fps: float = 30) -> None:
@@ -102,8 +152,17 @@ class Video:
 class Hyperparameters:
     """A run's settings.
 
+    Args:
+        values: Settings by name, which may be nested.
+
     Attributes:
-        values: Nested mappings become dotted names, and all but numbers, flags and `None` text.
+        values: The settings as a flat dict with dotted names. Numbers, booleans and `None` are
+            kept, and everything else becomes text.
+
+    Example:
+        >>> from rollstream.loggers import Hyperparameters
+        >>> Hyperparameters({"optimizer": {"lr": 0.001}, "hidden": (64, 64)})
+        Hyperparameters({'optimizer.lr': 0.001, 'hidden': '(64, 64)'})
     """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
@@ -133,6 +192,7 @@ CheckedValue: TypeAlias = Number | Scalars | Histogram | Image | Video | Hyperpa
 
 
 def named(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the items of a mapping, and checks that each name is text."""
     if not isinstance(values, Mapping):
         raise TypeError(f"{owner} takes a mapping from names to values, not {_kind(values)}.")
     for name, value in values.items():
@@ -142,7 +202,7 @@ def named(owner: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def number(name: str, value: Any) -> Number:
-    """Whole numbers stay whole, since a float would round large counts."""
+    """Converts to a Python number. Integers stay integers, since a float rounds large counts."""
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
         if math.prod(value.shape) != 1:
             raise TypeError(

@@ -16,16 +16,24 @@ from rollstream.loggers.values import Histogram, Hyperparameters, Image, Video
 
 
 class WandbLogger(RecordLogger):
-    """Logs to a wandb run. Closing it finishes the run only if this logger started that.
+    """Logs to a Weights & Biases run. This needs the `wandb` extra.
+
+    Closing the logger finishes the run only if the logger started it.
 
     Args:
-        run: One that you have started. By default the active one, unless there are `options`.
-        x_axis: What charts are drawn against. A name first logged without an env step gets the
-            iteration.
-        **options: For `wandb.init`, such as `project`, `name`, `dir`, `id` and `resume`.
+        run: A run that you have started. By default the active run is used, and a new one is
+            started if there is none or if `options` are given.
+        x_axis: Which of "env_step" and "iteration" charts are drawn against. A name that is first
+            logged without an env step gets the iteration.
+        **options: Arguments for `wandb.init`, such as `project`, `name`, `dir`, `id` and `resume`.
 
     Attributes:
         run: The wandb run.
+
+    Example:
+        >>> from rollstream.loggers import WandbLogger
+        >>> with WandbLogger(project="cartpole") as logger:  # doctest: +SKIP
+        ...     logger.log({"loss": 0.25}, iteration=1, env_step=2048)
     """
 
     def __init__(self, run: Any = None, *, x_axis: Axis = "env_step", **options: Any) -> None:

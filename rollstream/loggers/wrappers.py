@@ -1,4 +1,4 @@
-"""Wrappers that pass on fewer records than they get."""
+"""Loggers that pass records on to other loggers: to several, less often, or as means."""
 
 from __future__ import annotations
 
@@ -12,10 +12,18 @@ from rollstream.loggers.values import CheckedValue, Hyperparameters, Image, Numb
 
 
 class MultiLogger(RecordLogger):
-    """Gives every record to each of any number of loggers, and closes them when it is closed.
+    """Passes every record to each of several loggers.
 
-    One that fails warns once, and stops neither the run nor the others. So `MultiLogger(mine)`
-    guards a logger of your own, which needs only `log` and `close`, and gets plain Python numbers.
+    A logger that fails warns once, and stops neither the run nor the others. So `MultiLogger(mine)`
+    also guards a logger of your own, which then gets its numbers as plain ints and floats.
+
+    Args:
+        *loggers: Objects with `log` and `close`. They are closed with this one.
+
+    Example:
+        >>> from rollstream.loggers import CSVLogger, MultiLogger
+        >>> with MultiLogger(CSVLogger("local.csv"), CSVLogger("backup/run.csv")) as logger:
+        ...     logger.log({"loss": 0.25}, iteration=1)
     """
 
     def __init__(self, *loggers: Logger) -> None:
@@ -80,7 +88,7 @@ class _PeriodicLogger(RecordLogger):
         self._take(record)
 
     def _send(self, records: Iterable[Record]) -> None:
-        """In order, and joined where they have the same steps."""
+        """Passes records on in order, and merges those that have the same steps."""
         joined: dict[tuple[int, int | None], dict[str, CheckedValue]] = {}
         for record in sorted(records, key=lambda each: (each.iteration, each.env_step or 0)):
             joined.setdefault((record.iteration, record.env_step), {}).update(record.values)
@@ -104,11 +112,25 @@ class _PeriodicLogger(RecordLogger):
 
 
 class ThrottledLogger(_PeriodicLogger):
-    """Passes on one iteration in each period of `seconds` or `iterations`.
+    """Passes on only one iteration in each period, to keep a log short.
 
-    It only thins out a name that comes in one iteration after another, and keeps the first and the
-    last value of each such stretch. So what is logged now and then, such as an evaluation, always
-    gets through. Images, videos and hyperparameters do in any case.
+    Only a name that is logged in consecutive iterations is thinned out, and the first and last
+    values of each such stretch are kept. So an occasional value, such as an evaluation, always gets
+    through. Images, videos and hyperparameters are never dropped.
+
+    Args:
+        logger: The logger to pass records to. It is closed with this one.
+        seconds: The length of a period in seconds.
+        iterations: The length of a period in iterations. Give either this or `seconds`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from rollstream.loggers import CSVLogger, ThrottledLogger
+        >>> with ThrottledLogger(CSVLogger("throttled.csv"), iterations=3) as logger:
+        ...     for iteration in range(6):
+        ...         logger.log({"loss": 10 * iteration}, iteration=iteration)
+        >>> Path("throttled.csv").read_text().splitlines()
+        ['iteration,env_step,loss', '0,,0', '3,,30', '5,,50']
     """
 
     def __init__(
@@ -154,10 +176,24 @@ class _Mean:
 
 
 class AveragingLogger(_PeriodicLogger):
-    """Passes on each number's mean over a period of `seconds` or `iterations`, at its last steps.
+    """Passes on each number's mean over a period, at the period's last iteration and env step.
 
-    A number that came only once keeps its own steps. The members of `Scalars` are passed on as
-    numbers, and other values at once.
+    A number that was logged only once keeps its own steps. The members of `Scalars` are averaged
+    as separate numbers. Other kinds of value are passed on at once.
+
+    Args:
+        logger: The logger to pass records to. It is closed with this one.
+        seconds: The length of a period in seconds.
+        iterations: The length of a period in iterations. Give either this or `seconds`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> from rollstream.loggers import AveragingLogger, CSVLogger
+        >>> with AveragingLogger(CSVLogger("means.csv"), iterations=3) as logger:
+        ...     for iteration in range(6):
+        ...         logger.log({"loss": 10 * iteration}, iteration=iteration)
+        >>> Path("means.csv").read_text().splitlines()
+        ['iteration,env_step,loss', '2,,10', '5,,40']
     """
 
     def __init__(
@@ -165,7 +201,7 @@ class AveragingLogger(_PeriodicLogger):
     ) -> None:
         super().__init__(logger, seconds=seconds, iterations=iterations)
         self._means: dict[str, _Mean] = {}
-        # By whether they lack an env step, so that a mean neither loses nor gains one.
+        # Kept apart for records with and without an env step, so a mean keeps its kind of steps.
         self._last_steps: dict[bool, tuple[int, int | None]] = {}
 
     def _begin_iteration(self, new_period: bool) -> None:

@@ -1,4 +1,4 @@
-"""Replay buffers for TensorDicts. docs/replay.md is their manual."""
+"""Uniform and prioritised replay buffers for TensorDicts, and their storages."""
 
 from rollstream.replay.buffers import TensorDictReplayBuffer
 from rollstream.replay.prioritized import TensorDictPrioritizedReplayBuffer

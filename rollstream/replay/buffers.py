@@ -40,13 +40,26 @@ _KEYS = such_that(lambda value: isinstance(value, list), 'a list of keys, such a
 class TensorDictReplayBuffer:
     """Keeps the newest rows, and samples them uniformly, with replacement.
 
+    A row is one element of a batch's first dimension, and a slot is its index in the buffer. Rows
+    are copied on the way in and on the way out. Every method is thread-safe.
+
     Args:
-        storage: Sets the capacity, and where the rows are kept.
-        batch_size: The default for `sample`.
-        generator: The source of the samples' randomness. By default the buffer makes its own, with
-            a seed from torch's global generator.
-        compact_keys: Keys, such as `["observation"]`, whose values under "next" are not stored
-            again where a later row starts from them. Samples are the same as without it.
+        storage: Sets the capacity, and where the rows are kept. Each buffer needs its own.
+        batch_size: The default number of rows for `sample`.
+        generator: The CPU RNG that samples are drawn with. By default the buffer makes its own,
+            seeded from torch's global one.
+        compact_keys: Keys, such as `["observation"]`, to store once instead of twice: a value under
+            "next" is not stored if a later row starts from it. Samples are unchanged.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(1000), batch_size=8)
+        >>> buffer.extend(TensorDict(observation=torch.zeros(3, 4), batch_size=[3]))
+        tensor([0, 1, 2])
+        >>> buffer.sample()["observation"].shape
+        torch.Size([8, 4])
     """
 
     _added_keys: tuple[str, ...] = (INDEX,)
@@ -77,11 +90,12 @@ class TensorDictReplayBuffer:
         _BUFFERS[id(self)] = self
 
     def _commit(self, steps: Sequence[Callable[[], None]]) -> None:
+        """Runs the steps of a write, all of them even if Ctrl-C comes in between."""
         try:
             self._unfinished = steps
             self._finish()
         except BaseException:
-            # Ctrl-C must not leave half-written rows, nor a claim on the caller's batch.
+            # Finish now: the steps read the caller's batch, which may change once we return.
             self._finish()
             raise
 
@@ -91,7 +105,7 @@ class TensorDictReplayBuffer:
         self._unfinished = ()
 
     def _recover(self) -> None:
-        """Comes first under the lock, for what a fork or a second Ctrl-C has left to do."""
+        """Finishes an interrupted write, and reseeds after a fork. Call it first under the lock."""
         if self._unfinished:
             if self._table.uses_parents_files:
                 raise changed_by_parent()
@@ -103,7 +117,7 @@ class TensorDictReplayBuffer:
 
     def _enter_fork(self) -> None:
         if not self._lock.acquire(blocking=False):
-            # Its holder does not exist here, and may have held the generator's own lock too.
+            # The thread that held it is gone, and may have held the generator's own lock too.
             self._generator = torch.Generator().manual_seed(self._generator.initial_seed())
         self._lock, self._needs_seed = threading.RLock(), True
         has_files = bool(self.write_count or self._unfinished)
@@ -111,18 +125,20 @@ class TensorDictReplayBuffer:
 
     @property
     def storage(self) -> Storage:
+        """The storage that the buffer was given."""
         return self._table.storage
 
     @property
     def write_count(self) -> int:
-        """The rows ever written, those since overwritten included."""
+        """The number of rows ever written, including those since overwritten."""
         return self._table.written
 
     def __len__(self) -> int:
+        """The number of rows held."""
         return len(self._table)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        """Samples, without end."""
+        """Yields samples of the default batch size, without end."""
         while True:
             yield self.sample()
 
@@ -133,7 +149,14 @@ class TensorDictReplayBuffer:
         )
 
     def __getitem__(self, index: Any) -> Any:
-        """Copies of the rows in a slot, a slice or a sequence of slots; or of a key of all rows."""
+        """Copies rows, or one entry of all rows.
+
+        Args:
+            index: A slot, a slice or a sequence of slots; or a key, such as `("next", "reward")`.
+
+        Returns:
+            A TensorDict of the rows; for a key, its value with the shape `[len(buffer), ...]`.
+        """
         parts = index if isinstance(index, tuple) else (index,)
         if parts and all(isinstance(part, str) for part in parts):
             return self._entry(parts)
@@ -159,21 +182,35 @@ class TensorDictReplayBuffer:
         with self._lock:
             self._recover()
             length, nesting = len(self), self._table.nesting
-            # Unlike agents are stored under keys that the user does not see.
+            # The members of a lazy stack are stored under internal keys, so all must be read.
             leaves = self._table.read(np.arange(length), () if nesting.stacks else key)
         if (value := self._to_device(nesting.build(leaves, length)).get(key, None)) is None:
             raise KeyError(f"The buffer holds no {show(key)}.")
         return value
 
     def add(self, row: TensorDictBase) -> int:
-        """Stores a copy of one row, and returns its slot."""
+        """Stores a copy of one row.
+
+        Args:
+            row: A TensorDict without the dimension that counts rows.
+
+        Returns:
+            The row's slot.
+        """
         return int(self.extend(require_tensordict(row).unsqueeze(0)))
 
     def extend(self, batch: TensorDictBase) -> torch.Tensor:
-        """Stores a copy of each `batch[i]`, or of none if it raises, and returns their slots.
+        """Stores a copy of each `batch[i]`. If it raises, nothing is stored.
 
-        Only the first dimension counts rows. For the single steps of an `[envs, T]` batch, pass
-        `batch.reshape(-1)`.
+        Args:
+            batch: A TensorDict of the shape `[rows, ...]`. Only the first dimension counts rows, so
+                pass `batch.reshape(-1)` to store the single steps of an `[envs, T]` batch.
+
+        Returns:
+            The rows' slots, as an int64 tensor of the shape `[rows]`.
+
+        Raises:
+            ValueError: The keys, shapes or dtypes differ from those of the first batch.
         """
         if require_tensordict(batch).ndim == 0:
             raise ValueError("extend needs a batch of rows. Set its batch_size, or use add(row).")
@@ -207,10 +244,18 @@ class TensorDictReplayBuffer:
     ) -> tuple[TensorDictBase, dict[str, torch.Tensor]]: ...
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """Copies of random rows, with their slots under "index".
+        """Draws random rows, with replacement.
 
         Args:
-            return_info: Also return a dict of the keys that sampling adds, with one value a row.
+            batch_size: The number of rows; by default the buffer's `batch_size`.
+            return_info: Also return a dict of the keys that sampling adds, each `[batch_size]`.
+
+        Returns:
+            A TensorDict of the shape `[batch_size, ...]` on the storage's device, with each row's
+            slot under "index". With `return_info`, a tuple of that and the dict.
+
+        Raises:
+            RuntimeError: The buffer is empty.
         """
         if batch_size is None and self.batch_size is None:
             raise ValueError("Give batch_size, to sample() or to the buffer.")
@@ -255,9 +300,12 @@ class TensorDictReplayBuffer:
         """Does nothing here, so that one training loop serves both kinds of buffer."""
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the filled part, the cursor, any priorities and the generator, at one moment.
+        """Takes a consistent copy of the rows, write position, priorities and RNG state.
 
         With `LazyMemmapStorage` the copy is made in scratch files, not in memory.
+
+        Returns:
+            A dict that `torch.save` can write and `torch.load(weights_only=True)` can read.
         """
         with self._lock:
             self._recover()
@@ -270,7 +318,14 @@ class TensorDictReplayBuffer:
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replaces the contents with a copy of the state's. If it raises, nothing has changed."""
+        """Replaces the contents with a copy of a saved state. If it raises, nothing has changed.
+
+        Args:
+            state: The `state_dict()` of a buffer of the same class, `max_size` and `compact_keys`.
+
+        Raises:
+            ValueError: The state is damaged, or from another kind of buffer.
+        """
         stored.require_readable(state, self._layout())
         with stored.reading("'generator'"):
             generator = torch.Generator().set_state(state["generator"].cpu().clone()).get_state()

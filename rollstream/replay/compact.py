@@ -5,9 +5,10 @@
     next key     b    c    y    z    d
     link         1    4    3   ~0   ~1        spare frames: z, d
 
-Links follow from the contents alone, never from flags or ids, so no way of cutting or mixing
-episodes can make one wrong. They always lead to a newer row, which a ring overwrites later. A frame
-that no later row starts from (an episode's last, or one whose row is still to come) is a spare.
+Links come from comparing bytes, never from flags or ids, so no way of cutting or mixing episodes
+can make one wrong. A link always leads to a newer row, which the ring buffer overwrites later. A
+frame that no later row starts from is stored separately, as a "spare": a final observation, or one
+whose row is still to come.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ _UNUSED = -1
 
 
 class CompactColumn:
+    """The values of one key under "next". A negative link `~i` stands for spare number `i`."""
+
     def __init__(self, storage: Storage, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self._storage = storage
         self._links = in_memory((storage.max_size,), np.dtype(np.int64))
@@ -42,7 +45,7 @@ class CompactColumn:
         return found
 
     def prepare(self, slots: Array, frames: Array, nexts: Array) -> Callable[[], None]:
-        """Plans to write consecutive slots. What it returns does so, and may be repeated."""
+        """Plans a write to consecutive slots, and returns an idempotent function that does it."""
         before, after = _as_bytes(frames), _as_bytes(nexts)
         breaks = np.flatnonzero((after[:-1] != before[1:]).any(axis=1))
         starts = {zlib.crc32(before[row].data): row for row in [0, *(breaks + 1).tolist()]}

@@ -41,22 +41,48 @@ _REDUCTIONS: dict[str, Callable[[Array], Array]] = {
 
 
 class _LastSample(NamedTuple):
+    """Lets `update_priority` skip overwritten slots when it is given no generations."""
+
     thread: int
     slots: Array
     generations: Array
 
 
 class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
-    """Samples each row in proportion to `(priority + eps) ** alpha`.
+    """Prioritised experience replay: samples rows in proportion to `(priority + eps) ** alpha`.
 
-    Samples also hold "priority_weight", which is `(lowest probability / probability) ** beta`, and
-    "index_generation", which counts how often the slot had been overwritten. New rows get the
-    highest priority so far, unless they hold `priority_key`.
+    Besides "index", a sample holds "priority_weight", the importance-sampling weight
+    `(lowest probability / probability) ** beta`, and "index_generation", which counts how often the
+    slot had been overwritten. A new row gets the highest priority so far, unless it holds
+    `priority_key`.
 
     Args:
+        alpha: How strongly priorities count; 0 samples uniformly.
+        beta: How fully the weights correct for the sampling; 1 corrects it fully.
+        storage: Sets the capacity, and where the rows are kept. Each buffer needs its own.
+        eps: Added to each priority, so that every row can be drawn.
         priority_key: Where `extend` and `update_tensordict_priority` find priorities.
-        reduction: What makes one priority of several for a row: "max", "min", "mean", "median" or
-            "sum".
+        reduction: How several priorities for one row are combined: "max", "min", "mean", "median"
+            or "sum".
+        batch_size: The default number of rows for `sample`.
+        generator: The CPU RNG that samples are drawn with. By default the buffer makes its own,
+            seeded from torch's global one.
+        compact_keys: Keys, such as `["observation"]`, to store once instead of twice: a value under
+            "next" is not stored if a later row starts from it. Samples are unchanged.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rollstream.replay import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
+        >>> buffer = TensorDictPrioritizedReplayBuffer(
+        ...     alpha=0.6, beta=0.4, storage=LazyTensorStorage(1000)
+        ... )
+        >>> slots = buffer.extend(TensorDict(observation=torch.zeros(3, 4), batch_size=[3]))
+        >>> sample = buffer.sample(2)
+        >>> sample["priority_weight"]
+        tensor([1., 1.])
+        >>> sample["td_error"] = torch.tensor([0.5, 2.0])
+        >>> buffer.update_tensordict_priority(sample)
     """
 
     _added_keys = (INDEX, WEIGHT, GENERATION)
@@ -87,11 +113,12 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
 
     @property
     def alpha(self) -> float:
+        """The exponent of the priorities."""
         return self._priorities.alpha
 
     @property
     def beta(self) -> float:
-        """May be assigned, to anneal it."""
+        """The exponent of the importance-sampling weights. Assign to it to anneal it."""
         return self._beta
 
     @beta.setter
@@ -116,13 +143,15 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         return {INDEX: slots, WEIGHT: weights, GENERATION: generations}
 
     def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
-        """Sets priorities, or none if it raises. Of a slot that is named twice, the last counts.
+        """Sets the priorities of slots. If it raises, none has changed.
 
         Args:
-            index: Slots. As in TorchRL, a negative one is skipped.
-            priority: One for all, or one or several for each slot.
-            generation: The sample's "index_generation": slots that have been overwritten since are
-                then skipped. For the latest sample's whole "index", it is known.
+            index: The slots. A negative one is skipped, as in TorchRL. If a slot is named twice,
+                its last priority counts.
+            priority: One number for all slots, or the shape `[slots]` or `[slots, ...]`. They must
+                be finite and not negative.
+            generation: The sample's "index_generation". Slots that have been overwritten since are
+                then skipped. It is not needed if `index` is the latest sample's whole "index".
         """
         given = as_slots(index, -math.inf, len(self))
         if not given.size:
@@ -149,7 +178,11 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
                 self._commit([self._priorities.prepare(slots[current], priorities[current])])
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
-        """Sets the priorities of a sample's rows from its `priority_key`, which a loss writes."""
+        """Sets the priorities of a sample's rows, except those overwritten since it was drawn.
+
+        Args:
+            sample: What `sample()` returned, with new priorities under `priority_key`.
+        """
         if require_tensordict(sample).ndim == 0:
             sample = sample.unsqueeze(0)
         index, priority = (_entry(sample, as_key(key)) for key in (INDEX, self.priority_key))

@@ -1,4 +1,4 @@
-"""Draws slots in proportion to `(priority + eps) ** alpha`, which is called their mass."""
+"""A sum tree that draws slots in proportion to their mass, `(priority + eps) ** alpha`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LARGEST_MASS = 1e290
 
 
 class PriorityTree:
-    """A wide tree of sums. Level 0 holds the masses, filled from slot 0 on.
+    """A sum tree with 16 children to a node. Level 0 holds the masses, filled from slot 0 on.
 
     Nodes are always computed afresh from their children, so rounding errors never build up.
 
@@ -35,14 +35,14 @@ class PriorityTree:
             depth, top = depth + 1, -(-top // _WIDTH)
         sizes = [top * _WIDTH**level for level in range(depth, -1, -1)]
         self._sums = [in_memory((size,), np.dtype(float)) for size in sizes]
-        # For each block of slots, a mass that none of them is below. It is made exact on demand.
+        # For each block of slots, a lower bound of its masses. It is made exact on demand.
         self._lower_bounds = np.full((capacity >> _BLOCK_BITS) + 1, np.inf)
 
     def masses(self, length: int) -> Array:
         return self._sums[0][:length].copy()
 
     def prepare(self, slots: Array, priorities: Array | None) -> Callable[[], None]:
-        """Checks priorities. What it returns sets them, and may be repeated."""
+        """Checks priorities, and returns an idempotent function that sets them."""
         if priorities is None:
             priorities = np.array([self.highest])
         lowest, highest = require_valid(priorities)
@@ -129,6 +129,7 @@ def _starts(children: Array) -> Array:
 
 
 def _without_runs(nodes: Array) -> Array:
+    """Drops each node that repeats the one before it."""
     is_first = np.ones(len(nodes), bool)
     np.not_equal(nodes[1:], nodes[:-1], out=is_first[1:])
     return nodes[is_first]

@@ -20,7 +20,13 @@ RAGGED = (-1,)
 
 
 class Nesting(NamedTuple):
-    """The batch dimensions that a row has, and those that `Forms` learns of its branches."""
+    """What is needed to rebuild a nested TensorDict from flat arrays.
+
+    Attributes:
+        row_shape: The batch dimensions after the first.
+        shapes: The further batch dimensions of nested TensorDicts, such as a group of agents.
+        stacks: The stack dimension and shape of each lazy stack.
+    """
 
     row_shape: Shape
     shapes: dict[Key, Shape]
@@ -33,7 +39,7 @@ class Nesting(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A batch. Arrays of numbers may share its memory; objects are copies."""
+    """A batch as flat arrays. Arrays of numbers may share the batch's memory; objects are copies."""
 
     length: int
     nesting: Nesting
@@ -102,7 +108,7 @@ def to_ragged(array: Array, nesting: Nesting) -> Array:
 
 
 def is_info(key: Key) -> bool:
-    """Collectors add these when an env first reports them, with zeros for the other rows."""
+    """Whether this is an info entry, which a collector adds only once an env reports it."""
     return key[:2] in (("next", "info"), ("next", "has_info"))
 
 

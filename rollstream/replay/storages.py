@@ -38,10 +38,10 @@ def in_memory(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
 
 
 class Storage:
-    """What the three storages share. The rows themselves belong to the buffer.
+    """The base of the storages, which allocate arrays. The buffer's `Table` holds the rows.
 
     Args:
-        max_size: The number of rows, after which each new one replaces the oldest.
+        max_size: The capacity in rows. When it is reached, each new row replaces the oldest.
         device: Where samples are delivered; by default the CPU. The rows stay on the host.
     """
 
@@ -61,7 +61,7 @@ class Storage:
             in_memory((self.max_size,), np.dtype(np.uint8))  # no row is smaller
 
     def check_room(self, row_bytes: int) -> None:
-        """Only warns, since a run may end before the buffer is full."""
+        """Warns if a full buffer would not fit. It is no error, since a run may end sooner."""
         size = self.max_size * row_bytes
         if size > ALWAYS_FITS and size > (available := available_memory()):
             warnings.warn(
@@ -85,22 +85,56 @@ class Storage:
 
 
 class LazyTensorStorage(Storage):
-    """Rows in memory, which is allocated at the first `extend` and used as it fills."""
+    """Keeps rows in memory, which is allocated at the first `extend` and used as it fills.
+
+    Args:
+        max_size: The capacity in rows. When it is reached, each new row replaces the oldest.
+        device: Where samples are delivered; by default the CPU. The rows stay on the host.
+
+    Example:
+        >>> from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
+        >>> TensorDictReplayBuffer(storage=LazyTensorStorage(100_000)).storage.max_size
+        100000
+    """
 
 
 class ListStorage(Storage):
-    """Rows in memory, whose entries may differ in shape. Unlike rows come as a lazy stack."""
+    """Keeps rows in memory, and lets an entry's shape differ from row to row.
+
+    Rows of different shapes are sampled as a lazy stack.
+
+    Args:
+        max_size: The capacity in rows. When it is reached, each new row replaces the oldest.
+        device: Where samples are delivered; by default the CPU. The rows stay on the host.
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> from rollstream.replay import ListStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=ListStorage(1000))
+        >>> [buffer.add(TensorDict(points=torch.zeros(count, 2))) for count in (3, 5)]
+        [0, 1]
+        >>> buffer[1]["points"].shape
+        torch.Size([5, 2])
+    """
 
     takes_ragged = True
 
 
 class LazyMemmapStorage(Storage):
-    """Rows in memory-mapped files, for buffers that are larger than memory.
+    """Keeps rows in memory-mapped files, for buffers that are larger than memory.
 
-    The files have no name, so the system reclaims them however the process ends.
+    The full size is reserved on disk at the first `extend`. The files have no name, so the system
+    reclaims them however the process ends.
 
     Args:
-        scratch_dir: A directory on the disk to use; by default the temporary one.
+        max_size: The capacity in rows. When it is reached, each new row replaces the oldest.
+        scratch_dir: A directory on the disk to use; by default the temporary directory.
+        device: Where samples are delivered; by default the CPU. The rows stay on the host.
+
+    Example:
+        >>> from rollstream.replay import LazyMemmapStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyMemmapStorage(1000, scratch_dir="scratch"))
     """
 
     is_shared = True
@@ -122,7 +156,7 @@ class LazyMemmapStorage(Storage):
         """Does nothing, since `allocate` has reserved the room."""
 
     def _require_disk(self, size: int) -> None:
-        """A reservation that fails would first fill the disk, for everyone who uses it."""
+        """Checks for space first, since a reservation that fails would briefly fill the disk."""
         disk = shutil.disk_usage(self.scratch_dir)
         if disk.total and size > disk.free:  # some file systems report no size
             raise self._refusal(size, errno.ENOSPC, f"only {disk.free:,} are free")

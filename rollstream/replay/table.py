@@ -1,4 +1,4 @@
-"""The rows of a buffer: a ring, with one array for each key."""
+"""The rows of a buffer: a ring buffer, with one array (a column) for each key."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Table:
     """Row number `n`, counted from the first ever written, lies in slot `n % max_size`.
 
     Attributes:
-        specs: Of every key, those in `compact_columns` included.
-        compact_columns: The keys under "next" that have no column of their own.
-        row_bytes: The size of a row that has been read.
+        specs: The spec of every key, including those of `compact_columns`.
+        compact_columns: The keys under "next" that are stored as links to later rows.
+        row_bytes: The size of one sampled row.
         uses_parents_files: Whether this process is a fork, and the columns are its parent's files.
     """
 
@@ -43,17 +43,17 @@ class Table:
         self.compact_columns: dict[Key, CompactColumn] = {}
         self.row_bytes = 0
         self.uses_parents_files = False
-        # `written`, as of the last write that replaced stored values. The array lies in the storage
-        # with the rows, so a fork that shares them sees it move away from its own copy.
+        # The value of `written` at the last write that replaced stored values, kept twice. A fork
+        # shares the array but not the int, so the two differ there once the parent has overwritten.
         self._replaced_at, self._replaced_at_in_storage = 0, np.zeros(1, np.int64)
 
     def begin(self, columns: dict[Key, Array]) -> None:
-        """To be called with the first columns, in the process that made them."""
+        """Call this with the first columns, in the process that made them."""
         self.storage.check_room(sum(column[:1].nbytes for column in columns.values()))
         self._replaced_at_in_storage = self.storage.allocate((1,), np.dtype(np.int64))
 
     def require_unchanged(self) -> None:
-        """To be called after reading, since the parent may write at any moment."""
+        """In a fork, raises if the parent has overwritten rows. Call it after reading them."""
         if self.uses_parents_files and self._replaced_at_in_storage[0] != self._replaced_at:
             raise changed_by_parent()
 
@@ -83,10 +83,10 @@ class Table:
         return leaves
 
     def prepare(self, rows: Rows) -> tuple[Array, Callable[[], None]]:
-        """Does all that can fail, and changes no row.
+        """Does every part of a write that can fail, and changes no row.
 
         Returns:
-            The rows' slots, and a function that writes them and may be repeated.
+            The rows' slots, and an idempotent function that writes them.
         """
         if self.uses_parents_files:
             raise RuntimeError(

@@ -21,14 +21,22 @@ Where = Literal["init", "reset", "step", "close", "cue"]
 
 
 class CountingEnv(gymnasium.Env[Observation, np.int64]):
-    """Observes `[steps taken, sum of the actions, episode length]`, and rewards `action + 1`.
+    """A Gymnasium env whose observations let a test verify every row of a batch.
 
-    Actions are 0, 1 or 2. `info["steps"]` is the number of steps taken in the episode.
+    The observation is `[steps taken, sum of the actions, episode length]`. Actions are 0, 1 or 2,
+    and the reward is `action + 1`. `info["steps"]` is the number of steps taken in the episode.
 
     Args:
-        length: Of each episode, or bounds (both included) to draw it from the env's generator.
-        truncate: End episodes as truncated, and not as terminated.
-        step_seconds: How long each step stalls.
+        length: The length of each episode, or inclusive bounds to draw it from with the env's RNG.
+        truncate: Whether episodes end as truncated instead of terminated.
+        step_seconds: How long each step sleeps.
+
+    Example:
+        >>> from rollstream.testing import CountingEnv
+        >>> env = CountingEnv(length=3)
+        >>> observation, info = env.reset()
+        >>> env.step(2)
+        (array([1., 2., 3.], dtype=float32), 3.0, False, False, {'steps': 1})
     """
 
     def __init__(
@@ -42,6 +50,7 @@ class CountingEnv(gymnasium.Env[Observation, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        """Starts an episode, and returns the `[3]` observation and an empty info."""
         super().reset(seed=seed)
         length = self.length
         if not isinstance(length, int):
@@ -50,6 +59,7 @@ class CountingEnv(gymnasium.Env[Observation, np.int64]):
         return self._state.copy(), {}
 
     def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Returns Gymnasium's five values. Raises `RuntimeError` outside an episode."""
         steps, total, length = self._state.tolist()
         if steps >= length:
             raise RuntimeError("CountingEnv was stepped outside an episode. Reset it first.")
@@ -62,16 +72,24 @@ class CountingEnv(gymnasium.Env[Observation, np.int64]):
 
 
 class FailingEnv(CountingEnv):
-    """A `CountingEnv` that fails on cue. All but "raise" end or hang the process that steps it.
+    """A `CountingEnv` that raises, crashes or hangs at a chosen call.
+
+    Every kind of failure but "raise" ends or hangs the process that runs the env.
 
     Args:
         how: "raise" (a `RuntimeError`), "exit" (code 3), "segfault", "kill" (SIGKILL), "freeze",
-            or "freeze_in_c" (which holds the interpreter's lock).
-        where: "init", "reset", "step", "close", or "cue" for only when `fail()` is called.
+            or "freeze_in_c" (which holds the GIL).
+        where: "init", "reset", "step", "close", or "cue" to fail only when `fail()` is called.
         after: How many such calls succeed first.
         once: A path that the failure creates, and that prevents any further failure in any
-            process. For testing restarts.
-        **options: For `CountingEnv`.
+            process. Use it to test restarts.
+        **options: Arguments for `CountingEnv`.
+
+    Example:
+        >>> from rollstream.testing import FailingEnv
+        >>> FailingEnv(how="raise", where="reset").reset()
+        Traceback (most recent call last):
+        RuntimeError: FailingEnv failed on cue in reset
     """
 
     def __init__(
@@ -99,6 +117,7 @@ class FailingEnv(CountingEnv):
         return super().step(action)
 
     def close(self) -> None:
+        """Does nothing, unless `where` is "close"."""
         self._reach("close")
 
     def _reach(self, where: Where) -> None:

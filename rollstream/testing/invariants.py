@@ -15,10 +15,22 @@ from rollstream.common.keys import FLAGS, MASK, REWARD, TRAJ_IDS, Key, show
 
 
 def check_batch(batch: TensorDictBase) -> None:
-    """Raises `AssertionError`, naming the key, unless a batch keeps the layout's invariants.
+    """Checks what must hold for every batch of a collector, whatever the env and the policy.
 
-    It checks the time dimension, the flags and the ids, and that within a trajectory whatever is
-    under "next" in one row is at the root of the following row. Padding is skipped.
+    It checks the time dimension, the done flags and the trajectory ids. Within a trajectory, each
+    entry under "next" must equal the same entry at the root of the following row.
+
+    Args:
+        batch: A batch of the shape `[..., T]`. Padding is skipped.
+
+    Raises:
+        AssertionError: The batch breaks a rule. The message says which.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.testing import CountingEnv, check_batch
+        >>> with SyncDataCollector(CountingEnv, frames_per_batch=10) as collector:
+        ...     check_batch(collector.next())
     """
     _require(batch.ndim > 0 and batch.names[-1] == "time", "its last dimension is not named 'time'")
     rows = math.prod(batch.shape[:-1]), batch.shape[-1]
@@ -58,7 +70,7 @@ def _same(a: Any, b: Any) -> bool:
 
 
 def _is_flag(key: Key) -> bool:
-    """An observation or an info may have an entry of the same name."""
+    """False for an entry of an observation, action or info that is only named like a flag."""
     return not {"observation", "action", "info", "has_info"} & set(key)
 
 
@@ -81,8 +93,8 @@ def _check_ids(ids: Array, flags: dict[Key, Array], real: Array, goes_on: Array)
         return
     terminated = _by_row(flags["next", "terminated"])
     _require(not (terminated[:, :-1] & goes_on).any(), "a trajectory goes on after it terminated")
-    # Only where cat_results lays workers end to end, which splits time evenly and cuts every row,
-    # may an unfinished trajectory be followed by another.
+    # An unfinished trajectory may be followed by another only where cat_results joins workers along
+    # time. Such joins are evenly spaced, and at the same steps in every row.
     unfinished = starts[:, 1:] & ~_by_row(flags["next", "done"])[:, :-1]
     cuts = np.flatnonzero(unfinished.any(axis=0)) + 1
     stretch = math.gcd(real.shape[1], *cuts)
