@@ -72,7 +72,7 @@ class CollectorInfo:
         return None if end is None else end[0]
 
     def pop_return(self, traj_id: int) -> float | None:
-        """Forgets the episode, and returns the return that the collector counted if it has ended."""
+        """Forgets the episode. If it has ended, gives its return as the collector counted it."""
         with self._lock:
             end = self._ends.pop(traj_id, None)
         return None if end is None else end[1]

@@ -130,9 +130,8 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         priorities = None if given is None else self._per_row(given, rows.length)
         slots, commits = super()._prepare(batch, rows)
         if self._last_sample is not None and self._last_sample.thread == threading.get_ident():
-            self._last_sample = (
-                None  # the indices that this thread has next may be those returned here
-            )
+            # This thread's next update may be for the new rows, even if the slots are the same.
+            self._last_sample = None
         return slots, [*commits, self._priorities.prepare(slots, priorities)]
 
     def _draw(self, count: int) -> dict[str, Array]:

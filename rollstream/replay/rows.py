@@ -39,7 +39,7 @@ class Nesting(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A batch as flat arrays. Arrays of numbers may share the batch's memory; objects are copies."""
+    """A batch as flat arrays. Numbers may share the batch's memory; objects are copies."""
 
     length: int
     nesting: Nesting
