@@ -93,7 +93,7 @@ def write(path, report, before=lambda: None, batches=1):
         report(writer.episodes)
 
 
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [53, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("is_new", [True, False])
 def test_a_kill_at_each_line(tmp_path, is_new, stride):
     record(tmp_path / "imports", frames=10)
@@ -110,7 +110,7 @@ def test_a_kill_at_each_line(tmp_path, is_new, stride):
     assert code == 0 and line > 100
 
 
-@pytest.mark.parametrize("kills", [5, pytest.param(40, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("kills", [2, pytest.param(40, marks=pytest.mark.exhaustive)])
 def test_kills_from_outside_on_one_growing_dataset(tmp_path, kills):
     record(tmp_path, frames=10)
     for delay in np.random.default_rng(0).uniform(0, 0.02, kills):
@@ -140,7 +140,7 @@ def test_a_writer_in_another_process_holds_the_folder_until_it_is_killed(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:Episode .* is left out")
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.exhaustive)])
 def test_ctrl_c_at_each_line_leaves_a_writer_that_goes_on(tmp_path, stride):
     def interrupt():
         raise KeyboardInterrupt
@@ -178,7 +178,7 @@ def at_any_line(number, act):
 
 
 @pytest.mark.filterwarnings("ignore:Episode .* is left out")
-@pytest.mark.parametrize("rounds", [6, pytest.param(60, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [3, pytest.param(60, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("is_signal", [True, False])
 def test_ctrl_c_in_extend_or_close(tmp_path, is_signal, rounds):
     """A signal loses nothing. An exception from elsewhere may lose episodes, but tears none."""
@@ -250,7 +250,7 @@ def test_a_full_disk(tmp_path, failing):
     """A limit on the size of files fails a write part of the way, as a full disk does."""
     wide = spaces.Box(-1 / 3, 1 / 3, (2000,) if failing == "metadata.json" else (1,), np.float32)
     env = partial(Sampled, wide, spaces.Discrete(2))
-    record(tmp_path, env, frames=10 if failing == "metadata.json" else 500, seed=0)
+    record(tmp_path, env, frames=250 if failing == "main_data.hdf5" else 10, seed=0)
     before = len(load(tmp_path))
     limit = 500 if failing == "episodes-" else (tmp_path / "data" / failing).stat().st_size - 100
 

@@ -14,7 +14,7 @@ from rollstream.testing import CountingEnv
 from tests.datasets.support import record
 
 JUNK = [None, True, -1, 0, 1, 10**30, 1.5, "", "x", "{}", '{"type": "Box"}', [], ["x"], {"a": 1}]
-many = pytest.mark.parametrize("rounds", [25, pytest.param(400, marks=pytest.mark.exhaustive)])
+many = pytest.mark.parametrize("rounds", [10, pytest.param(400, marks=pytest.mark.exhaustive)])
 
 
 @pytest.fixture(scope="module")

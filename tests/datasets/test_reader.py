@@ -84,7 +84,7 @@ def test_shuffling_yields_each_step_once(tmp_path, monkeypatch, window):
     assert (np.diff(places) == 1).mean() < 0.2
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_memory_is_bounded(tmp_path, monkeypatch, shuffle):
     monkeypatch.setattr(reader, "_SHUFFLED_BYTES", 500_000)
     env = partial(Sampled, spaces.Box(0, 1, (10_000,)), spaces.Discrete(2))

@@ -2,6 +2,7 @@
 
 import runpy
 
+import pytest
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
@@ -15,6 +16,7 @@ from tests.datasets.support import load, record
 from tests.support.scripts import ROOT
 
 
+@pytest.mark.exhaustive
 def test_the_clone_in_the_example_is_good(capsys):
     runpy.run_path(str(ROOT / "examples" / "behaviour_cloning.py"), run_name="__main__")
     lines = capsys.readouterr().out.splitlines()

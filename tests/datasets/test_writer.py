@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 import tracemalloc
@@ -38,6 +37,7 @@ from tests.datasets.support import (
 from tests.support.leftovers import wait_until
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def outline(episodes):
@@ -48,14 +48,14 @@ def outline(episodes):
     "kind, env, options",
     [
         (SyncDataCollector, counting, {}),
-        (SyncDataCollector, counting, dict(num_envs=3, split_trajs=True)),
-        (SyncDataCollector, counting, dict(num_envs=3, set_truncated=True)),
+        exhaustive(SyncDataCollector, counting, dict(num_envs=3, split_trajs=True)),
+        exhaustive(SyncDataCollector, counting, dict(num_envs=3, set_truncated=True)),
         (SyncDataCollector, counting, dict(num_envs=3, set_truncated=True, split_trajs=True)),
         (SyncDataCollector, counting, dict(num_envs=3, max_frames_per_traj=5)),
-        (SyncDataCollector, vector, dict(num_envs=2)),
+        exhaustive(SyncDataCollector, vector, dict(num_envs=2)),
         (MultiSyncDataCollector, vector, dict(num_workers=2)),
         (MultiSyncDataCollector, counting, dict(num_workers=2, cat_results=-1, set_truncated=True)),
-        (MultiSyncDataCollector, counting, dict(num_workers=2, preemptive_threshold=0.5)),
+        exhaustive(MultiSyncDataCollector, counting, dict(num_workers=2, preemptive_threshold=0.5)),
         (MultiaSyncDataCollector, counting, dict(num_workers=2, num_envs=4)),
     ],
 )
@@ -524,6 +524,5 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(tmp_path):
         with pytest.raises(ValueError, match="Another writer"):
             DatasetWriter(tmp_path)
         del first
-        gc.collect()
         with DatasetWriter(tmp_path) as second:
             assert second.episodes == 2

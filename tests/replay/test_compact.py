@@ -54,7 +54,10 @@ def test_equal_checksums_are_not_taken_for_equal_frames(monkeypatch):
     assert_same(buffer[:], batch)
 
 
-@pytest.mark.parametrize(("steps", "time_first"), [(1, False), (20, False), (5, True)])
+@pytest.mark.parametrize(
+    ("steps", "time_first"),
+    [pytest.param(1, False, marks=pytest.mark.exhaustive), (20, False), (5, True)],
+)
 def test_memory_about_halves_however_the_envs_are_interleaved(steps, time_first):
     """Two workers with four envs each, whose episodes last 100 steps."""
     random = np.random.default_rng(0)

@@ -106,7 +106,7 @@ def at_line(number, act):
     sys.settrace(trace)
 
 
-@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("storage", [LazyTensorStorage, LazyMemmapStorage])
 def test_a_fork_while_another_thread_writes(storage, stride):
     def write(line):
@@ -132,7 +132,7 @@ def test_a_fork_while_another_thread_writes(storage, stride):
     assert outcomes == {"[0, 1, 2]", "[2, 3, 4, 5]", *refusals}
 
 
-@every_kind
+@pytest.mark.parametrize("make", [compact, pytest.param(uniform, marks=pytest.mark.exhaustive)])
 def test_each_worker_and_epoch_draws_other_rows_and_a_seed_repeats_them(make):
     def draws():
         buffer = make(1000)
@@ -156,7 +156,7 @@ def summary(buffer):
     return numbers(buffer), state["priorities"]["masses"].tolist(), buffer.write_count, drawn
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("call", ["extend", "sample", "update_priority", "load_state_dict"])
 def test_ctrl_c_at_any_line_does_all_or_nothing(call, stride):
     def interrupt():
@@ -257,7 +257,7 @@ def places(value):
 
 
 @pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
-@pytest.mark.parametrize("rounds", [250, pytest.param(5000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rounds", [80, pytest.param(5000, marks=pytest.mark.exhaustive)])
 def test_a_damaged_state_is_named_or_gives_a_working_buffer(rounds):
     def row(n):
         agents = lazy_stack([TensorDict(wheels=torch.ones(4)), TensorDict(legs=torch.ones(2))])

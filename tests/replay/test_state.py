@@ -1,5 +1,4 @@
 import errno
-import gc
 import io
 import os
 import resource
@@ -42,7 +41,7 @@ def limit(kind, value):
 
 @every_storage
 @pytest.mark.parametrize("make", [uniform, partial(prioritized, **COMPACT)])
-@pytest.mark.parametrize("written", [0, 5, 19])
+@pytest.mark.parametrize("written", [0, pytest.param(5, marks=pytest.mark.exhaustive), 19])
 def test_a_resumed_buffer_goes_on_as_the_original(make, storage, written):
     original, resumed = make(8, storage), make(8, generator=torch.Generator())
     original.update_priority(original.extend(rows(0, written)), torch.arange(written) + 0.5)
@@ -156,11 +155,11 @@ def test_scratch_files_are_nameless_have_no_holes_and_go(has_fallocate, tmp_path
     if sys.platform == "linux":
         assert sum(file.st_blocks * 512 for file in scratch_files()) >= 100_000 * (8 + 12 + 12)
     del buffer
-    gc.collect()
     assert not scratch_files()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts mappings in RLIMIT_DATA")
+@pytest.mark.exhaustive
 def test_a_memmap_buffer_is_saved_and_loaded_without_the_memory_for_it(tmp_path):
     size = 96 << 20
 
