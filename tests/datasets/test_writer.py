@@ -1,3 +1,4 @@
+import fcntl
 import os
 import sys
 import tracemalloc
@@ -526,3 +527,16 @@ def test_a_second_writer_is_refused_until_the_first_is_gone(tmp_path):
         del first
         with DatasetWriter(tmp_path) as second:
             assert second.episodes == 2
+
+
+def test_writers_of_this_and_the_first_release_exclude_each_other(tmp_path):
+    def lock_as_released():
+        with (tmp_path / ".lock").open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with pytest.raises(ValueError, match="Another writer"):
+                DatasetWriter(tmp_path)
+
+    lock_as_released()
+    with DatasetWriter(tmp_path), pytest.raises(BlockingIOError):
+        lock_as_released()
+    lock_as_released()
