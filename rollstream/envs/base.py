@@ -79,6 +79,16 @@ class BatchedEnv(ABC):
         observations, actions = self.specs()
         return sum(spec.nbytes for spec in (*observations, *observations, *actions))
 
+    def split(self, count: int) -> list[slice]:
+        """The rows of `count` equal groups of envs that can be stepping at the same time."""
+        if count > 1:
+            raise ValueError(
+                "alternate_envs needs create_env_fn to give one rollstream.envs.ParallelEnv, whose "
+                "processes can step while the policy runs. Wrap your factory in one, without "
+                "num_envs."
+            )
+        return [slice(0, self.num_envs)]
+
     def name(self, position: int) -> str:
         return f"Env {self.first_index + position}"
 
@@ -154,6 +164,17 @@ class ArrayEnv(BatchedEnv):
         Args:
             actions: `[num_envs, *leaf.shape]` of `leaf.dtype`. Copy them for user code.
         """
+
+    def send(self, actions: Mapping[Key, Array], group: slice) -> None:
+        """Starts a step of one group from `split`, with a row of actions for each of its envs.
+
+        The group's rows of `observed` and `outcome` may change at any time until its `recv`.
+        """
+        self._endings_to_give = self.step_envs(actions)
+
+    def recv(self, group: slice) -> list[Ending]:
+        """Waits for that step, and sets `infos`. Positions count from the first env of all."""
+        return self._endings_to_give
 
     def expect_steps(self, count: int) -> None:
         """Promises `count` steps with nothing between them but the resets of ended episodes."""
