@@ -1,8 +1,8 @@
-"""The step loop for envs that speak numpy. `act` and `store` are paid for at each step."""
+"""The step loop for envs that speak numpy. `_act` and `_store` run at every step."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping
 from time import monotonic
 from typing import Any
 
@@ -10,169 +10,200 @@ import numpy as np
 import torch
 
 from rollstream.collectors.block import Block
-from rollstream.collectors.infos import InfoLog
-from rollstream.collectors.loop import Steps, total_rewards
-from rollstream.collectors.options import Settings
+from rollstream.collectors.infos import InfoLog, Sparse
+from rollstream.collectors.loop import Settings, StepLoop
 from rollstream.collectors.outputs import OutputWriter
 from rollstream.common.arrays import OBJECT, Array, to_tensor
-from rollstream.common.keys import FLAGS, Key
+from rollstream.common.keys import Key
 from rollstream.common.transfers import pin_in_place
-from rollstream.envs.base import ArrayEnv, Ending
+from rollstream.envs.base import ArrayEnv
 from rollstream.envs.values import reward_keys
 from rollstream.policies.agent import Agent
+from rollstream.policies.calling import Values
 from rollstream.policies.moving import DistantAgent
 from rollstream.policies.uniform import UniformActions
 
 
-class ArrayLoop:
-    """A `StepLoop` over an `ArrayEnv`. With no agent, it acts at random."""
+class _Group:
+    """Envs that step together, with their rows of the env's arrays and of the buffer.
+
+    Attributes:
+        to_reset: Its envs whose episodes have ended, counted from the first env of all.
+        next_cut: The earliest time at which `max_frames_per_traj` ends one of its episodes.
+    """
+
+    uniform: UniformActions
+
+    def __init__(self, env: ArrayEnv, rows: slice, agent: Agent | None, block: Block) -> None:
+        self.rows, self.agent = rows, agent
+        self.observed = {key: array[rows] for key, array in env.observed.items()}
+        self.shown = [
+            (key, now, block.column(key, now.shape[1:], now.dtype)[:, rows], _converter(now, agent))
+            for key, now in self.observed.items()
+        ]
+        leaves = env.action_leaves[0]
+        self.actions = [(x.key, block.column(x.key, x.shape, x.dtype)[:, rows]) for x in leaves]
+        self.outputs = OutputWriter(block, rows, leaves, env.observed, reward_keys(env))
+        self.results: list[tuple[Array, Array]] = []
+        self.to_reset: list[int] = []
+        self.next_cut = -1
+
+
+class ArrayLoop(StepLoop):
+    """With several groups of envs, some step while the policy acts for the others.
+
+    Args:
+        groups: Each group's rows. `agent` is built for the size of one.
+    """
 
     def __init__(
-        self, env: ArrayEnv, agent: Agent | None, block: Block, settings: Settings
+        self,
+        env: ArrayEnv,
+        groups: list[slice],
+        agent: Agent | None,
+        block: Block,
+        settings: Settings,
     ) -> None:
-        self._env, self.agent, self._block, self._settings = env, agent, block, settings
-        self._beat = env.settings.pulse.beat
-        self.infos = InfoLog()
-        self._shown = [
-            (key, now, block.column(key, now.shape[1:], now.dtype), _converter(now, agent))
-            for key, now in env.observed.items()
-        ]
-        self._actions = [
-            (leaf.key, block.column(leaf.key, leaf.shape, leaf.dtype))
-            for leaf in env.action_leaves[0]
-        ]
-        for name in FLAGS:
-            block.array((name,), (1,), bool)  # never set: a row that is stored has a live episode
-        self._done, self._terminated, self._truncated = (
-            block.array(("next", name), (1,), bool)[..., 0] for name in FLAGS
-        )
-        for group, agents in env.groups.items():
-            block.branch_shapes[group,] = block.branch_shapes["next", group] = (agents,)
-        self._results: list[tuple[Array, Array]] = []
-        self._outputs = OutputWriter(block, env.action_leaves[0], env.observed, reward_keys(env))
-        self._uniform: UniformActions
-        self._seeds: Sequence[int] | None = None
-        self._to_reset: list[int] = []
-        self._clock = 0
+        super().__init__(env, agent, block, settings)
+        self._env, self.num_groups = env, len(groups)
+        self._groups = [_Group(env, rows, agent, block) for rows in groups]
+        _, self._terminated, self._truncated = self._add_flags()
+        for name, agents in env.groups.items():
+            block.branch_shapes[name,] = block.branch_shapes["next", name] = (agents,)
+        self._infos = InfoLog()
+        self._steps_before = 0  # in all earlier rollouts
         self._cut_times = np.zeros(env.num_envs, np.int64)
-        self._next_cut = -1
-        self._env_seconds = self._policy_seconds = 0.0
 
-    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
-        self._to_reset = list(range(self._env.num_envs))
-        if seeds is not None:
-            self._seeds = seeds
-        if entropy is not None:
-            self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
+    def _abandon_episodes(self) -> None:
+        for group in self._groups:
+            group.to_reset = list(range(group.rows.start, group.rows.stop))
 
-    def run(self, random: bool) -> Steps:
-        env, pulse = self._env, self._env.settings.pulse
-        self.prepare()
-        for step in range(self._block.steps):
-            actions = self.act(step, random)
-            started = monotonic()
-            endings = env.step_envs(actions)
-            self.store(step, endings, monotonic() - started)
-            if pulse.hurry:
-                break
-        return self.finish(step)
-
-    def prepare(self) -> None:
-        self._terminated[:] = self._truncated[:] = False
-        self._env_seconds = self._policy_seconds = 0.0
-        self._env.expect_steps(self._block.steps)
+    def _seed_actions(self, entropy: int) -> None:
+        env = self._env
+        for group in self._groups:
+            first_index = env.first_index + group.rows.start
+            group.uniform = UniformActions(env.action_leaves[group.rows], entropy, first_index)
 
     def reset_now(self) -> None:
-        if not self._to_reset:
+        self._reset(self._groups, 0)
+
+    def observe(self) -> Values:
+        self.reset_now()
+        return {key: to_tensor(now.copy()) for key, now in self._groups[0].observed.items()}
+
+    def _take_steps(self, random: bool) -> int:
+        groups, steps = self._groups, self._block.steps
+        self._terminated[:] = self._truncated[:] = False
+        self._env.expect_steps(steps)
+        self.reset_now()
+        self._share_policy()
+        for group in groups:
+            self._act(group, 0, random)
+        for step in range(steps):
+            is_last = step + 1 == steps or self._pulse.hurry
+            for group in groups:
+                self._store(group, step)
+                if not is_last:
+                    self._act(group, step + 1, random)
+            if is_last:
+                break
+        self._steps_before += step + 1
+        return step + 1
+
+    def _share_policy(self) -> None:
+        """Later groups call the same policy, compiled or not, with their own recurrent state."""
+        for group in self._groups[1:]:
+            if self.agent is not None and group.agent is not None:
+                if group.agent is self.agent:
+                    group.agent = self.agent.twin()
+                group.agent.caller = self.agent.caller
+
+    def _reset(self, groups: list[_Group], step: int) -> None:
+        """Begins the next episode in each of these groups' envs that needs one."""
+        if not (positions := [position for group in groups for position in group.to_reset]):
             return
         started = monotonic()
-        positions, self._to_reset = self._to_reset, []
-        seeds, self._seeds = self._seeds, None
-        self._env.reset_envs(positions, seeds)
-        self._env_seconds += monotonic() - started
-        if self.agent is not None and self.agent.stateful:
-            mask = np.zeros(self._env.num_envs, bool)
-            mask[positions] = True
-            self.agent.begin_episodes(torch.from_numpy(mask))
+        self._env.reset_envs(positions, self._take_seeds())
+        self.env_seconds += monotonic() - started
         if limit := self._settings["max_frames_per_traj"]:
-            self._cut_times[positions] = self._clock + limit
-            self._next_cut = int(self._cut_times.min())
+            self._cut_times[positions] = self._steps_before + step + limit
+        for group in groups:
+            if group.to_reset and group.agent is not None and group.agent.stateful:
+                mask = np.zeros(self._env.num_envs, bool)
+                mask[group.to_reset] = True
+                group.agent.begin_episodes(torch.from_numpy(mask[group.rows]))
+            if limit:
+                group.next_cut = int(self._cut_times[group.rows].min())
+            group.to_reset = []
 
-    def act(self, step: int, random: bool) -> dict[Key, Array]:
-        """The first half of a step: stores all that precedes it, and returns the actions."""
-        if self._to_reset:
-            self.reset_now()
-        inputs = {}
-        for key, now, column, convert in self._shown:
+    def _act(self, group: _Group, step: int, random: bool) -> None:
+        """The first half of a step: stores the observations and actions, and sends the actions."""
+        if group.to_reset:
+            self._reset([group], step)
+        agent, inputs = group.agent, {}
+        for key, now, column, convert in group.shown:
             column[step] = now
-            if self.agent is not None:
+            if agent is not None:
                 inputs[key] = convert(now)
-        if self.agent is not None:
-            started = self._beat()
-            outputs = self.agent.act(inputs)
-            self._policy_seconds += monotonic() - started
-            self._outputs.write(step, outputs)
-        if random or self.agent is None:
-            env = self._env
-            drawn = self._uniform.allowed(env.observed) if env.groups else self._uniform()
-            for key, column in self._actions:
+        if agent is not None:
+            group.outputs.write(step, self._call_policy(agent, inputs))
+        if random:
+            drawn = group.uniform.allowed(group.observed) if self._env.groups else group.uniform()
+            for key, column in group.actions:
                 column[step] = drawn[key]
-        return {key: column[step] for key, column in self._actions}
+        actions = {key: column[step] for key, column in group.actions}
+        started = monotonic()
+        self._env.send(actions, group.rows)
+        self.env_seconds += monotonic() - started
 
-    def store(self, step: int, endings: list[Ending], seconds: float) -> None:
-        """The second half, once the envs have stepped."""
-        env = self._env
-        self._env_seconds += seconds
-        for now, column in self._results or self._bind_results():
+    def _store(self, group: _Group, step: int) -> None:
+        """The second half: waits for the envs, and stores all that lies under "next"."""
+        env, started = self._env, monotonic()
+        endings = env.recv(group.rows)
+        self.env_seconds += monotonic() - started
+        for now, column in group.results or self._bind_results(group):
             column[step] = now
         for position, terminated, truncated in endings:
             self._terminated[position, step] = terminated
             self._truncated[position, step] = truncated
-            self._to_reset.append(position)
+            group.to_reset.append(position)
         if env.infos:
-            self.infos.add(step, env.infos)
-        self._clock += 1
-        if self._clock == self._next_cut:
-            self._cut(np.flatnonzero(self._cut_times == self._clock).tolist(), step)
+            self._infos.add(step, env.infos)
+        if self._steps_before + step + 1 == group.next_cut:
+            due = np.flatnonzero(self._cut_times[group.rows] == group.next_cut) + group.rows.start
+            self._truncate(due, step)
+            group.to_reset = sorted({*group.to_reset, *due.tolist()})
 
-    def _bind_results(self) -> list[tuple[Array, Array]]:
+    def _bind_results(self, group: _Group) -> list[tuple[Array, Array]]:
         """Only after the first step is the reward's shape known."""
         for key, now in {**self._env.observed, **self._env.outcome}.items():
-            self._results.append(
-                (now, self._block.column(("next", *key), now.shape[1:], now.dtype))
-            )
-        return self._results
+            column = self._block.column(("next", *key), now.shape[1:], now.dtype)
+            group.results.append((now[group.rows], column[:, group.rows]))
+        return group.results
 
-    def _cut(self, positions: list[int], step: int) -> None:
-        self._flag_truncated(positions, step)
-        self._to_reset = sorted({*self._to_reset, *positions})
-
-    def _flag_truncated(self, positions: list[int], step: int) -> None:
-        self._truncated[positions, step] = True
+    def _truncate(self, envs: Array | slice, step: int) -> None:
+        self._truncated[envs, step] = True
         arrays = self._block.arrays
-        for group in self._env.groups:  # an agent that has left keeps the flags that it left with
-            present = arrays["next", group, "mask"][positions, step, :, None]
-            arrays["next", group, "truncated"][positions, step] |= present
-            arrays["next", group, "done"][positions, step] |= present
+        for name in self._env.groups:  # an agent that has left keeps the flags that it left with
+            present = arrays["next", name, "mask"][envs, step, :, None]
+            arrays["next", name, "truncated"][envs, step] |= present
+            arrays["next", name, "done"][envs, step] |= present
 
-    def finish(self, last: int) -> Steps:
-        everyone = list(range(self._env.num_envs))
-        if self._settings["reset_at_each_iter"]:
-            self._cut(everyone, last)
-        ended = (self._terminated | self._truncated)[:, : last + 1]
-        if self._settings["set_truncated"]:
-            self._flag_truncated(everyone, last)
-        np.logical_or(self._terminated, self._truncated, out=self._done)
-        rewards = total_rewards(
-            self._block, [("next", *key) for key in self._env.outcome], last + 1
-        )
-        return Steps(ended, rewards, self.infos.drain(), self._env_seconds, self._policy_seconds)
+    def _truncate_all(self, step: int) -> None:
+        super()._truncate_all(step)
+        self._truncate(slice(None), step)
+
+    def _reward_keys(self) -> Iterable[Key]:
+        return [("next", *key) for key in self._env.outcome]
+
+    def drain_infos(self) -> Mapping[Key, Sparse]:
+        return self._infos.drain()
 
 
-def _converter(array: Array, agent: Agent | None) -> Any:
-    """Makes an input that the policy may edit or keep. For a distant one, the upload does that."""
-    convert = to_tensor if array.dtype == OBJECT else torch.from_numpy
+def _converter(array: Array, agent: Agent | None) -> Callable[[Array], Any]:
+    """Makes an input that the policy may edit or keep. On another device, the upload does that."""
+    convert: Any = to_tensor if array.dtype == OBJECT else torch.from_numpy
     if isinstance(agent, DistantAgent):
         pin_in_place(array, agent.device)
-        return convert
+        return convert  # type: ignore[no-any-return]
     return lambda now: convert(now.copy())

@@ -21,7 +21,7 @@ from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
 from rollstream.collectors.ledger import Episode
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
-from rollstream.collectors.plan import Share, arrange, require_possible, share_out
+from rollstream.collectors.plan import Share, arrange, check_devices, require_possible, share_out
 from rollstream.collectors.progress import Progress, Stats
 from rollstream.collectors.rollout import Start
 from rollstream.collectors.seeds import Seeds
@@ -60,7 +60,7 @@ class BaseCollector(ABC):
         self._lifecycle = Lifecycle(source)
         with self._lifecycle.working():
             source.build()
-            source.check_devices(settings)
+            check_devices(source.descriptions, settings)
             geometry = arrange(source.descriptions, settings, frames_per_batch, self._joins_workers)
             source.place(geometry.placements)
             source.begin(self._seeds.initial(source.sizes, _copies(shares)))
@@ -157,8 +157,8 @@ class BaseCollector(ABC):
     def _step(self) -> tuple[Rows, int, set[int]]:
         """One round of rollouts: the rows, how many are real, and the ids that ended."""
         asked_at, self._resets_due = monotonic(), False
-        parts = self._source.collect(self._progress)
-        rows, chunks = self._batches.join(parts), [part.chunk for part in parts]
+        chunks = self._source.collect(self._progress)
+        rows = self._batches.join(chunks)
         finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
         frames = self._progress.record_rollouts(chunks, asked_at, self._source.policy_version)
         return rows, frames, finished_ids
@@ -236,14 +236,14 @@ class BaseCollector(ABC):
         self._control("set_policy_attr", name, (value,), {})
 
     @aborts_on_interrupt
-    def _control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
+    def _control(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
         # The user should see the new episodes, but what they set should reach those too.
         with self._lifecycle.working():
-            if self._resets_due and operation in ("call", "get_attr"):
-                self._source.reset_now()
+            if self._resets_due and verb in ("call", "get_attr"):
+                self._source.call("reset_now")
                 self._resets_due = False
         with self._lifecycle.working(tolerant=True):
-            return self._source.control(operation, name, args, kwargs)
+            return self._source.control(verb, name, args, kwargs)
 
     @aborts_on_interrupt
     def pop_episodes(self) -> list[Episode]:
@@ -269,7 +269,7 @@ class BaseCollector(ABC):
         if lifecycle.can_ask:
             try:
                 with lifecycle.working(tolerant=True):
-                    rollouts = source.states()
+                    rollouts = source.call("state")
                     source.env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
                     return write_state(source, self._progress, self._seeds, rollouts, self._inline)
             except Exception as error:

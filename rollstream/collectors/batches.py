@@ -14,8 +14,7 @@ from rollstream.collectors.devices import joined
 from rollstream.collectors.infos import InfoLayout
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import Geometry
-from rollstream.collectors.rollout import Description, float_dtype
-from rollstream.collectors.source import Part
+from rollstream.collectors.rollout import Chunk, Description, float_dtype
 from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict, torch_dtype
 from rollstream.common.forms import Forms
 from rollstream.common.keys import TRAJ_IDS, Key, show
@@ -76,29 +75,27 @@ class BatchMaker:
         examples = cast(Mapping[Key, Array | None], settings["info_keys"])
         self._infos = InfoLayout(examples, float_dtype(settings)) if examples else None
 
-    def join(self, parts: Sequence[Part]) -> Rows:
+    def join(self, parts: Sequence[Chunk]) -> Rows:
         """The one copy out of the rollouts' blocks, into memory on the batch's device."""
         for part in parts[1:]:
             _require_alike(parts[0].arrays, part)
         is_joined = len(parts) > 1 or self._mixes_workers
         device = self._joined_device if is_joined else self._devices[parts[0].worker]
-        sources = [{**part.arrays, **(part.chunk.resident or {})} for part in parts]
         axis = int(self._geometry.joined_in_time > 1 and not self._mixes_workers)
         arrays = {}
-        for key in sources[0]:
+        for key in parts[0].arrays:
             host_reads = self._mixes_workers and key == TRAJ_IDS  # to cut episodes apart
             arrays[key] = _concatenate(
-                [s[key] for s in sources], axis, CPU if host_reads else device
+                [part.arrays[key] for part in parts], axis, CPU if host_reads else device
             )
         if self._infos is not None:
-            first_rows = accumulate((len(part.chunk.episode_counts) for part in parts), initial=0)
-            infos = [(row, part.chunk.infos) for part, row in zip(parts, first_rows, strict=False)]
+            first_rows = accumulate((len(part.episode_counts) for part in parts), initial=0)
+            infos = [(row, part.infos) for part, row in zip(parts, first_rows, strict=False)]
             dense = self._infos.dense(infos, (self._geometry.rows, self._geometry.steps))
             for key, array in dense.items():
                 arrays[key] = np.concatenate(np.split(array, len(parts)), 1) if axis else array
         Fence([device or CPU]).wait()  # the blocks are about to be written again
-        block = parts[0].chunk.block
-        return Rows(arrays, block.branch_shapes, block.forms, device)
+        return Rows(arrays, parts[0].branch_shapes, parts[0].forms, device)
 
     def shape(self, rows: Rows) -> TensorDictBase:
         return rows.to_batch(self._geometry.shape)
@@ -117,7 +114,7 @@ def _concatenate(pieces: Sequence[Any], axis: int, device: torch.device | None) 
     return whole
 
 
-def _require_alike(first: Mapping[Key, Array], part: Part) -> None:
+def _require_alike(first: Mapping[Key, Array], part: Chunk) -> None:
     """Policies from a factory, or envs with vector rewards, may differ between workers."""
     for key in first.keys() | part.arrays.keys():
         a, b = first.get(key), part.arrays.get(key)

@@ -6,9 +6,8 @@ import contextlib
 import math
 import pickle
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
@@ -31,25 +30,6 @@ def require_memory(nbytes: int, what: str) -> None:
             f"while it is handed over, but only {available / 1e9:,.1f} GB are available. "
             "Lower frames_per_batch."
         )
-
-
-class BlockExport(NamedTuple):
-    """A filled block, in a message: where the shared arrays lie, and the other arrays whole."""
-
-    regions: bytes
-    arrays: dict[Key, Array]
-    branch_shapes: dict[Key, tuple[int, ...]]
-    forms: Forms | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self.forms is None:
-            return BlockExport, tuple(self)
-        # A TorchRL env's objects and tensorclasses may be of classes that came here by value.
-        return _unpack_export, (cloudpickle.dumps(tuple(self)),)
-
-
-def _unpack_export(packed: bytes) -> BlockExport:
-    return BlockExport(*pickle.loads(packed))
 
 
 class Block:
@@ -102,28 +82,27 @@ class Block:
         for array in self.arrays.values():
             array[:, step:] = blank((), array.dtype)
 
-    def export(self) -> BlockExport:
+    def export(self) -> tuple[dict[Key, Any], bytes]:
+        """The arrays that are not in shared memory, and for a `BlockReader` where the rest lie."""
         unshared = {key: array for key, array in self.arrays.items() if key not in self._regions}
-        return BlockExport(self._packed_regions, unshared, self.branch_shapes, self.forms)
+        return {**unshared, **(self.resident or {})}, self._packed_regions
 
 
 class BlockReader:
-    """Turns exports back into arrays, which are valid until the rollout's next task."""
+    """Views a worker's arrays, which are valid until that worker starts its next rollout."""
 
-    def __init__(self, arena: Arena | None = None) -> None:
+    def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._packed_regions = b""
         self._views: dict[Key, Array] = {}
 
-    def read(self, export: BlockExport) -> dict[Key, Array]:
-        if export.regions != self._packed_regions:
-            assert self._arena is not None
-            regions: dict[Key, Any] = pickle.loads(export.regions)
+    def read(self, packed_regions: bytes) -> dict[Key, Array]:
+        if packed_regions != self._packed_regions:
+            regions: dict[Key, Region] = pickle.loads(packed_regions)
             self._views = {key: self._arena.view(region) for key, region in regions.items()}
-            self._packed_regions = export.regions
-        return {**self._views, **export.arrays}
+            self._packed_regions = packed_regions
+        return self._views
 
     def close(self) -> None:
         self._views = {}
-        if self._arena is not None:
-            self._arena.close()
+        self._arena.close()

@@ -1,4 +1,4 @@
-"""One rollout in the user's own process, acting with the user's own policy or its snapshot."""
+"""One runner in the user's own process, acting with the user's own policy or its snapshot."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from typing import Any
 
 import torch
 
-from rollstream.collectors.block import BlockReader
 from rollstream.collectors.devices import assign, must_move
-from rollstream.collectors.hosted import build_policy
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import Share
 from rollstream.collectors.progress import Progress
-from rollstream.collectors.rollout import Placement, Rollout, Start, with_modes
+from rollstream.collectors.rollout import Chunk, Rollout, Start, build_policy, with_modes
 from rollstream.collectors.seeds import Seeds
-from rollstream.collectors.source import Part, RolloutState, Source
+from rollstream.collectors.source import Source
 from rollstream.common.seeding import PrivateStreams, seed_streams
 from rollstream.policies.compiled.compiler import explain, require_compilable
 from rollstream.policies.compiled.copying import copy_policy
@@ -67,29 +65,22 @@ class InlineSource(Source):
                     self._settings["compile_policy"] = False
         return self._policy
 
-    def place(self, placements: Sequence[Placement]) -> None:
-        self.rollout.place(*placements)
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        if method == "state":  # lazy parameters take their shape at the first step
+            self.descriptions[0] = self.descriptions[0]._replace(
+                weights=WeightSpec.of(self._policy)
+            )
+        with self._streams():
+            return [getattr(self.rollout, method)(*(arguments[0] if arguments else ()))]
 
     def begin(self, starts: Sequence[Start]) -> None:
-        (start,) = starts
-        with self._streams():
-            self.rollout.begin(start if self._seeds.seeded else start._replace(stream_seed=None))
+        super().begin(starts if self._seeds.seeded else [starts[0]._replace(stream_seed=None)])
 
-    def reset_now(self) -> None:
-        with self._streams():
-            self.rollout.reset_now()
-
-    def collect(self, progress: Progress) -> list[Part]:
-        with self._streams():
-            self.rollout.compile({}, self.sizes[0])
-            chunk = self.rollout.collect(progress.warming_up(), self.policy_version)
+    def collect(self, progress: Progress) -> list[Chunk]:
+        (chunk,) = chunks = self.call("collect", [(progress.warming_up(), self.policy_version)])
         self._warn_once(chunk.warning)
         self.episode_counts = [chunk.episode_counts]
-        return [Part(0, chunk, BlockReader().read(chunk.block))]
-
-    def control(self, operation: str, name: str, args: Any, kwargs: Any) -> list[Any]:
-        with self._streams():
-            return [self.rollout.control(operation, name, args, kwargs)]
+        return chunks
 
     def publish(self, weights: Any) -> None:
         source, acting = self._policy if weights is None else weights, self.rollout.acting
@@ -98,18 +89,8 @@ class InlineSource(Source):
             self.rollout.use_weights(with_modes(values, self._policy, self._settings))
         self.policy_version += 1
 
-    def states(self) -> list[RolloutState]:
-        # Lazy parameters take their shape at the first step.
-        self.descriptions[0] = self.descriptions[0]._replace(weights=WeightSpec.of(self._policy))
-        return [self.rollout.state()]
-
     def known_weights(self) -> Weights:
         return copy_weights(self.rollout.acting)
-
-    def load_states(self, states: Sequence[RolloutState], policy_version: int) -> None:
-        with self._streams():
-            self.rollout.load_state(*states[0])
-        self.policy_version = policy_version
 
     def acts_with_users_own(self, parameters: Sequence[Any]) -> bool:
         acting = self.rollout.acting
@@ -118,9 +99,6 @@ class InlineSource(Source):
         if self._settings["policy_factory"] and isinstance(acting, torch.nn.Module):
             return not set(map(id, acting.parameters())).isdisjoint(map(id, parameters))
         return True
-
-    def pids(self) -> list[int]:
-        return []
 
     def interrupt(self) -> None:
         self._pulse.stop()

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from rollstream.collectors.alternating_loop import AlternatingLoop
 from rollstream.collectors.array_loop import ArrayLoop
 from rollstream.collectors.block import Block
 from rollstream.collectors.devices import Route
-from rollstream.collectors.loop import StepLoop
-from rollstream.collectors.options import Settings
+from rollstream.collectors.loop import Settings, StepLoop
 from rollstream.collectors.staging import make_staging
 from rollstream.collectors.torch_loop import TorchLoop
 from rollstream.collectors.torchrl_loop import TorchRLLoop, policy_batch_size
@@ -25,18 +23,15 @@ from rollstream.policies.moving import DistantAgent
 def make_loop(
     env: BatchedEnv, policy: Any, block: Block, settings: Settings, route: Route
 ) -> StepLoop:
-    if settings["alternate_envs"]:
-        return AlternatingLoop(
-            env, lambda size: _make_agent(policy, size, settings, route), block, settings
-        )
+    groups = env.split(2 if settings["alternate_envs"] else 1)
     if isinstance(env, TorchRLEnvs):
         agent = _make_agent(policy, policy_batch_size(env, settings), settings, route, env.forms)
         return TorchRLLoop(env, agent, block, settings, make_staging(route, block))
-    agent = _make_agent(policy, (env.num_envs,), settings, route)
+    agent = _make_agent(policy, (env.num_envs // len(groups),), settings, route)
     if isinstance(env, TorchEnvs):
         return TorchLoop(env, agent, block, settings, make_staging(route, block))
     assert isinstance(env, ArrayEnv)
-    return ArrayLoop(env, agent, block, settings)
+    return ArrayLoop(env, groups, agent, block, settings)
 
 
 def _make_agent(

@@ -8,9 +8,9 @@ from typing import Any
 from typing_extensions import Unpack
 
 from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.fleet import AheadFleet, LockstepFleet
 from rollstream.collectors.options import AsyncOptions, MultiSyncOptions
 from rollstream.collectors.plan import Share, require_equal_shares
-from rollstream.collectors.schedules import AheadFleet, LockstepFleet
 from rollstream.collectors.source import Source
 from rollstream.common.interrupts import aborts_on_interrupt
 

@@ -37,10 +37,20 @@ def require_own_keys(written: Collection[Key], env_keys: Collection[Key]) -> Non
             )
 
 
+def require_same_keys(known: Collection[Key], now: Collection[Key], who: str) -> None:
+    """A key that comes and goes would leave stale values in the buffer."""
+    if changed := set(known) ^ set(now):
+        raise ValueError(
+            f"{who} {', '.join(map(show, sorted(changed)))} at some steps and not at others. Write "
+            "the same keys at every step, with a placeholder where there is nothing to say."
+        )
+
+
 class OutputWriter:
     """Learns the policy's keys, shapes and dtypes from its first output. Actions follow the space.
 
     Args:
+        rows: The envs that the policy acts for.
         actions: The action space's leaves.
         observed: The env's keys at the root. A policy may overwrite these, but only for itself.
         outcome: The env's keys that exist only under "next".
@@ -49,21 +59,22 @@ class OutputWriter:
     def __init__(
         self,
         block: Block,
+        rows: slice,
         actions: Sequence[Leaf],
         observed: Collection[Key],
         outcome: Collection[Key],
     ) -> None:
-        self._block = block
+        self._block, self._rows = block, rows
         self._actions = {leaf.key: leaf for leaf in actions}
         self._observed, self._outcome = observed, outcome
         self._keys: set[Key] | None = None
-        # For each key: the shape and torch dtype that need no further check, and where they go.
-        self._plan: list[tuple[Key, torch.Size, torch.dtype | None, Array]] = []
+        #: For each key: the shape and torch dtype that need no further check, and where they go.
+        self.plan: list[tuple[Key, torch.Size, torch.dtype | None, Array]] = []
 
     def write(self, step: int, outputs: Values) -> None:
         if outputs.keys() != self._keys:
-            self._learn(outputs)
-        for key, shape, dtype, column in self._plan:
+            self.learn(outputs)
+        for key, shape, dtype, column in self.plan:
             value = outputs[key]
             if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
                 try:
@@ -78,13 +89,10 @@ class OutputWriter:
         array = conform(value, column.shape[1:], column.dtype, what)
         return copy.deepcopy(array) if array.dtype == OBJECT else array
 
-    def _learn(self, outputs: Values) -> None:
+    def learn(self, outputs: Values) -> None:
+        """Plans the columns at the first step, and refuses other keys at a later one."""
         if self._keys is not None:
-            changed = ", ".join(map(show, sorted(self._keys ^ outputs.keys())))
-            raise ValueError(
-                f"The policy writes {changed} at some steps and not at others. Write the same keys "
-                "at every step, with a placeholder where there is nothing to say."
-            )
+            return require_same_keys(self._keys, outputs, "The policy writes")
         if missing := self._actions.keys() - outputs.keys():
             raise ValueError(
                 f"The policy did not write {', '.join(map(show, sorted(missing)))}. It wrote "
@@ -94,8 +102,8 @@ class OutputWriter:
         require_own_keys(outputs, [*self._observed, *self._outcome])
         for key, value in outputs.items():
             if not any(is_under(key, seen) or is_under(seen, key) for seen in self._observed):
-                column = self._column(key, value)
-                self._plan.append((key, torch.Size(column.shape[1:]), _fast_dtype(column), column))
+                column = self._column(key, value)[:, self._rows]
+                self.plan.append((key, torch.Size(column.shape[1:]), _fast_dtype(column), column))
         self._keys = set(outputs)
 
     def _column(self, key: Key, value: Any) -> Array:
@@ -104,10 +112,10 @@ class OutputWriter:
         if not isinstance(value, torch.Tensor):  # a tensor stays on its device
             value = to_numpy(value)
         shape = tuple(value.shape)
-        if shape[:1] != (self._block.rows,):
+        if shape[:1] != (count := self._rows.stop - self._rows.start,):
             raise ValueError(
                 f"The policy's {show(key)} has shape {shape}, but every output needs a row "
-                f"for each of its {self._block.rows} envs. Expand it, or start its name with '_' "
+                f"for each of its {count} envs. Expand it, or start its name with '_' "
                 "to leave it out of the batch."
             )
         dtype = numpy_dtype(value.dtype) if isinstance(value, torch.Tensor) else value.dtype

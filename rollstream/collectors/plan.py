@@ -10,8 +10,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from rollstream.collectors.block import require_memory
+from rollstream.collectors.devices import engine_for
 from rollstream.collectors.options import Settings
 from rollstream.collectors.rollout import Description, Placement
+from rollstream.common.transfers import CPU, present_devices
 from rollstream.envs.base import require_same_layout
 from rollstream.envs.recipes import EnvRecipe
 from rollstream.workers.resources import (
@@ -96,6 +98,29 @@ def require_equal_shares(sizes: Sequence[int]) -> None:
         )
 
 
+def check_devices(descriptions: Sequence[Description], settings: Settings) -> None:
+    """Refuses, or warns of, what shows only once the policies are built."""
+    for device in {description.route.batch for description in descriptions}:
+        if settings["backend"] == "ray" and device not in (None, CPU, *present_devices()):
+            raise ValueError(
+                f"Batches would be on {device}, like the workers' envs and policy, but this "
+                "machine does not have that device. Give storing_device='cpu'."
+            )
+    if choice := settings["compile_policy"]:
+        for description in descriptions:
+            engine_for(choice, description.route.policy)
+    unmoved = [each for each in descriptions if each.unreached is not None]
+    if unmoved and not settings["trust_policy"]:
+        warnings.warn(
+            f"The policy cannot be moved to {unmoved[0].unreached}, because it holds no module "
+            "or tensor that can be found and copied. It is called as it is, with inputs on "
+            f"{unmoved[0].route.policy}. Make it an nn.Module that can be deep-copied, or pass "
+            "trust_policy=True if this is right.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+
+
 @dataclass(frozen=True)
 class Geometry:
     """How `[rows, steps]`, with a row for each env behind a batch, becomes the user's shape.
@@ -125,20 +150,21 @@ def arrange(
         require_same_layout(descriptions[0].layout, description.layout, f"Worker {worker}'s env")
     if not joined:
         require_equal_shares(sizes)
-    rows = sum(sizes) if joined else sizes[0]
+    total = sum(sizes)
+    rows = total if joined else sizes[0]
     steps = -(-frames_per_batch // rows)
     if steps * rows != frames_per_batch:
         warnings.warn(
             f"frames_per_batch={frames_per_batch} is not a multiple of the {rows} envs behind a "
             f"batch, so each batch will have {steps * rows} frames.",
-            stacklevel=4,
+            stacklevel=5,
         )
     frame_bytes = descriptions[0].frame_bytes + _FRAME_BYTES
-    require_memory(sum(sizes) * steps * frame_bytes, f"A batch of {steps * rows:,} frames")
+    require_memory(total * steps * frame_bytes, f"A batch of {steps * rows:,} frames")
     shapes = [description.batch_shape for description in descriptions]
     shape, in_time = _shape(shapes, settings, rows, steps, joined)
     firsts = accumulate(sizes[:-1], initial=0)
-    placements = [Placement(first, sum(sizes), steps) for first in firsts]
+    placements = [Placement(first, total, steps) for first in firsts]
     return Geometry(placements, rows, steps, shape, in_time)
 
 

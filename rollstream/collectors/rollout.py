@@ -1,25 +1,27 @@
-"""A rollout owns some envs and a policy, and fills a block on request, wherever it is hosted."""
+"""A runner owns some envs and a policy, and fills its buffer with a rollout on request."""
 
 from __future__ import annotations
 
 import contextlib
+import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+import cloudpickle
 import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rollstream.collectors.block import Block, BlockExport
-from rollstream.collectors.compiling import peek
+from rollstream.collectors.block import Block
 from rollstream.collectors.devices import Route, Wanted, engine_for, plan_route
 from rollstream.collectors.infos import Sparse
 from rollstream.collectors.ledger import Ledger
+from rollstream.collectors.loop import Settings as Settings
 from rollstream.collectors.loops import make_loop
-from rollstream.collectors.options import Settings
-from rollstream.collectors.plain import from_plain, to_plain
 from rollstream.common.arrays import numpy_dtype
+from rollstream.common.forms import Forms
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
+from rollstream.common.plain import from_plain, to_plain
 from rollstream.common.seeding import seed_streams
 from rollstream.common.spaces import FloatDtype
 from rollstream.common.transfers import CPU, move, synchronize
@@ -48,7 +50,7 @@ MODES = "<modes>"
 
 
 class Description(NamedTuple):
-    """What a rollout turned out to hold, once built."""
+    """What a runner turned out to hold, once built."""
 
     num_envs: int
     batch_shape: tuple[int, ...]
@@ -62,7 +64,7 @@ class Description(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """A rollout's place in its collector."""
+    """A runner's place in its collector."""
 
     first_index: int
     total_envs: int
@@ -70,7 +72,7 @@ class Placement(NamedTuple):
 
 
 class Start(NamedTuple):
-    """How a rollout begins new episodes. What a field of `None` would set goes on as it was."""
+    """How a runner begins new episodes. What a field of `None` would set goes on as it was."""
 
     env_seeds: Sequence[int] | None = None
     action_entropy: int | None = None
@@ -79,19 +81,39 @@ class Start(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """One rollout's part of a batch."""
+    """One runner's part of a batch.
 
-    block: BlockExport
+    Attributes:
+        arrays: `[envs, steps, ...]` by key. Those in shared memory join once it has arrived.
+        regions: Where those lie, pickled.
+        branch_shapes: As the buffer's, and so is `forms`.
+        policy_version: `None` in the random warm-up.
+        warning: Why the policy is not compiled, if it should have been.
+    """
+
+    arrays: dict[Key, Any]
+    regions: bytes
+    branch_shapes: dict[Key, tuple[int, ...]]
+    forms: Forms | None
     infos: Mapping[Key, Sparse]
     steps_taken: int
     episodes: list[tuple[float, int, int, int]]
     episode_counts: list[int]
     env_seconds: float
     policy_seconds: float
-    #: `None` in the random warm-up.
     policy_version: int | None
-    warning: str | None = None
-    resident: Mapping[Key, torch.Tensor] | None = None
+    warning: str | None
+    worker: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.forms is None:
+            return Chunk, tuple(self)
+        # A TorchRL env's objects and tensorclasses may be of classes that came here by value.
+        return _unpickle, (cloudpickle.dumps(tuple(self)),)
+
+
+def _unpickle(fields: bytes) -> Chunk:
+    return Chunk(*pickle.loads(fields))
 
 
 def float_dtype(settings: Settings) -> FloatDtype:
@@ -114,8 +136,19 @@ def with_modes(weights: Weights, policy: Any, settings: Settings) -> Weights:
     return weights
 
 
+def build_policy(factory: Any) -> Any:
+    policy = factory()
+    if not callable(policy):
+        raise TypeError(f"policy_factory must return a policy, not {policy!r}.")
+    return policy
+
+
 class Rollout:
-    """Call `build`, `place` and `begin`, then `collect` for each batch, and always `close`."""
+    """Call `build`, `place` and `begin`, then `collect` for each batch, and always `close`.
+
+    Args:
+        arena: In a worker, the shared memory for the buffer. `None` in the user's process.
+    """
 
     def __init__(self, pulse: Pulse, settings: Settings, arena: Arena | None = None) -> None:
         if settings["trajs_per_batch"]:  # a rollout's edges are then not those of any batch
@@ -124,6 +157,7 @@ class Rollout:
         self._to_close: list[Any] = []
         self._to_undo = contextlib.ExitStack()
         self._compiler: Compiler | None = None
+        self._compiled_rows = 0
         self.policy: Any = None
         #: The policy itself, unless the host has put a snapshot of it here.
         self.acting: Any = None
@@ -134,13 +168,12 @@ class Rollout:
         count: int,
         policy: Any,
         wanted: Wanted,
-        owns_instance: bool = False,
     ) -> Description:
         """Makes the envs. An env that the user built is closed only if it is our copy."""
-        settings, envs = self._settings, self._to_close
+        settings, envs, owns_instance = self._settings, self._to_close, self._arena is not None
         if recipe.is_instance and not owns_instance:
             envs = []
-        self.policy, self._is_inline = policy, not owns_instance
+        self.policy = policy
         if self.acting is None:
             self.acting = policy
         if owns_instance or self.acting is not policy:
@@ -183,7 +216,7 @@ class Rollout:
         env, self._placement = self.env, placement
         env.first_index = placement.first_index
         self._block = Block(env.num_envs, placement.steps, self._arena)
-        if self._is_inline:
+        if self._arena is None:
             self._block.resident, self._block.pinnable = {}, self._route.batch not in (None, CPU)
         self._ledger = Ledger(env.first_index, placement.total_envs, [0] * env.num_envs)
         self._loop = make_loop(env, self.acting, self._block, self._settings, self._route)
@@ -219,26 +252,28 @@ class Rollout:
         """Gets the real observations that compiling needs."""
         if self._compiler is not None and self._compiler.observed is None:
             with self._acting_modes():
-                self._compiler.observed = move(peek(self._loop), self._route.policy)
+                self._compiler.observed = move(self._loop.observe(), self._route.policy)
 
     def compile(self, known: Exports, rows: int) -> Exports:
-        """As `Compiler.compile`. Call it before collecting, and again after `set_policy_attr`."""
+        """As `Compiler.compile`. `collect` calls it too, but then shares no export."""
+        self._compiled_rows = rows
         if self._compiler is None or not self._compiler.stale:
             return {}
         self.observe()
         with self._acting_modes():
-            return self._compiler.compile(known, rows // (1 + self._settings["alternate_envs"]))
+            return self._compiler.compile(known, rows // self._loop.num_groups)
 
     def collect(self, random: bool, version: int) -> Chunk:
-        settings, block = self._settings, self._block
+        settings, block, loop = self._settings, self._block, self._loop
         if self._compiler is not None:
+            self.compile({}, self._compiled_rows or self.env.num_envs)
             self._compiler.before_rollout()
         with self._acting_modes():
-            steps = self._loop.run(random)
+            ended, rewards = loop.run(random)
         for device in self._to_synchronize:
             synchronize(device)
-        taken = steps.ended.shape[1]
-        ids, episodes = self._ledger.record(steps.ended, steps.rewards)
+        taken = ended.shape[1]
+        ids, episodes = self._ledger.record(ended, rewards)
         if settings["track_policy_version"]:
             block.array(("next", "policy_version"), (), np.int64)[:] = -1 if random else version
         if settings["track_env_index"]:
@@ -251,26 +286,27 @@ class Rollout:
         stored_ids = block.array(TRAJ_IDS, (), np.int64)
         stored_ids[:, :taken], stored_ids[:, taken:] = ids, -1
         return Chunk(
-            block.export(),
-            steps.infos,
+            *block.export(),
+            block.branch_shapes,
+            block.forms,
+            loop.drain_infos(),
             taken,
             episodes,
             self._ledger.counts.tolist(),
-            steps.env_seconds,
-            steps.policy_seconds,
+            loop.env_seconds,
+            loop.policy_seconds,
             None if random else version,
             self._compiler.warning if self._compiler else None,
-            block.resident,
         )
 
-    def control(self, operation: str, name: str, args: Any, kwargs: Any) -> Any:
+    def control(self, verb: str, name: str, args: Any, kwargs: Any) -> Any:
         """Runs `call`, `get_attr` or `set_attr` on the envs, or `set_policy_attr`."""
-        if operation == "set_policy_attr":
+        if verb == "set_policy_attr":
             set_policy_attr(self.acting, name, *args)
             if self._compiler is not None:
                 self._compiler.stale = True
             return None
-        return getattr(self.env, operation)(name, *args, **kwargs)
+        return getattr(self.env, verb)(name, *args, **kwargs)
 
     def state(self) -> tuple[Weights, dict[str, Any]]:
         """Copies of the policy's weights and of the envs' state, in their stored forms."""

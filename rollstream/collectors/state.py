@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollstream.collectors.plain import from_plain
 from rollstream.collectors.progress import Progress
 from rollstream.collectors.rollout import Description
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import RolloutState, Source
 from rollstream.common.checks import format_version
+from rollstream.common.plain import from_plain
 from rollstream.envs.joined import spans
 from rollstream.policies.weights import Weights
 

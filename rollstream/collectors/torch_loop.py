@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
@@ -11,12 +11,11 @@ import torch
 
 from rollstream.collectors.block import Block
 from rollstream.collectors.infos import Sparse
-from rollstream.collectors.loop import Steps, total_rewards
-from rollstream.collectors.options import Settings
+from rollstream.collectors.loop import Settings, StepLoop
 from rollstream.collectors.outputs import OutputWriter
 from rollstream.collectors.staging import Slots, Staging
 from rollstream.common.arrays import to_numpy
-from rollstream.common.keys import FLAGS, REWARD, Key, show
+from rollstream.common.keys import REWARD, Key, show
 from rollstream.common.transfers import move
 from rollstream.envs.torch_env import Tensors, TorchEnvs, fit
 from rollstream.policies.agent import Agent
@@ -26,32 +25,8 @@ from rollstream.policies.uniform import UniformActions
 _TERMINATED, _TRUNCATED = ("terminated",), ("truncated",)
 
 
-class _Outputs(OutputWriter):
-    """Learns the layout as for any env, but stores tensors without leaving their device."""
-
-    def __init__(
-        self, env: TorchEnvs, block: Block, staging: Staging, actions: Mapping[Key, Slots]
-    ) -> None:
-        super().__init__(block, env.action_leaves[0], [leaf.key for leaf in env.observed], [REWARD])
-        self._staging, self._slots = staging, dict(actions)
-
-    def write(self, step: int, outputs: Values) -> None:
-        if outputs.keys() != self._keys:
-            for key, value in outputs.items():
-                if not isinstance(value, torch.Tensor):
-                    raise TypeError(
-                        f"The policy's {show(key)} is a {type(value).__name__}, but on a TorchEnv "
-                        "every output must be a tensor."
-                    )
-            self._learn(outputs)
-            for key, *_, column in self._plan:
-                self._slots[key] = self._slots.get(key) or self._staging.slots(column, key)
-        for key, slots in self._slots.items():
-            slots[step].copy_(fit(outputs[key], slots[step], "The policy", key))
-
-
-class TorchLoop:
-    """A `StepLoop` over `TorchEnvs`. With no agent, it acts at random."""
+class TorchLoop(StepLoop):
+    """Steps, resets and stores with tensors that never leave the env's device in mid-rollout."""
 
     def __init__(
         self,
@@ -61,60 +36,58 @@ class TorchLoop:
         settings: Settings,
         staging: Staging,
     ) -> None:
-        self._env, self.agent, self._block, self._settings = env, agent, block, settings
-        self._staging = staging
+        super().__init__(env, agent, block, settings)
+        self._env, self._staging = env, staging
         self._shown = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.observed}
         self._actions = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.action_leaves[0]}
         self._results = {leaf.key: self._slots(("next", *leaf.key), leaf) for leaf in env.observed}
-        for name in FLAGS:
-            block.array((name,), (1,), bool)
-            flags = block.column(("next", name), (1,), bool)[..., 0]
-            if name != "done":  # which is derived once a batch
-                self._results[name,] = self._staging.slots(flags)
+        _, terminated, truncated = self._add_flags()
+        self._results[_TERMINATED] = staging.slots(terminated.T)
+        self._results[_TRUNCATED] = staging.slots(truncated.T)
         self._rewards: Slots = ()
-        self._outputs = _Outputs(env, block, self._staging, self._actions)
+        rows = slice(0, env.num_envs)
+        self._writer = OutputWriter(block, rows, env.action_leaves[0], self._shown, [REWARD])
+        self._outputs = dict(self._actions)
+        self._output_keys: set[Key] | None = None
         self._infos: dict[Key, list[tuple[slice, int, torch.Tensor]]] = {}
         self._latest = {key: self._results[key][0] for key in self._shown}
         self._to_reset = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
         self._reset_due = True
         self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
         self._uniform: UniformActions
-        self._seeds: Sequence[int] | None = None
-        self._env_seconds = self._policy_seconds = 0.0
 
     def _slots(self, key: Key, leaf: Any) -> Slots:
         return self._staging.slots(self._block.column(key, leaf.shape, leaf.dtype), key)
 
-    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+    def _abandon_episodes(self) -> None:
         self._to_reset.fill_(True)
         self._reset_due = True
-        if seeds is not None:
-            self._seeds = seeds
-        if entropy is not None:
-            self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
 
-    def _seed(self) -> None:
-        if self._seeds is not None:
-            self._env.seed(self._seeds)
-            self._seeds = None
+    def _seed_actions(self, entropy: int) -> None:
+        self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
+
+    def _seed_envs(self) -> None:
+        if (seeds := self._take_seeds()) is not None:
+            self._env.seed(seeds)
 
     def reset_now(self) -> None:
-        self._seed()
-        self._observe(0)
+        self.observe()
 
-    def run(self, random: bool) -> Steps:
-        self._env_seconds = self._policy_seconds = 0.0
-        self._seed()
-        drawn = self._draw() if random or self.agent is None else {}
-        stepped = self._staging.stepped
+    def observe(self) -> Values:
+        self._seed_envs()
+        return {key: value.clone() for key, value in self._observe(0).items()}
+
+    def _take_steps(self, random: bool) -> int:
+        self._seed_envs()
+        drawn = self._draw() if random else {}
         for step in range(self._block.steps):
             self._act(step, self._observe(step), drawn)
             self._step(step)
-            stepped(step)
-            if self._env.settings.pulse.hurry:
+            self._staging.stepped(step)
+            if self._pulse.hurry:
                 break
         self._staging.flush()
-        return self._finish(step)
+        return step + 1
 
     def _draw(self) -> Tensors:
         """A whole batch's random actions, in one transfer if the batch gathers on the device."""
@@ -124,12 +97,12 @@ class TorchLoop:
 
     def _observe(self, step: int) -> Tensors:
         observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}
-        if not self._reset_due:  # the last run was left between its resets and its step
+        if not self._reset_due:  # `observe` has done them already
             return observed
         self._latest, self._reset_due = observed, False
         started = monotonic()
         self._env.reset(self._to_reset, observed)
-        self._env_seconds += monotonic() - started
+        self.env_seconds += monotonic() - started
         if self.agent is not None and self.agent.stateful:
             self.agent.begin_episodes(self._to_reset)
         return observed
@@ -137,20 +110,33 @@ class TorchLoop:
     def _act(self, step: int, observed: Tensors, drawn: Tensors) -> None:
         if self.agent is not None:
             inputs = {key: value.clone() for key, value in observed.items()}
-            started = self._env.settings.pulse.beat()
-            outputs = self.agent.act(inputs)
-            self._policy_seconds += monotonic() - started
-            self._outputs.write(step, outputs)
+            outputs = self._call_policy(self.agent, inputs)
+            if outputs.keys() != self._output_keys:
+                self._learn_outputs(outputs)
+            for key, slots in self._outputs.items():
+                slots[step].copy_(fit(outputs[key], slots[step], "The policy", key))
         if drawn:
             actions = {key: values[step] for key, values in drawn.items()}
             for key, value in move(actions, self._env.device).items():
                 self._actions[key][step].copy_(value)
 
+    def _learn_outputs(self, outputs: Values) -> None:
+        for key, value in outputs.items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(
+                    f"The policy's {show(key)} is a {type(value).__name__}, but on a TorchEnv "
+                    "every output must be a tensor."
+                )
+        self._writer.learn(outputs)
+        self._output_keys = set(outputs)
+        for key, *_, column in self._writer.plan:
+            self._outputs[key] = self._outputs.get(key) or self._staging.slots(column, key)
+
     def _step(self, step: int) -> None:
         self._latest = results = {key: slots[step] for key, slots in self._results.items()}
         started = monotonic()
         rest = self._env.step({key: slots[step] for key, slots in self._actions.items()}, results)
-        self._env_seconds += monotonic() - started
+        self.env_seconds += monotonic() - started
         for rows, values in rest:
             self._store_reward(step, rows, values.pop(REWARD))
             for key, value in values.items():
@@ -181,7 +167,7 @@ class TorchLoop:
             )
         earlier.append((rows, step, self._staging.keep(value)))
 
-    def _drain_infos(self) -> dict[Key, Sparse]:
+    def drain_infos(self) -> dict[Key, Sparse]:
         found, self._infos = self._infos, {}
         return {
             key: Sparse(
@@ -192,13 +178,5 @@ class TorchLoop:
             for key, entries in found.items()
         }
 
-    def _finish(self, last: int) -> Steps:
-        done, terminated, truncated = (self._block.arrays["next", name][..., 0] for name in FLAGS)
-        if self._settings["reset_at_each_iter"]:
-            truncated[:, last] = True
-            self._to_reset.fill_(True)
-        ended = (terminated | truncated)[:, : last + 1]
-        truncated[:, last] |= self._settings["set_truncated"]
-        np.logical_or(terminated, truncated, out=done)
-        rewards = total_rewards(self._block, [("next", *REWARD)], last + 1)
-        return Steps(ended, rewards, self._drain_infos(), self._env_seconds, self._policy_seconds)
+    def _reward_keys(self) -> Iterable[Key]:
+        return [("next", *REWARD)]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from time import monotonic
 from typing import Any
@@ -16,9 +16,8 @@ import numpy as np
 import torch
 
 from rollstream.collectors.block import Block
-from rollstream.collectors.loop import Steps, total_rewards
-from rollstream.collectors.options import Settings
-from rollstream.collectors.outputs import require_own_keys
+from rollstream.collectors.loop import Settings, StepLoop
+from rollstream.collectors.outputs import require_own_keys, require_same_keys
 from rollstream.collectors.staging import Slots, Staging
 from rollstream.common.arrays import OBJECT, Array, conform, numpy_dtype, to_numpy, to_tensor
 from rollstream.common.forms import Leaves, as_objects, concatenate, unsqueeze
@@ -36,8 +35,8 @@ def policy_batch_size(env: TorchRLEnvs, settings: Settings) -> tuple[int, ...]:
     return (env.num_envs // math.prod(env.batch_shape[1:]), *env.batch_shape[1:])
 
 
-class TorchRLLoop:
-    """A `StepLoop` over `TorchRLEnvs`. With no agent, it acts at random."""
+class TorchRLLoop(StepLoop):
+    """Drives each env through TorchRL's own API, and calls the policy once for all of them."""
 
     def __init__(
         self,
@@ -47,8 +46,8 @@ class TorchRLLoop:
         settings: Settings,
         staging: Staging,
     ) -> None:
-        self._env, self.agent, self._block, self._settings = env, agent, block, settings
-        self._beat = env.settings.pulse.beat
+        super().__init__(env, agent, block, settings)
+        self._env, self._beat = env, self._pulse.beat
         self._drivers = [Driver(each, settings["max_frames_per_traj"]) for each in env.envs]
         self._shape, self._size = env.batch_shape, math.prod(env.batch_shape)
         self._batch_size = policy_batch_size(env, settings)
@@ -58,11 +57,9 @@ class TorchRLLoop:
         # The inputs that a policy may change for the env too, beside private ones.
         self._inputs = {*env.actions, *(env.states.keys() - env.observations.keys())}
         self._stale: set[Key] | None = None  # what the last step's policy left in the TensorDicts
-        self._seeds: Sequence[int] | None = None
         self._abandoned = True
         # The steps that are sure to be followed by another in their batch.
         self._followed = block.steps - 1 if settings["preemptive_threshold"] in (None, 1) else 0
-        self._env_seconds = self._policy_seconds = 0.0
 
     @cached_property
     def _groups(self) -> list[Key]:
@@ -82,27 +79,25 @@ class TorchRLLoop:
             if not any(other != group and is_under(group, other) for other in self._groups)
         ]
 
-    def begin(self, seeds: Sequence[int] | None, entropy: int | None) -> None:
+    def _abandon_episodes(self) -> None:
         self._abandoned = True
-        if seeds is not None:
-            self._seeds = seeds
-        if entropy is not None:
-            for position, driver in enumerate(self._drivers):
-                driver.seed_actions(derive(entropy, self._env.first_index + position * self._size))
 
-    def run(self, random: bool) -> Steps:
-        self._env_seconds = self._policy_seconds = 0.0
+    def _seed_actions(self, entropy: int) -> None:
+        for position, driver in enumerate(self._drivers):
+            driver.seed_actions(derive(entropy, self._env.first_index + position * self._size))
+
+    def _take_steps(self, random: bool) -> int:
         self.reset_now()
         for step in range(self._block.steps):
-            self._step(step, random or self.agent is None)
+            self._step(step, random)
             self._staging.stepped(step)
             if self.agent is not None and self.agent.stateful and self._may_have_ended(step):
                 flags = [self._after.read(key, step).flatten(1) for key in self._ends]
                 self._forget(torch.cat(flags, 1).bool().any(1))
-            if self._env.settings.pulse.hurry:
+            if self._pulse.hurry:
                 break
         self._staging.flush()
-        return self._finish(step)
+        return step + 1
 
     def _may_have_ended(self, step: int) -> bool:
         """To know it of an env on another device, the step would have to wait."""
@@ -115,23 +110,31 @@ class TorchRLLoop:
     def reset_now(self) -> None:
         if not self._abandoned:
             return
-        seeds, self._seeds, self._abandoned = self._seeds, None, False
+        seeds, self._abandoned = self._take_seeds(), False
         for position, driver in enumerate(self._drivers):
             started = self._beat()
             driver.reset(None if seeds is None else seeds[self._rows(position)])
-            self._env_seconds += monotonic() - started
+            self.env_seconds += monotonic() - started
         self._forget(torch.ones(self._block.rows, dtype=torch.bool, device=self._env.device))
 
     def _forget(self, rows: torch.Tensor) -> None:
         if self.agent is not None and self.agent.stateful:
             self.agent.begin_episodes(rows.reshape(self._batch_size))
 
-    def _step(self, step: int, random: bool) -> None:
+    def observe(self) -> Leaves:
+        self.reset_now()
+        return self._join(self._show())
+
+    def _show(self) -> list[Leaves]:
+        """Resets the envs whose episodes have ended, and returns what each one shows."""
         for driver in self._drivers:
             started = self._beat()
             driver.reset_ended()
-            self._env_seconds += monotonic() - started
-        shown = [self._observe(driver) for driver in self._drivers]
+            self.env_seconds += monotonic() - started
+        return [self._observe(driver) for driver in self._drivers]
+
+    def _step(self, step: int, random: bool) -> None:
+        shown = self._show()
         outputs = {} if self.agent is None else self._act(self.agent, shown)
         ndim = len(self._shape)
         for position, (driver, seen) in enumerate(zip(self._drivers, shown, strict=True)):
@@ -144,7 +147,7 @@ class TorchRLLoop:
             self._before.write(step, self._rows(position), row)
             started = self._beat()
             result = driver.step(step < self._followed)
-            self._env_seconds += monotonic() - started
+            self.env_seconds += monotonic() - started
             after = self._forms.split(result, ndim, ("next",))
             self._after.write(step, self._rows(position), after)
 
@@ -165,16 +168,19 @@ class TorchRLLoop:
             if key in declared or not (key in stale or self._is_left_over(key))
         }
 
-    def _act(self, agent: Agent, shown: list[Leaves]) -> Leaves:
+    def _join(self, shown: list[Leaves]) -> Leaves:
+        """One input for the policy, in new memory."""
         if self._shape:
             inputs = concatenate(shown, [self._shape] * len(shown), 0)
         else:
             inputs = concatenate([unsqueeze(seen, 0) for seen in shown], [(1,)] * len(shown), 0)
             if not self._batch_size:
                 inputs = {key: value[0, ...] for key, value in inputs.items()}
-        started = self._beat()
-        written = agent.act(inputs)
-        self._policy_seconds += monotonic() - started
+        return inputs
+
+    def _act(self, agent: Agent, shown: list[Leaves]) -> Leaves:
+        inputs = self._join(shown)
+        written = self._call_policy(agent, inputs)
         outputs = {
             key: value if isinstance(value, torch.Tensor) else _as_leaf(value)
             for key, value in written.items()
@@ -229,20 +235,17 @@ class TorchRLLoop:
             driver.current.update(self._forms.build(given, self._shape))
         return stored
 
-    def _finish(self, last: int) -> Steps:
-        ended = np.zeros((self._block.rows, last + 1), bool)
+    def _episode_ends(self, steps: int) -> Array:
+        ended = np.zeros((self._block.rows, steps), bool)
         for key in self._ends:
-            ended |= self._block.arrays[key][:, : last + 1].reshape(*ended.shape, -1).any(2)
-        if self._settings["reset_at_each_iter"]:
-            ended[:, last] = self._abandoned = True
-        if self._settings["reset_at_each_iter"] or self._settings["set_truncated"]:
-            self._flag_truncated(last)
-        rewards = self._env.rewards or [REWARD]
-        keys = [key for key in self._after.columns if _is_among(key[1:], rewards)]
-        totals = total_rewards(self._block, keys, last + 1)
-        return Steps(ended, totals, {}, self._env_seconds, self._policy_seconds)
+            ended |= self._block.arrays[key][:, :steps].reshape(*ended.shape, -1).any(2)
+        return ended
 
-    def _flag_truncated(self, step: int) -> None:
+    def _reward_keys(self) -> Iterable[Key]:
+        rewards = self._env.rewards or [REWARD]
+        return [key for key in self._after.columns if _is_among(key[1:], rewards)]
+
+    def _truncate_all(self, step: int) -> None:
         for group in self._groups:
             done, key = self._block.arrays[("next", *group, "done")], (*group, "truncated")
             truncated = self._block.array(("next", *key), done.shape[2:], bool)
@@ -314,12 +317,7 @@ class _Writer:
         public = {key: value for key, value in leaves.items() if not is_private(key)}
         if not self.columns:
             self.columns = {key: self._column(key, value) for key, value in public.items()}
-        if changed := public.keys() ^ self.columns.keys():
-            raise ValueError(
-                f"{self._env.name(rows.start)}, or the policy, has "
-                f"{', '.join(map(show, sorted(changed)))} at some steps and not at others. Write "
-                "the same keys at every step and at reset, with a placeholder if need be."
-            )
+        require_same_keys(self.columns, public, f"{self._env.name(rows.start)}, or the policy, has")
         return public
 
     def _column(self, key: Key, value: Any) -> Array:

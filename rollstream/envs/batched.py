@@ -302,7 +302,7 @@ class ParallelEnv(_ManyEnvs):
     @property
     def worker_pids(self) -> list[int]:
         """The ids of the processes."""
-        return [worker.pid for worker in self._host.pool.workers if worker.pid is not None]
+        return self._host.pids()
 
     @aborts_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
-from rollstream.common.numerics import adopt_numerics
 from rollstream.common.seeding import derive, seed_streams
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.envs.array_adapters import adapt_arrays
 from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry, env_state, load_env_state
-from rollstream.envs.recipes import EnvRecipe, close_envs, import_registry, make_envs
+from rollstream.envs.global_settings import Ambient
+from rollstream.envs.recipes import EnvRecipe, close_envs, make_envs
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pulse import Pulse
-from rollstream.workers.serve import describe
+from rollstream.workers.remote_objects import Refusal, answer
 from rollstream.workers.shared import Arena, Region
 
 #: `EnvSettings` without the pulse.
@@ -74,13 +72,6 @@ class Outline(NamedTuple):
     spaces: Any
 
 
-class Failure(NamedTuple):
-    """A request that failed and left the process sound."""
-
-    is_attribute_error: bool
-    text: str
-
-
 class _Binding:
     """An adapter, and its rows of the shared arrays."""
 
@@ -109,12 +100,8 @@ class HostedEnvs:
         self._bindings: list[_Binding] = []
         self.close = self._host.close
 
-    def build(
-        self, recipes: Sequence[Parcel], registry: dict[str, bytes], numerics: Any, seed: int
-    ) -> None:
-        import_registry(registry)
-        adopt_numerics(numerics)
-        torch.set_num_threads(1)
+    def build(self, recipes: Sequence[Parcel], ambient: Ambient, seed: int) -> None:
+        ambient.adopt()
         seed_streams(derive(seed, self._index))
         self._host.build([recipe.open() for recipe in recipes], self._pulse, copies=True)
 
@@ -160,12 +147,6 @@ class HostedEnvs:
             binding.publish(FRESH, env.observed, rest, positions)
         return endings, env.infos, rest
 
-    def control(self, slot: int | None, request: Parcel) -> Parcel | Failure:
+    def answer(self, slot: int | None, call: Parcel) -> Parcel | Refusal:
         """Calls a method of an adapter, or with no slot of the host."""
-        try:
-            method, args, kwargs = request.open()
-            target = self._host if slot is None else self._bindings[slot].env
-            result = getattr(target, method)(*args, **kwargs)
-            return Parcel(result, "The result", "Have the env return plain data.")
-        except Exception as error:
-            return Failure(isinstance(error, AttributeError), describe(error))
+        return answer(self._host if slot is None else self._bindings[slot].env, call)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -40,9 +42,13 @@ def spans(sizes: Sequence[int]) -> list[slice]:
     return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
 
-def within(rows: slice, positions: Sequence[int]) -> list[int]:
-    """The positions that fall in some rows, counted from the first of them."""
-    return [position - rows.start for position in positions if rows.start <= position < rows.stop]
+def by_part(parts: Sequence[slice], positions: Sequence[int]) -> dict[int, list[int]]:
+    """For each part that has some of these positions, those, counted from its own first row."""
+    found: dict[int, list[int]] = {}
+    for position in positions:
+        index = bisect(parts, position, key=attrgetter("stop"))
+        found.setdefault(index, []).append(position - parts[index].start)
+    return found
 
 
 def require_same_outcome(expected: Mapping[Key, Array], found: Mapping[Key, Array]) -> None:
@@ -68,7 +74,6 @@ class JoinedEnvs(ArrayEnv):
             require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
         self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
         self._lone = len(parts) == 1
-        self.lone_part = first if self._lone else None
         self.num_envs = sum(part.num_envs for part in parts)
         self.batch_shape, self.groups = (first.num_envs,), first.groups
         self.action_leaves = in_one_order([each for part in parts for each in part.action_leaves])
@@ -86,10 +91,8 @@ class JoinedEnvs(ArrayEnv):
             part.expect_steps(count)
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
-        for index, (part, rows) in enumerate(self._parts):
-            if not (own := positions if self._lone else within(rows, positions)):
-                continue
-            env = self.envs[index]
+        for index, own in by_part([rows for _, rows in self._parts], positions).items():
+            env, (part, rows) = self.envs[index], self._parts[index]
             own_seeds = None if seeds is None else seeds[rows]
             if len(own) == part.num_envs and isinstance(env, OwnEnv):
                 pending = env._take_seeds()
@@ -102,12 +105,25 @@ class JoinedEnvs(ArrayEnv):
                 for key, array in self.observed.items():
                     array[rows] = part.observed[key]
 
+    def split(self, count: int) -> list[slice]:
+        return self._first.split(count) if self._lone else super().split(count)
+
+    def send(self, actions: Mapping[Key, Array], group: slice) -> None:
+        self.settings.pulse.beat()
+        (self._first if self._lone else super()).send(actions, group)
+
+    def recv(self, group: slice) -> list[Ending]:
+        if not self._lone:
+            return super().recv(group)
+        self.settings.pulse.beat()
+        endings = self._first.recv(group)
+        self.infos = self._first.infos
+        return endings
+
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         if self._lone:
-            self.settings.pulse.beat()
-            endings = self._first.step_envs(actions)
-            self.infos = self._first.infos
-            return endings
+            self.send(actions, everyone := slice(0, self.num_envs))
+            return self.recv(everyone)
         endings, infos = [], []
         for part, rows in self._parts:
             self.settings.pulse.beat()

@@ -10,14 +10,13 @@ from __future__ import annotations
 import os
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gymnasium import Space
 
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.keys import Key
-from rollstream.common.numerics import current_numerics
 from rollstream.envs.base import (
     ArrayEnv,
     Ending,
@@ -26,30 +25,29 @@ from rollstream.envs.base import (
     in_one_order,
     require_same_layout,
 )
+from rollstream.envs.global_settings import Ambient
 from rollstream.envs.host import (
     ACTIONS,
     FRESH,
     STEPPED,
-    Failure,
     HostedEnvs,
     Options,
     Outline,
     Unshared,
 )
-from rollstream.envs.joined import require_same_outcome, spans, within
-from rollstream.envs.recipes import export_registry
-from rollstream.workers.errors import WorkerError
+from rollstream.envs.joined import by_part, require_same_outcome, spans
 from rollstream.workers.pickling import Parcel
 from rollstream.workers.pool import GRACE, SHORT_GRACE, Pool
+from rollstream.workers.remote_objects import RemoteObjects, pack_call
 from rollstream.workers.shared import Arena, Region
 from rollstream.workers.worker import Request
 
 
-class Processes:
+class Processes(RemoteObjects):
     """Offers what `EnvHost` does. It holds no reference to its env, and so can be its finalizer."""
 
     def __init__(self, step_timeout: float | None, startup_timeout: float | None) -> None:
-        self.pool = Pool(step_timeout, startup_timeout, (HostedEnvs.__module__,))
+        super().__init__(Pool(step_timeout, startup_timeout, (HostedEnvs.__module__,)))
         self.arena = Arena()
         self._owner = os.getpid()
         self._shares: list[slice] = []
@@ -59,7 +57,7 @@ class Processes:
         each, extra = divmod(len(recipes), count)
         self._shares = spans([each + (process < extra) for process in range(count)])
         # From the caller's stream, which a seeded collector has seeded.
-        ambient = export_registry(), current_numerics(), random.getrandbits(63)
+        ambient = Ambient.current(), random.getrandbits(63)
         requests = []
         for process, share in enumerate(self._shares):
             self.pool.start(process, HostedEnvs, process, self.arena)
@@ -85,9 +83,13 @@ class Processes:
             raise
 
     def gather(self, requests: Sequence[Request]) -> list[Any]:
+        self.wait(lambda: all(request.done for request in requests))
+        return [request.result for request in requests]
+
+    def wait(self, until: Callable[[], bool], limit: float | None = None) -> bool:
         """Any failure ends all processes, since some would be a step ahead of the others."""
         try:
-            return self.pool.gather(requests)
+            return super().wait(until, limit)
         except BaseException as error:
             self.close(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
             raise
@@ -95,31 +97,23 @@ class Processes:
     def adapt(self, settings: EnvSettings) -> RemoteEnvs:
         options = settings.float_dtype, settings.clip_actions, settings.info_keys
         if options not in self._adapters:
-            asked = [self.submit(p, "adapt", options) for p in range(len(self._shares))]
-            outlines = [parcel.open() for parcel in self.gather(asked)]
+            answers = self.ask("adapt", dict.fromkeys(range(len(self._shares)), (options,)))
+            outlines = [answer.open() for answer in answers]
             slot = len(self._adapters)
             self._adapters[options] = RemoteEnvs(self, slot, outlines, EnvSettings(*options))
         return self._adapters[options]
 
-    def control(self, slot: int | None, calls: Sequence[tuple[str, Any, Any]]) -> list[Any]:
+    def control(self, slot: int | None, calls: Sequence[Parcel]) -> list[Any]:
         """Makes one call in each process, and joins the lists that they return."""
-        parcels = [Parcel(call, "The value", "Pass plain data.") for call in calls]
-        asked = [self.submit(p, "control", slot, parcel) for p, parcel in enumerate(parcels)]
-        results: list[Any] = []
-        for process, answer in enumerate(self.gather(asked)):
-            if isinstance(answer, Failure):
-                text = f"Worker {process} raised {answer.text}"
-                if answer.is_attribute_error:
-                    raise AttributeError(text)
-                raise WorkerError(text, process)
-            results += answer.open() or []
-        return results
+        self.require_usable()
+        answers = self.ask("answer", {process: (slot, call) for process, call in enumerate(calls)})
+        return [result for answer in answers for result in answer.open() or ()]
 
     def states(self) -> list[dict[str, Any]]:
-        return self.control(None, [("states", (), {})] * len(self._shares))
+        return self.control(None, [pack_call("states")] * len(self._shares))
 
     def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        self.control(None, [("load_states", (states[share],), {}) for share in self._shares])
+        self.control(None, [pack_call("load_states", states[share]) for share in self._shares])
 
     def close(self, grace: float = GRACE, *, strict: bool = True) -> None:
         try:
@@ -154,10 +148,9 @@ class RemoteEnvs(ArrayEnv):
         self._actions = self._allocate(ACTIONS, actions)
         self._text_actions = [(k, a) for k, a in self._actions.items() if a.dtype == OBJECT]
         self.outcome = {}
-        self._everyone = range(len(outlines))
-        processes.gather([self._share(process, self._regions) for process in self._everyone])
+        processes.gather([self._share(process, self._regions) for process in range(len(outlines))])
         self.expect_steps(0)
-        self._sent: dict[range, tuple[list[Request], bool]] = {}
+        self._sent: dict[int, tuple[dict[int, Request], bool]] = {}
         self._already_reset: set[int] = set()
 
     def _allocate(self, kind: int, examples: Mapping[Key, Array]) -> dict[Key, Array]:
@@ -190,7 +183,7 @@ class RemoteEnvs(ArrayEnv):
         return observation_space, action_space
 
     def expect_steps(self, count: int) -> None:
-        self._steps_promised: dict[range, int] = defaultdict(lambda: count)
+        self._steps_promised: dict[int, int] = defaultdict(lambda: count)
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         self._processes.require_usable()
@@ -198,12 +191,10 @@ class RemoteEnvs(ArrayEnv):
         self._already_reset.difference_update(positions)
         if due:
             asked = {}
-            for process, rows in enumerate(self.rows):
-                if own := within(rows, due):
-                    arguments = own, seeds and seeds[rows], self.first_index + rows.start
-                    asked[process] = self._processes.submit(
-                        process, "reset", self._slot, *arguments
-                    )
+            for process, own in by_part(self.rows, due).items():
+                rows = self.rows[process]
+                arguments = own, seeds and seeds[rows], self.first_index + rows.start
+                asked[process] = self._processes.submit(process, "reset", self._slot, *arguments)
             self._processes.gather(list(asked.values()))
             for process, request in asked.items():
                 self._take(process, request.result)
@@ -212,34 +203,41 @@ class RemoteEnvs(ArrayEnv):
             for position in positions:
                 array[position] = fresh[position]
 
+    def split(self, count: int) -> list[slice]:
+        size, extra = divmod(self.num_envs, count)
+        groups = spans([size] * count)
+        if extra or not {group.start for group in groups} <= {rows.start for rows in self.rows}:
+            sizes = [rows.stop - rows.start for rows in self.rows]
+            raise ValueError(
+                f"alternate_envs needs two equal halves, but the processes hold {sizes} envs. Give "
+                "ParallelEnv an even num_processes that divides its number of envs."
+            )
+        return groups
+
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        self.send_step(self._everyone, actions, ...)
-        return self.wait_step(self._everyone)
+        self.send(actions, everyone := slice(0, self.num_envs))
+        return self.recv(everyone)
 
-    def send_step(self, processes: range, actions: Mapping[Key, Array], rows: Any) -> None:
-        """Starts the steps of some processes, whose rows these are.
-
-        Their rows of `observed` and `outcome` are in flux until `wait_step` has covered them.
-        """
+    def send(self, actions: Mapping[Key, Array], group: slice) -> None:
         self._processes.require_usable()
         for key, array in self._actions.items():
-            array[rows] = actions[key]
-        self._steps_promised[processes] -= 1
-        then_reset, requests = self._steps_promised[processes] > 0, []
-        for process in processes:
-            text = self._text_actions and [
-                (k, a[self.rows[process]]) for k, a in self._text_actions
-            ]
-            requests.append(self._processes.submit(process, "step", self._slot, then_reset, *text))
-        self._sent[processes] = requests, then_reset
+            array[group] = actions[key]
+        self._steps_promised[group.start] -= 1
+        then_reset, requests = self._steps_promised[group.start] > 0, {}
+        for process, rows in enumerate(self.rows):
+            if group.start <= rows.start < group.stop:
+                text = self._text_actions and [(key, a[rows]) for key, a in self._text_actions]
+                arguments = self._slot, then_reset, *text
+                requests[process] = self._processes.submit(process, "step", *arguments)
+        self._sent[group.start] = requests, then_reset
 
-    def wait_step(self, processes: range) -> list[Ending]:
-        """Finishes what one `send_step` began. Positions count from the first env of all."""
-        requests, then_reset = self._sent.pop(processes)
+    def recv(self, group: slice) -> list[Ending]:
+        requests, then_reset = self._sent.pop(group.start)
+        self._processes.gather(list(requests.values()))
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
-        for process, result in enumerate(self._processes.gather(requests), processes.start):
-            ended, entries, unshared = result
+        for process, request in requests.items():
+            ended, entries, unshared = request.result
             start = self.rows[process].start
             for position, terminated, truncated in ended:
                 endings.append((start + position, terminated, truncated))
@@ -252,8 +250,9 @@ class RemoteEnvs(ArrayEnv):
         self.infos = infos
         return endings
 
-    def _control(self, method: str, *args: Any, kwargs: Any = None) -> list[Any]:
-        return self._processes.control(self._slot, [(method, args, kwargs or {})] * len(self.rows))
+    def _control(self, verb: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        call = pack_call(verb, *args, **kwargs)
+        return self._processes.control(self._slot, [call] * len(self.rows))
 
     def get_attr(self, name: str) -> list[Any]:
         return self._control("get_attr", name)
@@ -263,4 +262,4 @@ class RemoteEnvs(ArrayEnv):
         self._already_reset.clear()  # a batch that was cut short has begun episodes too early
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._control("call", name, *args, kwargs=kwargs)
+        return self._control("call", name, *args, **kwargs)

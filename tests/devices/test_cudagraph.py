@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.utils._pytree import tree_leaves
 
-from rollstream.collectors import rollout, source
+from rollstream.collectors import plan, rollout
 from rollstream.policies.calling import make_caller
 from rollstream.policies.compiled import cudagraph
 from rollstream.policies.compiled.noise import Mode
@@ -53,7 +53,7 @@ def stand_in(device, monkeypatch):
 
     if device == CPU:
         monkeypatch.setattr(cudagraph, "_capture", capture)
-        for module in (rollout, source):
+        for module in (rollout, plan):
             monkeypatch.setattr(module, "engine_for", lambda choice, device: "cudagraph")
 
 

@@ -22,6 +22,7 @@ from rollstream.cli.train import run as training
 from rollstream.collectors import base
 from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
+from rollstream.collectors.plan import check_devices
 from rollstream.testing import CountingEnv
 from rollstream.training import PPOTrainer
 from tests.support import leftovers
@@ -140,7 +141,7 @@ def test_batches_cannot_be_on_a_device_that_only_the_nodes_have():
         source, route = collector._source, Route(*[torch.device("cuda:99")] * 3)
         source.descriptions[0] = source.descriptions[0]._replace(route=route)
         with pytest.raises(ValueError, match=r"would be on cuda:99.*storing_device='cpu'"):
-            source.check_devices(collector._settings)
+            check_devices(source.descriptions, collector._settings)
 
 
 def test_memory_that_envs_would_share_is_refused():
