@@ -7,6 +7,7 @@ import warnings
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import PendulumEnv
 from gymnasium.utils import EzPickle
 
 from rollstream import MultiSyncDataCollector
@@ -33,6 +34,12 @@ def played(env, actions):
     return np.array(seen + [env.step(action)[0] for action in actions])
 
 
+class PendulumWithEzPickle(PendulumEnv, EzPickle):
+    def __init__(self):
+        PendulumEnv.__init__(self)
+        EzPickle.__init__(self)
+
+
 class Game:
     def __init__(self):
         self.lock, self.prize = threading.Lock(), 1.0
@@ -49,6 +56,14 @@ class Native(gymnasium.Env, EzPickle):
         self.position = self.state[:2]
 
 
+def test_a_worker_gets_the_edits():
+    env = PendulumWithEzPickle()
+    env.g = 1.6
+    with MultiSyncDataCollector([env], frames_per_batch=1) as collector:
+        assert collector.get_attr("g") == [1.6]
+
+
+@pytest.mark.exhaustive
 def test_workers_step_the_edited_mujoco_env_however_it_is_handed_over():
     env = on_the_moon()
     sources = [env, lambda: env, lambda given: given]

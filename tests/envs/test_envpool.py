@@ -42,8 +42,13 @@ def test_members_replay_one_by_one(cuts):
 
 
 @pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
-def test_the_data_does_not_depend_on_how_members_are_pooled(task):
-    found = story(lambda: pool(2, task, max_episode_steps=7), 4, 8, MultiSync, num_workers=2)
+@pytest.mark.parametrize(
+    "workers",
+    [{}, pytest.param({"kind": MultiSync, "num_workers": 2}, marks=pytest.mark.exhaustive)],
+    ids=["inline", "workers"],
+)
+def test_the_data_does_not_depend_on_how_members_are_pooled(task, workers):
+    found = story(lambda: pool(2, task, max_episode_steps=7), 4, 8, **workers)
     assert_same_story(found, story(lambda: pool(8, task, max_episode_steps=7), 1, 8))
 
 
@@ -51,6 +56,12 @@ def first_observations(batch):
     return {tuple(row) for row in batch["observation"][:, 0].tolist()}
 
 
+def test_pools_on_the_default_seed_differ():
+    with Sync(pool, num_envs=2, frames_per_batch=6) as collector:
+        assert len(first_observations(collector.next())) == 6
+
+
+@pytest.mark.exhaustive
 def test_pools_on_the_default_seed_differ_across_workers_and_restarts():
     with MultiSync(pool, num_workers=2, num_envs=4, frames_per_batch=12, max_restarts=1) as c:
         before = first_observations(c.next())

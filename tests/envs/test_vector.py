@@ -1,3 +1,5 @@
+from functools import partial
+
 import gymnasium
 import numpy as np
 import pytest
@@ -23,7 +25,9 @@ def vector(mode=NEXT, count=3, kind=SyncVectorEnv, member=uneven, **options):
 
 @over_modes
 @over_cuts
-@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize(
+    "kind", [SyncVectorEnv, pytest.param(AsyncVectorEnv, marks=pytest.mark.exhaustive)]
+)
 def test_a_vector_env_gives_what_its_members_give_alone(kind, mode, cuts):
     options = {"info_keys": ["steps"], **cuts}
     found = story(lambda: vector(mode, 3, kind, copy=False), None, 3, **options)
@@ -31,10 +35,11 @@ def test_a_vector_env_gives_what_its_members_give_alone(kind, mode, cuts):
     assert_counting(found[0])
 
 
-@pytest.mark.parametrize("mode", [SAME, DISABLED])
-def test_async_without_shared_memory_is_driven_where_it_has_no_filler(mode):
-    found = story(lambda: vector(mode, 3, AsyncVectorEnv, shared_memory=False), 1, 3)
-    assert_same_story(found, story(uneven, 3, 3))
+@pytest.mark.parametrize("mode, shared_memory", [(NEXT, True), (SAME, False), (DISABLED, False)])
+def test_an_async_vector_env_is_driven_where_it_has_no_dummy_steps(mode, shared_memory):
+    options = {"info_keys": ["steps"], "max_frames_per_traj": 3}
+    env = partial(vector, mode, 3, AsyncVectorEnv, shared_memory=shared_memory)
+    assert_same_story(story(env, 1, 3, **options), story(uneven, 3, 3, **options))
 
 
 @pytest.mark.parametrize("kind, options", [(Sync, {}), (MultiSync, {"num_workers": 2})])
@@ -169,7 +174,16 @@ def breakout(count, mode):
     return AtariVectorEnv("breakout", count, autoreset_mode=mode, episodic_life=True, stack_num=1)
 
 
-@pytest.mark.parametrize("mode, limit", [(NEXT, None), (SAME, None), (NEXT, 22), (SAME, 22)])
+@pytest.mark.parametrize(
+    "mode, limit",
+    [
+        (SAME, 22),
+        *(
+            pytest.param(*cell, marks=pytest.mark.exhaustive)
+            for cell in [(NEXT, None), (SAME, None), (NEXT, 22)]
+        ),
+    ],
+)
 def test_atari_members_replay_one_by_one(mode, limit):
     env = breakout(2, mode)
     alone = breakout(1, NEXT)  # also overwrites the metadata that both share
@@ -193,6 +207,7 @@ def test_atari_members_replay_one_by_one(mode, limit):
                 seen, _ = alone.reset()
 
 
+@pytest.mark.exhaustive
 def test_unseeded_atari_members_play_different_games():
     def policy(td):
         return td.set("action", torch.ones(4, dtype=torch.int64))

@@ -12,7 +12,7 @@ from tests.torch_envs.test_torch_env import EXAMPLE
 ENVS = {"torch": lambda: EXAMPLE["Pendulum"](2), "torchrl": lambda: GymEnv("Pendulum-v1")}
 
 
-@pytest.mark.parametrize("name", ENVS)
+@pytest.mark.parametrize("name", ["torch", pytest.param("torchrl", marks=pytest.mark.exhaustive)])
 def test_a_compiled_policy_gives_the_same_batch(name):
     policy = TensorDictModule(nn.Linear(3, 1), ["observation"], ["action"])
 

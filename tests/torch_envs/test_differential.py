@@ -82,6 +82,11 @@ ENVS = {
 AGENTS_END_EARLY = {"nested-root-done", "multi-key", "multi-key-batched"}
 # Its collector fails on these, so they are compared with the env's own rollout.
 UNCOLLECTABLE = {"stateless", "nested-reset", "nothing"}
+# Variants of others in the list.
+EXHAUSTIVE = {
+    *("discrete-conv", "discrete-numpy", "continuous-conv", "continuous-numpy", "nested-batched"),
+    *("multi-key-batched", "heterogeneous-batched", "serial-heterogeneous", "serial-metadata"),
+}
 
 
 class Scripted:
@@ -135,7 +140,13 @@ def assert_agree(name, **options):
         assert_same_episodes(ours, theirs)
 
 
-@pytest.mark.parametrize("name", sorted(ENVS.keys() - UNCOLLECTABLE))
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name in EXHAUSTIVE))
+        for name in sorted(ENVS.keys() - UNCOLLECTABLE)
+    ],
+)
 def test_batches_equal_torchrls(name):
     assert_agree(name)
 

@@ -109,8 +109,15 @@ def assert_like_gymnasium(kind, env, policy, count, **options):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("policy", [None, Remembering()], ids=["random", "memory"])
-@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "count, policy",
+    [
+        pytest.param(1, Remembering(), id="1-memory"),
+        pytest.param(2, None, id="2-random"),
+        pytest.param(1, None, id="1-random", marks=pytest.mark.exhaustive),
+        pytest.param(2, Remembering(), id="2-memory", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_batches_equal_those_of_gymnasium_envs(count, policy, options):
     assert_like_gymnasium(Sync, lambda: Walkers(4 // count), policy, count, **options)
 

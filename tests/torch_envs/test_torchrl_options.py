@@ -151,6 +151,7 @@ def test_one_agents_flag_does_not_end_the_episode_under_a_root_flag():
     assert column(batch, "collector", "traj_ids") == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.exhaustive
 def test_preemption_leaves_padding():
     kwargs = [{}, {"pause": 0.2}]
     with MultiSyncDataCollector(
@@ -308,6 +309,7 @@ def test_torchrls_parallel_env():
             collector.set_attr("max_steps", 2)
 
 
+@pytest.mark.exhaustive
 def test_torchrl_is_not_imported_for_other_envs():
     script = (
         "import sys, rollstream\n"

@@ -8,11 +8,12 @@ import torch
 from torchrl import envs
 
 from rollstream import WorkerError
-from tests.support.collectors import MultiSync, Sync, make, over
+from rollstream.envs import spaces
+from rollstream.envs.recipes import EnvRecipe
+from tests.support.collectors import MultiSync, Sync, make
 from tests.torch_envs.ticker import Ticker
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*VecNorm(V2`| wasn't| transform)")
-both = pytest.mark.parametrize("norm", ["VecNorm", "VecNormV2"])
 
 
 def normalised(norm, used=False):
@@ -30,20 +31,31 @@ def counts(tree, name=""):
     return [int(tree)] if "count" in name and torch.is_tensor(tree) else []
 
 
-@both
-@over(Sync, MultiSync)
-def test_all_envs_update_one_set_of_statistics(kind, norm):
+@pytest.mark.parametrize(
+    "kind, norm, steps",
+    [
+        (Sync, "VecNorm", 5),
+        (MultiSync, "VecNormV2", 20),
+        *(
+            pytest.param(kind, norm, 100, marks=pytest.mark.exhaustive)
+            for kind in (Sync, MultiSync)
+            for norm in ("VecNorm", "VecNormV2")
+        ),
+    ],
+)
+def test_all_envs_update_one_set_of_statistics(kind, norm, steps):
     creator = envs.EnvCreator(lambda: normalised(norm))
     (start,) = counts(creator.state_dict())
-    with make(kind, creator, steps=100, num_envs=4) as collector:
+    calls = steps + 1  # with the reset
+    with make(kind, creator, steps=steps, num_envs=4) as collector:
         collector.next()
         state = collector.state_dict()
-        assert counts(state) == [start + 4 * 101] * 4
-        assert counts(creator.state_dict()) == counts(creator().state_dict()) == [start + 4 * 101]
+        assert counts(state) == [start + 4 * calls] * 4
+        assert counts(creator.state_dict()) == counts(creator().state_dict()) == [start + 4 * calls]
         collector.next()
         collector.load_state_dict(state)
         collector.next()
-        assert counts(collector.state_dict()) == [start + 8 * 101] * 4
+        assert counts(collector.state_dict()) == [start + 8 * calls] * 4
 
 
 @pytest.mark.exhaustive
@@ -55,6 +67,7 @@ def test_a_creator_inside_a_function_is_shared_too():
     assert counts(creator.state_dict()) == [start + 2 * 6]
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_dies_holding_the_lock_blocks_nobody(tmp_path):
     creator = envs.EnvCreator(lambda: normalised("VecNormV2"))
 
@@ -75,13 +88,24 @@ def test_a_worker_that_dies_holding_the_lock_blocks_nobody(tmp_path):
 
 def test_statistics_that_the_env_does_not_take_up_are_refused():
     creator = envs.EnvCreator(lambda: normalised("VecNorm", used=True))
+    with pytest.raises(ValueError, match="did not take the statistics"):
+        spaces(EnvRecipe(creator).pack().open().make)
+
+
+@pytest.mark.exhaustive
+def test_a_worker_refuses_them_too():
+    creator = envs.EnvCreator(lambda: normalised("VecNorm", used=True))
     with pytest.raises(WorkerError, match="did not take the statistics"):
         make(MultiSync, creator, steps=1, num_workers=1)
 
 
-@pytest.mark.parametrize(
-    "norm", ["VecNormV2", pytest.param("VecNorm", marks=pytest.mark.exhaustive)]
-)
+def test_a_built_env_gives_a_warning_when_it_is_pickled_for_a_worker():
+    with pytest.warns(RuntimeWarning, match="each worker gets its own copy"):
+        EnvRecipe(normalised("VecNormV2", used=True)).pack()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("norm", ["VecNorm", "VecNormV2"])
 def test_copies_of_a_built_env_get_a_warning(norm):
     env = normalised(norm, used=True)
     with pytest.warns(RuntimeWarning, match="each worker gets its own copy"):
