@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rollstream
+from rollstream.common.optional import is_instance_of
 
 CHECKED = set()
 # Text that looks like such a name, but is no attribute, class or module of another library.
@@ -82,12 +83,12 @@ def module_lookups(nodes):
 
 
 def class_names(nodes):
-    """`kind.__name__ == name`, and our own short form of it."""
+    """`kind.__name__ == name`, and `is_instance_of`."""
     for node in nodes:
         if isinstance(node, ast.Compare) and getattr(node.left, "attr", None) == "__name__":
             yield from (text for text in texts(ast.walk(node)) if text[:1].isupper())
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "_is":
-            yield from texts(node.args)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "is_instance_of":
+            yield from texts(node.args[2:])
 
 
 def test_every_such_name_in_the_source_has_a_check():
@@ -191,41 +192,38 @@ def test_what_gymnasium_keeps_of_construction_and_seeding():
     assert vars(env)["_np_random_seed"] == 3
 
 
-def kinds(value):
-    return [kind.__name__ for kind in type(value).__mro__]
-
-
 @checks("MjData", "MujocoRenderer", "_viewers")
 def test_a_mujoco_envs_parts():
     env = gymnasium.make("InvertedPendulum-v5").unwrapped
-    assert "MjData" in kinds(env.data) and "MujocoRenderer" in kinds(env.mujoco_renderer)
+    assert is_instance_of(env.data, "mujoco", "MjData")
+    assert is_instance_of(env.mujoco_renderer, "gymnasium", "MujocoRenderer")
     assert {"viewer", "_viewers"} <= vars(env.mujoco_renderer).keys()
 
 
-@checks("ale_py.vector_env", "AtariEnv", "ALEInterface")
+@checks("AtariVectorEnv", "AtariEnv", "ALEInterface")
 def test_ales_envs():
     pytest.importorskip("ale_py")
     game = gymnasium.make("ALE/Pong-v5").unwrapped
-    assert "AtariEnv" in kinds(game) and "ALEInterface" in kinds(vars(game)["ale"])
+    assert is_instance_of(game, "ale_py", "AtariEnv")
+    assert is_instance_of(vars(game)["ale"], "ale_py", "ALEInterface")
     env = gymnasium.make_vec("ALE/Pong-v5", 1)
-    assert isinstance(env.unwrapped, sys.modules["ale_py.vector_env"].AtariVectorEnv)
+    assert is_instance_of(env.unwrapped, "ale_py", "AtariVectorEnv")
 
 
+@checks("EnvPoolMixin")
 def test_envpools_base_class():
     pool = pytest.importorskip("envpool").make_gymnasium("CartPole-v1")
-    (names,) = [names for names in text_arguments("_is_a") if names[0].startswith("envpool")]
-    assert isinstance(pool, getattr(sys.modules[names[0]], names[1]))
+    assert is_instance_of(pool, "envpool", "EnvPoolMixin")
 
 
+@checks("AECEnv", "ParallelEnv")
 def test_pettingzoos_base_classes_and_wrappers():
     pettingzoo = pytest.importorskip("pettingzoo")
-    found = [names for names in text_arguments("_is_a") if names[0].startswith("pettingzoo")]
-    assert found
-    for module, name in found:
-        assert getattr(sys.modules[module], name) is getattr(pettingzoo, name)
     turns = pettingzoo.AECEnv()
     turns.metadata, turns.possible_agents, turns.render_mode = {"is_parallelizable": True}, [], None
     parallel = pettingzoo.utils.aec_to_parallel(turns)
+    assert is_instance_of(turns, "pettingzoo", "AECEnv")
+    assert is_instance_of(parallel, "pettingzoo", "ParallelEnv")
     assert vars(parallel)["aec_env"] is turns
     assert vars(pettingzoo.utils.BaseParallelWrapper(parallel))["env"] is parallel
 
@@ -241,22 +239,23 @@ def envs():
     return pytest.importorskip("torchrl.envs")
 
 
-@checks("ConsistentDropout")
+@checks("ConsistentDropout", "SerialEnv")
 def test_torchrls_class_names(envs):
-    names = {name for names in text_arguments("is_a") for name in names}
+    names = {name for names in text_arguments("is_torchrl") for name in names}
     assert "EnvBase" in names
-    packages = "envs", "envs.common", "envs.libs", "data", "modules", "record"
-    homes = [importlib.import_module(f"torchrl.{name}") for name in packages]
-    for name in names | {"VecNorm", "VecNormV2", "ConsistentDropout"}:
-        found = [getattr(home, name) for home in homes if hasattr(home, name)]
-        assert found and found[0].__name__ == name and found[0].__module__.startswith("torchrl.")
+    importlib.import_module("torchrl.modules"), importlib.import_module("torchrl.record")
+    homes = [vars(module) for name, module in sys.modules.items() if name.startswith("torchrl.")]
+    names |= {"VecNorm", "VecNormV2", "VideoRecorder", "ConsistentDropout", "SerialEnv"}
+    for name in names:
+        kinds = [home[name] for home in homes if name in home]
+        assert any(k.__name__ == name and k.__module__.startswith("torchrl.") for k in kinds), name
 
 
 @checks("_env", "_EnvWrapper", "_reset")
 def test_torchrls_gym_env(envs):
     single = envs.GymWrapper(inner := gymnasium.make("CartPole-v1"))
     assert vars(single)["_env"].unwrapped is inner.unwrapped
-    assert "_EnvWrapper" in kinds(single)
+    assert is_instance_of(single, "torchrl", "_EnvWrapper")
     assert single.reset_keys == ["_reset"]
 
 
