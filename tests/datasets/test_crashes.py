@@ -95,6 +95,7 @@ def write(path, report, before=lambda: None, batches=1):
 
 @pytest.mark.parametrize("stride", [53, pytest.param(1, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("is_new", [True, False])
+@pytest.mark.timeout(600)  # the exhaustive cells fork once for each of several hundred lines
 def test_a_kill_at_each_line(tmp_path, is_new, stride):
     record(tmp_path / "imports", frames=10)
     for line in itertools.count(1, stride):
