@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollstream.common.extras import needs_extra
+from rollstream.common.text import printable
 
 
 @contextlib.contextmanager
@@ -26,10 +27,10 @@ def stdout_to_stderr() -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_messages() -> Iterator[None]:
-    """Warnings get one line each. A missing file or extra, or a full disk, is no bug of ours."""
+    """Warnings get one line each. A missing file or extra, or a full disk, gets no traceback."""
 
     def show(message: object, *_: object) -> None:
-        print(f"rollstream: {message}", file=sys.stderr)
+        print(f"rollstream: {printable(message)}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]

@@ -128,7 +128,13 @@ def map_data(value: Any, function: Callable[[Any, str], Any], where: str = "stat
 
 
 def savable(state: Mapping[Any, Any]) -> tuple[dict[Any, Any], int]:
-    """The state with bare tensors, one for each distinct view, and their size in bytes."""
+    """Returns a copy of the state that is ready for `torch.save`, and its tensors' size in bytes.
+
+    Each distinct view becomes one plain CPU tensor with storage of its own.
+
+    Raises:
+        TypeError: The state holds something that could not be loaded back.
+    """
     if not isinstance(state, dict):
         raise TypeError(f"A checkpoint's state must be a dict, not a {type(state).__name__}.")
     views: dict[Any, Tensor] = {}

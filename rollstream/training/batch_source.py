@@ -34,13 +34,15 @@ def count_rows(batch: Batch) -> int:
 
 
 class BatchSource:
-    """All that a trainer knows of collectors.
+    """Gives a trainer one interface to our collectors, TorchRL's, and plain iterables of batches.
 
     Attributes:
-        view: A read-only view of the source, if it is a rollstream collector.
-        online: Whether the source steps envs.
-        replay_buffer: The one that the collector fills by itself.
-        total_frames: The collector's, or 0 if that is endless or unknown.
+        iterable: What the user gave as `collector`.
+        view: A read-only view of it, if it is a rollstream collector.
+        online: Whether it steps envs.
+        has_state: Whether it has `state_dict` and `load_state_dict`.
+        replay_buffer: The buffer that the collector fills by itself, if any.
+        total_frames: The collector's limit, or 0 if it has none or that is unknown.
     """
 
     def __init__(self, source: Iterable[Batch]) -> None:
@@ -64,20 +66,21 @@ class BatchSource:
         return self.view.options.get(name) if self.view else getattr(self.iterable, name, None)
 
     def batches(self, already: int, is_past_warm_up: Callable[[], bool]) -> Iterator[Batch]:
-        """Goes on after the first `already`. Yields `None` where the collector fills a buffer."""
+        """Skips the first `already` batches. Yields `None` if the collector fills a buffer."""
         if self.view and self.view.started:
             yield from self._follow(self.view, is_past_warm_up)
             return
         batches = iter(self.iterable)
         if not (self.online or self.has_state):
             skipped = max(0, already - self._taken) if batches is self.iterable else already
-            with PrivateStreams().active():  # the restored generators are past these draws
+            with PrivateStreams().active():  # the restored RNGs are past these draws already
                 self._taken += sum(1 for _ in itertools.islice(batches, skipped))
         for batch in batches:
             self._taken += 1
             yield batch
 
     def _follow(self, view: CollectorView, is_past_warm_up: Callable[[], bool]) -> Iterator[None]:
+        """Paces the trainer while a collector fills its buffer in the background."""
         seen, buffer = 0, self.replay_buffer
         while view.in_background:
             frames = self.frames_written()
@@ -112,12 +115,12 @@ class BatchSource:
             self.view.check_state(state)
 
     def abort(self) -> None:
-        """Ends a wait for workers, from another thread. `state_dict` then gives what is known."""
+        """Shuts the collector down from another thread. Its `state_dict` then waits for nothing."""
         if self.view:
             self.close(SystemExit())  # not an Exception, so the workers get only a short grace
 
     def close(self, error: BaseException | None) -> None:
-        if self.view:  # which then hides no error, and does not hold Ctrl-C up
+        if self.view:  # told of the error, it raises none of its own, and is quick after Ctrl-C
             self.iterable.__exit__(type(error) if error else None, error, None)
         elif hasattr(self.iterable, "shutdown"):
             self.iterable.shutdown()

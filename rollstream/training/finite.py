@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -45,8 +46,36 @@ def not_finite_keys(value: Any) -> str:
     return ", ".join(show(key) if key else "its tensor" for key in keys)
 
 
+def raise_if_not_finite(
+    error: ValueError, step: int, batch: Any, losses: Mapping[str, Any]
+) -> None:
+    """Raises a clearer error if NaN or infinity caused this one in an optimizer step.
+
+    A distribution or a prioritised buffer may refuse such a value before it reaches a gradient.
+    """
+    in_batch, in_losses = not_finite_keys(batch), not_finite_keys(losses)
+    if isinstance(error, NotFinite) or in_losses or (in_batch and not losses):
+        places = {"the batch's": in_batch, "the loss's": in_losses}
+        found = ", and in ".join(f"{owner} {keys}" for owner, keys in places.items() if keys)
+        remedy = "Mend or leave out such rows" if in_batch else "Check the loss and its lr"
+        raise NotFinite(
+            f"Optimizer step {step} met NaN or infinity in {found or 'the gradients'}. {remedy}. "
+            f"It failed with: {error}"
+        ) from error
+
+
+def weights_not_finite(step: int, metrics: Mapping[str, float]) -> NotFinite:
+    """The error for NaN in the weights. It names the metrics that are NaN too."""
+    losses = [repr(name) for name, value in metrics.items() if math.isnan(value)]
+    return NotFinite(
+        f"The weights are not finite after optimizer step {step}"
+        + (f", nor {'is' if len(losses) == 1 else 'are'} " if losses else "")
+        + f"{', '.join(losses)}. Check the batches for NaN, or lower the learning rate."
+    )
+
+
 def require_finite_steps(batch: TensorDictBase) -> None:
-    """Names the earliest such value, since a bad observation makes a bad action, and so on."""
+    """Raises for NaN or infinity. It names the earliest, since that causes the later ones."""
     found: list[tuple[int, int, Key, float]] = []
     for order, prefix in enumerate(_STEP_KEYS):
         for key, tensor in _tensors(batch.get(prefix, None), prefix):
@@ -71,13 +100,14 @@ def require_finite_steps(batch: TensorDictBase) -> None:
 
 
 def not_finite_in_buffers(state: Mapping[str, Any]) -> str:
-    """The observations, actions and rewards that are so in the buffers of a trainer's state."""
+    """Names the observation, action and reward keys with NaN or infinity in saved buffers."""
     keys = []
     for module in state["modules"].values():
         buffer = module.get("replay_buffer", module) if isinstance(module, dict) else None
         if isinstance(buffer, dict) and buffer.keys() >= {"write_count", "columns"}:
             for column in buffer["columns"]:
-                # A terminal observation may be anything, and a later row starts from each other.
+                # Next observations are skipped: a terminal one may hold anything, and each other
+                # one is also the observation of a later row.
                 key, values = as_key(column["key"]), column.get("values", torch.zeros(()))
                 if _is_of_a_step(key) and key[:2] != _STEP_KEYS[2] and not is_finite(values):
                     keys.append(show(key))

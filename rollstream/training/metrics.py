@@ -40,7 +40,7 @@ def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 class Metrics:
-    """Keeps tensors as they are until someone asks, since reading one waits for its device.
+    """Keeps tensors unread until they are needed, since reading one waits for its device.
 
     Attributes:
         on_bar: The names that the progress bar shows.

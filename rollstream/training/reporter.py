@@ -20,10 +20,11 @@ _RECENT_RETURN = "episode/recent_return"
 
 
 class Reporter:
-    """Sends a record after a run's first batch, every `interval` frames, and at the end.
+    """Sends a record of metrics after the first batch, every `interval` frames, and at the end.
 
     Attributes:
-        is_due: Whether the batch in hand ends with one.
+        is_due: Whether the current batch ends with a record.
+        episodes: Those that ended between the latest two records.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Holds SIGTERM and Ctrl-C back until a trainer's state is whole."""
+"""Holds SIGTERM and Ctrl-C back until a trainer can stop safely."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-#: Seconds that a batch or an evaluation gets to finish. A collector that is cut off can no longer
-#: be asked for its envs' state, so it is worth a short wait.
+#: After a signal, a batch or an evaluation gets this many seconds to finish. The wait is worth it,
+#: since a collector that has been aborted can no longer be asked for its envs' state.
 PATIENCE = 2.0
 
 
 class Signalled(BaseException):
-    """Unwinds to `train`, past any `except Exception` in user code."""
+    """Unwinds the stack to `train` after a signal, past any `except Exception` in user code."""
 
 
 def warn_quietly(message: str) -> None:
@@ -33,10 +33,12 @@ def _deliver(number: int) -> None:
 
 
 class Signals:
-    """Does nothing outside the main thread, where Python runs no handlers.
+    """Defers SIGTERM and SIGINT, so that a trainer stops only where its state is consistent.
+
+    It does nothing outside the main thread, where Python runs no signal handlers.
 
     Attributes:
-        received: The first signal that came.
+        received: The first signal that arrived, if any.
     """
 
     def __init__(self) -> None:
@@ -49,7 +51,7 @@ class Signals:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        """On the way out, gives a signal that came to the handler that would have got it."""
+        """Holds signals back in the block, and then passes the first to the previous handler."""
         if self._deferring or threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -91,7 +93,7 @@ class Signals:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        if os.getpid() != self._owner:  # a fork, such as a pool's worker, which nobody would stop
+        if os.getpid() != self._owner:  # a forked child, which must get the signal as usual
             self._restore()
             _deliver(number)
         elif not self._deferring:
@@ -121,7 +123,7 @@ class Signals:
 
     @contextlib.contextmanager
     def bounded(self, give_up: Callable[[], None]) -> Iterator[None]:
-        """Marks a wait whose result is needed, and that `give_up` ends from another thread."""
+        """Marks a wait whose result is needed. After a signal, a timer ends it with `give_up`."""
         self._give_up = give_up
         try:
             if self.received is not None:
@@ -132,7 +134,7 @@ class Signals:
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Marks a wait that changes nothing of the trainer's, and so may be given up."""
+        """Marks a wait that changes nothing in the trainer, so that a signal may abandon it."""
         self._interruptible = True
         try:
             if self.received is not None:

@@ -8,12 +8,12 @@ from rollstream.training.batch_source import BatchSource
 from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.run_state import RunState
 
-#: Batches that a hook of the user's own gets to send its first weights in.
+#: The user's own hook may send weights, so the warning waits for this many batches.
 _PATIENCE = 10
 
 
 class StaleWeights:
-    """Warns once for a run."""
+    """Warns, at most once in a run, if the learner steps and the collector gets no new weights."""
 
     def __init__(self, run: RunState, source: BatchSource) -> None:
         self._run, self._source, self._first_step = run, source, run.optim_count

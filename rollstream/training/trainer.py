@@ -24,7 +24,7 @@ from rollstream.training.batch_source import BatchSource, count_rows
 from rollstream.training.checkpoint.files import read_checkpoint
 from rollstream.training.checkpoint.saver import Saver
 from rollstream.training.checkpoint.state import load_state, write_state
-from rollstream.training.finite import NotFinite, not_finite_keys
+from rollstream.training.finite import NotFinite, raise_if_not_finite, weights_not_finite
 from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.hooks.weights import OptimizerHook
 from rollstream.training.reporter import Reporter
@@ -38,31 +38,58 @@ _STEPS_BETWEEN_CHECKS = 100
 
 
 class Trainer:
-    """Takes batches, optimises a loss on each, and calls hooks on the way. See docs/trainer.md.
+    """A training loop: takes batches, minimises a loss on each, and calls hooks along the way.
+
+    A *row* is one step of one env. A *real row* is one that is not padding.
 
     Args:
-        collector: A collector, or any iterable of batches.
-        loss_module: Maps a batch to a dict or TensorDict with entries named `loss*`.
-        optimizer: Minimises their sum. For several, leave it out and register `OptimizerHook`s.
-        total_frames: Ends the run, as does the source's end.
-        optim_steps_per_batch: On each batch, or each minibatch, in each epoch.
+        collector: A collector, or any iterable of batches for offline training.
+        loss_module: Maps a batch to a dict or a TensorDict. The entries whose names start with
+            "loss" are minimised, and all scalars are logged.
+        optimizer: Minimises the sum of the losses. To use several optimizers, leave this out
+            and register an `OptimizerHook` for each.
+        total_frames: The run ends after this many frames, or when the batches run out.
+        optim_steps_per_batch: Optimizer steps on each batch or minibatch, in each epoch.
         num_epochs: Passes over each batch.
-        frame_skip: The frames that one row counts for.
-        init_random_frames: No optimisation before this many frames; by default the collector's.
-        clip_grad_norm: Whether `clip_norm` bounds the gradient's norm, or else each entry.
-        async_collection: `start()` the collector, and learn while it fills its replay buffer.
-        seed: For the collector, and for `torch`, `numpy` and `random`.
-        logger: Gets a record every `log_interval` frames, and is closed at the end.
-        save_trainer_file: Gets a checkpoint every `save_trainer_interval`, and however a run ends.
+        frame_skip: The number of frames that one row counts for.
+        init_random_frames: No optimizer step is taken before this many frames. By default it
+            is the collector's option of that name.
+        clip_grad_norm: If true, `clip_norm` bounds the gradient's norm. If false, it bounds
+            each entry of the gradient.
+        clip_norm: The bound for gradient clipping, or `None` for no clipping.
+        async_collection: Call the collector's `start()`, and learn while it fills its replay
+            buffer in the background.
+        seed: Seeds the collector, `torch`, `numpy` and `random`.
+        logger: Receives the metrics, and is closed when the run ends.
+        log_interval: Frames between two records to the logger. With 0, each batch has one.
+        progress_bar: Show progress on standard error.
+        save_trainer_file: Where to save a checkpoint, at intervals and however the run ends.
+        save_trainer_interval: The distance between checkpoints, or `None` to save only at the end.
+        save_interval_unit: Whether that distance counts "frames" or "optim_steps".
+        checkpoint_backend: "torch" for one file, or "memmap" for a directory whose large tensors
+            are memory-mapped. By default the variable `CKPT_BACKEND`, or else "torch".
 
     Attributes:
-        collected_frames: Real rows times `frame_skip`.
-        batches: Taken so far.
-        optim_count: Optimiser steps so far.
-        latest_return: The last that `report_evaluation` has been given.
-        best_return: The highest.
+        collected_frames: The real rows so far, times `frame_skip`.
+        batches: The number of batches so far.
+        optim_count: The number of optimizer steps so far.
+        latest_return: The mean return of the latest evaluation, or `None`.
+        best_return: The highest mean return of any evaluation, or `None`.
         finished: Whether the run has ended without an error or a signal.
-        modules: What is checkpointed, by name.
+        modules: Everything that checkpoints hold, by name.
+
+    Example:
+        >>> import torch
+        >>> model = torch.nn.Linear(3, 1)
+        >>> trainer = Trainer(
+        ...     collector=[torch.randn(8, 3) for _ in range(5)],
+        ...     loss_module=lambda batch: {"loss": model(batch).square().mean()},
+        ...     optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+        ...     num_epochs=2,
+        ... )
+        >>> trainer.train()
+        >>> trainer.collected_frames, trainer.optim_count
+        (40, 10)
     """
 
     total_frames = RunStateField[int | None]()
@@ -171,13 +198,27 @@ class Trainer:
         self, stage: Literal["optimizer"], op: stages.OptimizerOp, *, priority: float = 0
     ) -> None: ...
     def register_op(self, stage: stages.Stage, op: stages.Op, *, priority: float = 0) -> None:
-        """Has `op` called at a stage. Lower priorities run first, and equal ones as registered."""
+        """Registers a function to be called at a stage of the loop.
+
+        Args:
+            stage: In the order of the loop: "setup", "batch_process", "pre_steps_log",
+                "pre_optim_steps", "minibatches", "process_optim_batch", "post_loss",
+                "backward", "optimizer", "post_optim", "post_optim_log", "post_steps",
+                "post_steps_log" or "shutdown".
+            op: The function. The stage decides what it is given and what it may return.
+            priority: Lower priorities run first, and equal ones in the order of registration.
+        """
         self._ops.add(stage, op, priority)
-        if isinstance(op, TrainerHookBase):  # TorchRL's way, in place of hook.register
+        if isinstance(op, TrainerHookBase):  # TorchRL attaches hooks this way
             op.trainer = self
 
     def register_module(self, name: str, module: Stateful) -> None:
-        """Puts anything with `state_dict` and `load_state_dict` into checkpoints."""
+        """Adds an object's state to checkpoints.
+
+        Args:
+            name: Its key in checkpoints and in `modules`. It must not be taken.
+            module: Anything with `state_dict` and `load_state_dict`, such as a scheduler.
+        """
         if name in self.modules:
             raise ValueError(f"The name {name!r} is taken. Register this under another.")
         if not (hasattr(module, "state_dict") and hasattr(module, "load_state_dict")):
@@ -186,25 +227,36 @@ class Trainer:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Each metric's latest value. Those of optimiser steps are means over the latest batch."""
+        """Each metric's latest value. Losses are averaged over the latest batch's steps."""
         return self._reporter.metrics.latest()
 
     @property
     def record_due(self) -> bool:
-        """Whether this batch ends with a record. A costly metric need not be made otherwise."""
+        """Whether metrics are logged after this batch. If not, a hook can skip costly ones."""
         return self._reporter.is_due
 
     @property
     def episodes(self) -> list[Episode]:
-        """Those that ended between the latest two records, taken from `pop_episodes()`."""
+        """The episodes that ended between the latest two records to the logger."""
         return self._reporter.episodes
 
     def log(self, values: Mapping[str, Any], *, now: bool = False) -> None:
-        """Adds metrics to the next record, which `now` sends at once."""
+        """Adds metrics to the next record.
+
+        Args:
+            values: Numbers, or typed values such as `Histogram`, by name.
+            now: Send the record to the logger at once.
+        """
         self._reporter.add(values, now=now)
 
     def report_evaluation(self, mean_return: float) -> None:
-        """Saves the checkpoint "best" after this batch's hooks, if no evaluation was better."""
+        """Sets `latest_return`, and `best_return` if this evaluation is the best so far.
+
+        In that case the checkpoint "best" is saved after this batch's hooks.
+
+        Args:
+            mean_return: The evaluation's mean episode return.
+        """
         self.latest_return = float(mean_return)
         if self.latest_return > (-math.inf if self.best_return is None else self.best_return):
             self.best_return, self._saver.best_is_due = self.latest_return, True
@@ -214,7 +266,11 @@ class Trainer:
         self._stopped = True
 
     def train(self) -> None:
-        """Runs to the end. However that comes: saves, shuts the collector down, closes the log."""
+        """Runs the loop until `total_frames`, the end of the batches, or `stop()`.
+
+        However the run ends, even by an error, SIGTERM or Ctrl-C, the trainer saves a checkpoint
+        if it has a file, runs the "shutdown" hooks, closes the logger and shuts the collector down.
+        """
         first_batch, process, self.finished = self.batches, os.getpid(), False
         with self._signals.deferred(), contextlib.ExitStack() as stack:
             try:
@@ -222,7 +278,7 @@ class Trainer:
                 self._run()
             except BaseException as error:
                 self._saver.met_not_finite |= isinstance(error, NotFinite)
-                if os.getpid() == process:  # and not a hook's fork, which is calling sys.exit
+                if os.getpid() == process:  # a child that a hook forked may be calling sys.exit
                     self._finish(error, progressed=self.batches > first_batch)
                 raise
             self._finish(None, progressed=self.batches > first_batch)
@@ -262,15 +318,10 @@ class Trainer:
             )
 
     def _check_weights(self) -> None:
-        """For the steps that nothing has checked: on a GPU, or by a function of the user's."""
+        """Catches NaN from steps that were not checked: on a GPU, or by the user's own op."""
         parameters = self._run_state.parameters()
         if any(not is_lazy(each) and each.isnan().any() for each in parameters):
-            losses = [repr(name) for name, value in self.metrics.items() if math.isnan(value)]
-            raise NotFinite(
-                f"The weights are not finite after optimizer step {self.optim_count}"
-                + (f", nor {'is' if len(losses) == 1 else 'are'} " if losses else "")
-                + f"{', '.join(losses)}. Check the batches for NaN, or lower the learning rate."
-            )
+            raise weights_not_finite(self.optim_count, self.metrics)
 
     def _is_past_warm_up(self) -> bool:
         return self.collected_frames >= self.init_random_frames
@@ -322,8 +373,8 @@ class Trainer:
         losses: Losses = {}
         try:
             batch, losses = self._optimize(batch, losses)
-        except Exception as error:
-            self._explain_not_finite(error, batch, losses)
+        except ValueError as error:
+            raise_if_not_finite(error, self.optim_count + 1, batch, losses)
             raise
         self.optim_count += 1
         self._ops.run("post_optim")
@@ -349,24 +400,10 @@ class Trainer:
         self._saver.mid_step = False
         return batch, losses
 
-    def _explain_not_finite(self, error: Exception, batch: Batch, losses: Losses) -> None:
-        """A distribution or a prioritised buffer may refuse NaN before it reaches a gradient."""
-        if not isinstance(error, ValueError):
-            return
-        in_batch, in_losses = not_finite_keys(batch), not_finite_keys(losses)
-        if isinstance(error, NotFinite) or in_losses or (in_batch and not losses):
-            places = {"the batch's": in_batch, "the loss's": in_losses}
-            found = ", and in ".join(f"{owner} {keys}" for owner, keys in places.items() if keys)
-            remedy = "Mend or leave out such rows" if in_batch else "Check the loss and its lr"
-            raise NotFinite(
-                f"Optimizer step {self.optim_count + 1} met NaN or infinity in "
-                f"{found or 'the gradients'}. {remedy}. It failed with: {error}"
-            ) from error
-
     def _finish(self, error: BaseException | None, progressed: bool) -> None:
-        """Takes every step whatever fails, and lets no later failure hide the first."""
+        """Runs every step of the shutdown, even if one fails. The first error is the one raised."""
         steps: list[Callable[[], object]] = [*self._ops["shutdown"]]
-        # A run that took no batch has nothing to add, and its owner may have forgotten to load.
+        # A run that took no batch is not saved: it could overwrite one that was never loaded.
         if progressed:
             steps.insert(0 if error else len(steps), self._saver.save_at_end)
         failure, self._stopped = error, False
@@ -383,18 +420,41 @@ class Trainer:
             raise failure
 
     def checkpoint_path(self, name: str | None = None) -> Path:
-        """`run.pt` for the latest, and `run.best.pt` for the name "best"."""
+        """Returns where a checkpoint is saved.
+
+        Args:
+            name: With `save_trainer_file="run.pt"`, `None` gives `run.pt`, and "best" gives
+                `run.best.pt`.
+        """
         return self._saver.path(name)
 
     def save_trainer(self, force_save: bool = False, *, name: str | None = None) -> Path | None:
-        """Saves if that is due, forced, or by name. Returns the path that was written, if any."""
+        """Saves a checkpoint if one is due.
+
+        Args:
+            force_save: Save even if none is due.
+            name: Save now to `checkpoint_path(name)`, and leave the latest checkpoint as it is.
+
+        Returns:
+            The path that was written, or `None` if nothing was saved.
+        """
         if force_save or name is not None or self._saver.is_due():
             with self._signals.deferred():
                 return self._saver.save(name)
         return None
 
     def load_from_file(self, file: str | os.PathLike[str]) -> Trainer:
-        """Loads a checkpoint of either backend. Register all hooks first."""
+        """Loads a checkpoint, so that `train()` resumes from it. Register all hooks first.
+
+        Args:
+            file: A checkpoint of either backend. No code in it is run.
+
+        Returns:
+            This trainer.
+
+        Raises:
+            ValueError: The file is damaged, or does not fit this trainer.
+        """
         state = read_checkpoint(file)
         try:
             self.load_state_dict(state)
@@ -403,15 +463,18 @@ class Trainer:
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """All that is needed to resume. Like a module's, it shares tensors with the model."""
+        """Returns all that is needed to resume. It shares its tensors with the model."""
         return write_state(self._run_state, self._source)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on from a state.
+        """Restores the model, optimizers, hooks, collector, counters and RNGs.
+
+        Args:
+            state_dict: What `state_dict()` returned, from a trainer that was built the same way.
 
         Raises:
             ValueError: The state does not fit this trainer, which is left as it was.
         """
-        with self._signals.deferred():  # half a state would pass for a whole one
+        with self._signals.deferred():  # or a half-loaded state could be saved
             load_state(self._run_state, self._source, state_dict)
             self._saver.after_load()

@@ -172,6 +172,14 @@ def test_inspect_a_d4rl_file(run, tmp_path):
     assert code == 1 and errors == f"rollstream: There is no dataset at {tmp_path / 'absent'}.\n"
 
 
+def test_a_paths_text_does_not_steer_the_terminal(run, collect, tmp_path):
+    printed = collect("CartPole-v1", "--episodes", 1, out=tmp_path / "\x1b[2J")
+    assert printed.endswith(f"to {tmp_path}/?[2J.\n")
+    with h5py.File(tmp_path / "\x1b[2J.hdf5", "w") as file:
+        file.update(obs=np.eye(6), action=np.ones((6, 2)), reward=np.arange(6.0))
+    assert "?[2J.hdf5" in run("inspect", tmp_path / "\x1b[2J.hdf5")[2]
+
+
 def test_inspect_huge_returns(run, tmp_path):
     with h5py.File(tmp_path / "flat.hdf5", "w") as file:
         file.update(obs=[0, 1], action=[0, 1], reward=[123456, np.inf], timeouts=[1, 1])

@@ -93,7 +93,7 @@ class BareLoop:
                 observation[position], _ = env.reset()
 
     def _general_step(self) -> None:
-        """Batched envs, nested spaces and memory need the collectors' own adapters."""
+        """Batched envs, nested spaces and recurrent state need the collectors' own adapters."""
         env = self._env
         outputs = self._agent.act({key: to_tensor(now) for key, now in env.observed.items()})
         actions = {leaf.key: to_numpy(outputs[leaf.key]) for leaf in env.action_leaves[0]}

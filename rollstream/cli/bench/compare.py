@@ -16,6 +16,7 @@ from rollstream.cli.bench.workload import Request, Workload
 def compare(
     workload: Workload, request: Request, show: Show, backend: str = "process"
 ) -> dict[str, Any]:
+    """Measures each requested collector and its bare loop, and returns the report."""
     torch.set_num_threads(1)  # as in a worker, so that SyncDataCollector is one core's work too
     setup, kinds = request.setup(), request.kinds or list(COLLECTORS)
     if "multiasync" in kinds and setup.num_envs % setup.workers:

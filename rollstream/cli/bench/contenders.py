@@ -124,10 +124,10 @@ def plain_rate(next_batch: Callable[[], int], seconds: float) -> float:
 
 
 class Ours:
-    """One of the collectors.
+    """One of our collectors, as a contender.
 
     Attributes:
-        first_batch_seconds: From calling the constructor.
+        first_batch_seconds: The time from calling its constructor to its first batch.
     """
 
     def __init__(
@@ -142,7 +142,7 @@ class Ours:
         self._workers = processes(kind, setup)
         self._total_envs = setup.num_envs * members
         options = arguments(kind, setup, members, backend)
-        if "backend" in options:  # rivals take turns, so they must not reserve each other's cores
+        if "backend" in options:  # contenders take turns, so none may reserve the cores
             options["backend_options"] = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
         started = monotonic()
         self._collector = COLLECTORS[kind](workload.env, workload.policy, seed=0, **options)
@@ -165,7 +165,7 @@ class Ours:
         batch = self._collector.next()
         env_index = int(batch[TRAJ_IDS].view(-1)[0]) % self._total_envs
         worker = env_index * self._workers // self._total_envs
-        if before is not None and worker not in self._started:  # off the clock, resets and all
+        if before is not None and worker not in self._started:  # not timed, nor are its resets
             self._started.add(worker)
             self._uncounted += self._totals() - before
         return worker, batch.numel()
@@ -176,7 +176,7 @@ class Ours:
 
     def _rest(self) -> None:
         if self._works_ahead:
-            self._collector.reset()  # returns once the workers are idle, so no rival is slowed
+            self._collector.reset()  # returns once the workers are idle, so they slow no other
 
     def time_shares(self, rate: float) -> dict[str, float]:
         """Where a worker's time went at this many frames a second."""

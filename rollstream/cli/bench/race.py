@@ -15,7 +15,7 @@ Show = Callable[[str, float], None]
 
 class Contender(Protocol):
     def turn(self, seconds: float) -> float:
-        """Runs for at least this long, comes to rest, and returns frames a second."""
+        """Runs for at least this long, waits until it is idle, and returns frames per second."""
 
 
 def race(

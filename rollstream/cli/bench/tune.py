@@ -20,6 +20,7 @@ from rollstream.cli.bench.contenders import (
 )
 from rollstream.cli.bench.race import Contender, Show, race, summarise
 from rollstream.cli.bench.workload import Request, Setup, Workload
+from rollstream.common.text import printable
 from rollstream.workers.resources import usable_cores
 
 _ENVS_PER_WORKER = (1, 4, 16, 64)
@@ -32,7 +33,7 @@ _GOOD_ENOUGH = 0.95
 def tune(
     workload: Workload, request: Request, show: Show, backend: str = "process"
 ) -> dict[str, Any]:
-    """What the flags fix stays fixed."""
+    """Searches only the settings that no flag has fixed, and returns the report."""
     if len(request.kinds) > 1:
         raise ValueError("--tune searches for one collector at a time. Give one --collector.")
     torch.set_num_threads(1)
@@ -66,7 +67,7 @@ def tune(
 
 
 class _Search:
-    """Shares are all of one bare loop, with the default setup, so that they can be compared."""
+    """Measures all candidates against one bare loop, so that their results can be compared."""
 
     def __init__(
         self, kind: str, workload: Workload, request: Request, show: Show, bare: Bare, backend: str
@@ -93,7 +94,7 @@ class _Search:
                     )
                 except Exception as error:
                     failure, reason = error, str(error).partition("\n")[0]
-                    print(f"Skipped {name}: {reason}", file=sys.stderr)
+                    print(f"Skipped {name}: {printable(reason)}", file=sys.stderr)
                     continue
                 contenders[name], setups[name] = stack.enter_context(closing(ours)), setup
             if failure is not None and not contenders:

@@ -1,4 +1,4 @@
-"""The work of `collect`: which episodes to keep, how to seed them, and the progress bar."""
+"""The work of `collect`: which episodes to keep, and how to seed them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.progress_bar import ProgressBar
 from rollstream.common.seeding import derive, fresh_entropy, seed_chain
 from rollstream.common.spaces import leaves, sample
+from rollstream.common.text import printable
 from rollstream.datasets import DatasetWriter
 from rollstream.datasets.episodes import WholeEpisode
 from rollstream.datasets.layout import Spaces
@@ -64,7 +65,7 @@ class Request(NamedTuple):
 
 
 class EnvInfo(NamedTuple):
-    """The env, as one that was built for a look turned out.
+    """What building one env has shown about it.
 
     Attributes:
         members: How many envs one factory call gives.
@@ -80,7 +81,7 @@ class EnvInfo(NamedTuple):
 def collect(
     env_name: str, out: Path, policy_name: str | None, checkpoint: Path | None, request: Request
 ) -> None:
-    """Says what was written, even after a failure or Ctrl-C."""
+    """Records episodes, and prints how many were written, even after a failure or Ctrl-C."""
     with stdout_to_stderr():
         env_info, policy = load(env_name, policy_name, checkpoint, request.seed)
     recorder = Recorder(out, request, env_info)
@@ -91,7 +92,7 @@ def collect(
                 recorder.run(collector, bar.update)
     finally:
         if report := recorder.report():
-            print(report)
+            print(printable(report))
 
 
 def load(
@@ -140,9 +141,9 @@ def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
 
 
 class Recorder(DatasetWriter):
-    """Keeps each env's first episodes, up to a share that is fixed beforehand.
+    """Writes each env's first episodes, up to a quota for each env that is fixed in advance.
 
-    Keeping whichever end first would favour short ones.
+    Keeping whichever episodes end first would favour short ones.
     """
 
     def __init__(self, out: Path, request: Request, env_info: EnvInfo) -> None:
@@ -158,12 +159,12 @@ class Recorder(DatasetWriter):
         total = self._num_envs * env_info.members
         self._env_seeds, _ = seed_chain(self._collector_seed, total)
         each, extra = divmod(self._wanted, total)
-        #: For each env, the episodes or frames that it still owes.
+        #: For each env, the episodes or frames that are still to be recorded.
         self._remaining = [each + (env < extra) for env in range(total)]
         self._chosen: set[int] = set()
 
     def collector(self, policy: Any) -> MultiSyncDataCollector:
-        """Lockstep, unlike async, gives the same dataset for the same seed."""
+        """A synchronous collector, since only that gives the same dataset for the same seed."""
         env_info, request, total = self._env_info, self._request, len(self._remaining)
         env: Any = env_info.recipe.source
         if env_info.is_plain and not request.seed_once:

@@ -26,6 +26,7 @@ _PPO_STEPS = 128
 
 
 def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
+    """Builds or resumes the trainer, trains, and returns what `--json` prints."""
     began = time.perf_counter()
     with contextlib.ExitStack() as stack:
         folder = checkpoint and checkpoint.parent

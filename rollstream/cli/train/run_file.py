@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 def count_envs(algorithm: str, workers: int | None) -> int:
-    """Of a run that begins with these flags."""
+    """The number of envs of a new run with these flags."""
     return max(_PPO_ENVS if algorithm == "ppo" else 1, workers or 0)
 
 
@@ -60,7 +60,7 @@ _KEPT: dict[str, Check] = {
 
 
 def with_saved_flags(request: Run, checkpoint: Path) -> Run:
-    """With the run's own flags in place of those that were not given again."""
+    """Fills in the flags that were not given again from the run.json beside the checkpoint."""
     file = checkpoint.with_name(_FLAGS)
     logs = {"csv": CSV, "tensorboard": TENSORBOARD}
     logged = [kind for kind, name in logs.items() if file.with_name(name).exists()]
@@ -82,7 +82,7 @@ def with_saved_flags(request: Run, checkpoint: Path) -> Run:
 
 
 def _require_same_run(request: Run, saved: dict[str, Any], checkpoint: Path, file: Path) -> None:
-    """Before any env is built for it."""
+    """Checks run.json against the algorithm and the checkpoint, before any env is built."""
     if (algorithm := saved.get("algorithm")) in ("ppo", "sac") and algorithm != request.algorithm:
         raise ValueError(f"{file} is from a run of {algorithm}. Resume it with that algorithm.")
     try:

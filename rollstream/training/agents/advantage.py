@@ -18,15 +18,30 @@ def gae(
     gamma: float = 0.99,
     lmbda: float = 0.95,
 ) -> Tensor:
-    """The advantage of each row. Add `value` to it for the critic's target.
+    """Computes generalised advantage estimates (Schulman et al., 2016).
 
-    Only a terminated episode is worth nothing afterwards. One that is truncated, abandoned or
-    unfinished at the batch's end is worth `next_value`, and no later row counts towards it.
+    Only a terminated episode has a value of 0 after its last step. One that is truncated, or is
+    unfinished at the end of the batch, is bootstrapped from `next_value`. No row of a later
+    episode counts towards an earlier one.
 
     Args:
-        batch: From a collector, with time last. Padding rows get 0.
-        value: Of each `"observation"`, shaped as the reward: `[*batch.shape, 1]`.
+        batch: From a collector, with shape `[..., T]`.
+        value: The critic's value of each `"observation"`, shaped as the reward: `[..., T, 1]`.
         next_value: The same for each `("next", "observation")`.
+        gamma: The discount factor.
+        lmbda: GAE's λ.
+
+    Returns:
+        The advantage of each row, `[..., T, 1]`, with 0 for padding. Add `value` to it to get the
+        critic's target.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> ended = torch.tensor([[False], [True]])
+        >>> after = {"reward": torch.ones(2, 1), "terminated": ended, "done": ended}
+        >>> batch, zeros = TensorDict({"next": after}, [2]), torch.zeros(2, 1)
+        >>> gae(batch, zeros, zeros, gamma=0.5, lmbda=1.0).tolist()
+        [[1.5], [1.0]]
     """
     reward, terminated, done = (batch["next", key] for key in ("reward", "terminated", "done"))
     if not value.shape == next_value.shape == reward.shape:

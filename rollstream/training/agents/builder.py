@@ -38,7 +38,10 @@ _TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
 class Builder:
-    """Checks what both algorithms take, seeds the learner, and builds the policy."""
+    """Checks the options that PPO and SAC share, and builds the policy, collector and hooks.
+
+    It is also a module of the trainer, whose state is the `PolicySpec` that `load_policy` reads.
+    """
 
     def __init__(
         self,
@@ -103,7 +106,7 @@ class Builder:
             record_episodes=episodes,
             record_frames=_LONGEST_EVALUATION if cut in (None, -1) else cut,
             num_envs=None if self.env_is_built else min(episodes, 10),
-            # Not the collector's, whose first episodes the agent has learned from.
+            # Not the collector's seed, since the agent has learned from those episodes.
             seed=None if self.seed is None else self.seed + 1,
             video=video,
             **{name: _first(self.options[name]) for name in self.options.keys() & _EVALUATED_WITH},
@@ -128,7 +131,23 @@ def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
 
 
 def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
-    """The policy in a checkpoint of `PPOTrainer` or `SACTrainer`, on the CPU."""
+    """Rebuilds the policy in a checkpoint of `PPOTrainer` or `SACTrainer`. It needs no env.
+
+    Args:
+        checkpoint: The path of a checkpoint of either backend.
+
+    Returns:
+        The policy, on the CPU. It maps observations `[N, ...]` to actions `[N, ...]`, and suits
+        any collector and `evaluate`.
+
+    Example:
+        >>> from rollstream.training import SACTrainer
+        >>> trainer = SACTrainer("Pendulum-v1", save_trainer_file="sac.pt")
+        >>> with trainer.collector:
+        ...     path = trainer.save_trainer(force_save=True)
+        >>> load_policy(path)(torch.zeros(5, 3)).shape
+        torch.Size([5, 1])
+    """
     state = read_checkpoint(checkpoint)
     modules = state.get("modules", {})
     if _POLICY_SPEC not in modules:

@@ -28,7 +28,7 @@ _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
 
 class ObservationSpec(TypedDict):
-    """One array of an observation. With `classes`, it is a whole number from `start`."""
+    """One array of an observation. If `classes` is not 0, it is an integer counted from `start`."""
 
     key: list[str]
     shape: list[int]
@@ -196,9 +196,16 @@ class _Policy(nn.Module):
     _env_statistics: Statistics | None = None
 
     def apply_env_statistics(self, env: Any) -> Any:
-        """Gives an env's `NormalizeObservation` and `NormalizeReward` those of training, frozen.
+        """Gives an env's `NormalizeObservation` and `NormalizeReward` the statistics of training.
 
-        Only a loop of your own needs this. It returns the env.
+        They are then frozen. Collectors and `evaluate` do this by themselves, so only a loop of
+        your own needs it.
+
+        Args:
+            env: An env that is wrapped as in training.
+
+        Returns:
+            The same env.
         """
         freeze([env], self._env_statistics)
         return env
@@ -251,7 +258,7 @@ class SACPolicy(_Policy):
         return self.middle + self.reach * raw.tanh().reshape(-1, *self.reach.shape)
 
     def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Flat actions within -1 and 1, through which gradients flow, and their log-probability."""
+        """Returns differentiable actions, `[N, A]` within -1 and 1, and their log-probabilities."""
         mean, log_std = self._gaussian(features)
         noise = torch.randn_like(mean)
         raw = mean + log_std.exp() * noise
@@ -260,5 +267,5 @@ class SACPolicy(_Policy):
         return raw.tanh(), (-0.5 * noise.square() - log_std - _LOG_ROOT_TAU - log_slope).sum(1)
 
     def unscaled(self, action: Tensor) -> Tensor:
-        """The env's actions, in the form that `sample` gives."""
+        """Maps the env's actions to `[N, A]` within -1 and 1, as `sample` gives them."""
         return ((action.to(self.middle.dtype) - self.middle) / self.reach).reshape(len(action), -1)

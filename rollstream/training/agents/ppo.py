@@ -27,7 +27,7 @@ _ROWS_AT_ONCE = 1024  # bounds the activations of a batch of images
 
 
 class PPOLoss(nn.Module):
-    """The clipped objective. The critic learns standardised returns, so reward scale is moot."""
+    """PPO's clipped objective. The critic learns standardised returns, of any scale."""
 
     def __init__(
         self,
@@ -48,7 +48,10 @@ class PPOLoss(nn.Module):
 
     @torch.no_grad()
     def prepare(self, batch: TensorDictBase) -> TensorDictBase:
-        """The real rows, with all that stays fixed over the epochs. Then moves the statistics."""
+        """Computes advantages, value targets and old log-probabilities, once for each batch.
+
+        It then updates the running statistics. The result is flat, and has no padding.
+        """
         policy, norm = self.policy, self.return_norm
         batch = batch.to(norm.loc.device).copy()
         batch["next", "reward"] = batch["next", "reward"].sum(-1, keepdim=True)
@@ -64,7 +67,7 @@ class PPOLoss(nn.Module):
         advantage = gae(batch, value, next_value, gamma=self.gamma, lmbda=self.lmbda)
         advantage = advantage.flatten()[real]
         returns = values[0][real] + advantage.unsqueeze(1)
-        # MultiSync acted with these very weights, so workers need not spend time on this.
+        # The workers acted with these same weights, so they need not compute log-probabilities.
         log_prob, _ = policy.head.log_prob_and_entropy(_in_parts(policy.actor, inputs), action)
         norm.update(returns)
         if isinstance(policy.norm, ObservationNorm):
@@ -98,10 +101,41 @@ def _in_parts(module: nn.Module, rows: Tensor) -> Tensor:
 
 
 class PPOTrainer(Trainer):
-    """PPO on a `MultiSyncDataCollector`, with its own networks. docs/training.md has the options.
+    """Proximal policy optimisation, with its own networks and a `MultiSyncDataCollector`.
+
+    Args:
+        create_env_fn: A Gymnasium id, or anything else that a collector takes as its env.
+        total_frames: The run ends after the batch that reaches this many frames.
+        seed: Seeds the networks, the envs and evaluation, and `torch`, `numpy` and `random`.
+        num_envs: The envs in all. By default 16, or one for each worker if the env is built.
+        frames_per_batch: The frames of all envs together in each batch.
+        num_epochs: Passes over each batch.
+        batch_size: The rows in each minibatch.
+        lr: Adam's first learning rate. It falls linearly to 0 at `total_frames`.
+        gamma: The discount factor.
+        lmbda: GAE's λ.
+        clip_epsilon: How far the probability ratio may move from 1.
+        entropy_coeff: The weight of the entropy bonus.
+        clip_norm: The bound on the gradient's norm.
+        hidden_sizes: The layer widths of each MLP; by default `(64, 64)`. An image gets the
+            Nature CNN instead.
+        device: Where the learner runs. Workers act on the CPU by default.
+        eval_interval: Frames between evaluations; by default a tenth of `total_frames`.
+        eval_episodes: The episodes in each evaluation.
+        eval_video: Give the logger a video of each evaluation.
+        collector_options: More options for the collector, such as `{"num_workers": 4}`.
+        **trainer_options: Passed to `Trainer`, such as `logger` and `save_trainer_file`.
 
     Attributes:
-        policy: For a collector or `evaluate`.
+        policy: The policy that is trained. It suits any collector and `evaluate`.
+
+    Example:
+        >>> trainer = PPOTrainer(
+        ...     "CartPole-v1", total_frames=64, frames_per_batch=64, num_envs=1, eval_episodes=1
+        ... )
+        >>> trainer.train()
+        >>> trainer.optim_count
+        10
     """
 
     def __init__(
@@ -169,6 +203,6 @@ class PPOTrainer(Trainer):
             builder.register_hooks(self, eval_interval, eval_episodes, eval_video)
 
     def _optim_steps(self, batch: TensorDictBase) -> None:
-        """Only these get the prepared rows, so other hooks see the collector's own batch."""
+        """Only the optimizer steps get the prepared rows. Other hooks see the collector's batch."""
         require_finite_steps(batch)
         super()._optim_steps(self._prepare(batch))

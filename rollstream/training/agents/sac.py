@@ -24,7 +24,7 @@ _STORED = ["observation", "action", *(("next", k) for k in ("observation", "rewa
 
 
 class SACLoss(nn.Module):
-    """Two critics, of which the lower counts, and their slowly moving targets."""
+    """SAC's losses, with two critics, their target networks and a learned temperature."""
 
     def __init__(self, policy: SACPolicy, spec: PolicySpec, gamma: float, tau: float) -> None:
         super().__init__()
@@ -83,10 +83,44 @@ class _Replay(ReplayBufferTrainer):
 
 
 class SACTrainer(Trainer):
-    """SAC on a `MultiaSyncDataCollector`, with its own networks. docs/training.md has the options.
+    """Soft actor-critic, with its own networks, a replay buffer and a `MultiaSyncDataCollector`.
+
+    Args:
+        create_env_fn: A Gymnasium id, or anything else that a collector takes as its env. The
+            actions must be in a bounded `Box`.
+        total_frames: The run ends after the batch that reaches this many frames.
+        seed: Seeds the networks, the envs and evaluation, and `torch`, `numpy` and `random`.
+        num_envs: The envs in all. By default there is one worker with one env.
+        frames_per_batch: The frames in each batch.
+        optim_steps_per_batch: By default one for each frame.
+        init_random_frames: Frames of uniformly random actions before learning begins.
+        buffer_size: The rows that the replay buffer holds.
+        batch_size: The rows in each sample.
+        lr: Adam's learning rate.
+        gamma: The discount factor.
+        tau: How far the target networks move towards the critics at each step.
+        hidden_sizes: The layer widths of each MLP; by default `(256, 256)`.
+        device: Where the learner runs. Workers act on the CPU by default.
+        eval_interval: Frames between evaluations; by default a tenth of `total_frames`.
+        eval_episodes: The episodes in each evaluation.
+        eval_video: Give the logger a video of each evaluation.
+        collector_options: More options for the collector, such as `{"num_workers": 4}`.
+        **trainer_options: Passed to `Trainer`, such as `logger` and `save_trainer_file`.
 
     Attributes:
-        policy: For a collector or `evaluate`.
+        policy: The policy that is trained. It suits any collector and `evaluate`.
+
+    Example:
+        >>> trainer = SACTrainer(
+        ...     "Pendulum-v1",
+        ...     total_frames=100,
+        ...     init_random_frames=100,
+        ...     optim_steps_per_batch=2,
+        ...     eval_episodes=1,
+        ... )
+        >>> trainer.train()
+        >>> trainer.optim_count
+        2
     """
 
     def __init__(

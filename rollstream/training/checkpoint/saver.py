@@ -21,12 +21,14 @@ from rollstream.training.signals import warn_quietly
 
 
 class Saver:
-    """Never puts a doubtful state in the place of a good one.
+    """Decides when to save. A state that may be corrupt never replaces a good checkpoint.
+
+    Such a state is saved under the name "failed" instead.
 
     Attributes:
-        mid_step: An optimiser step has begun and not ended.
-        met_not_finite: The run has failed on NaN or infinity, which any part may now hold.
-        best_is_due: An evaluation has beaten all before it, and is not saved yet.
+        mid_step: An optimizer step has begun and not ended.
+        met_not_finite: The run has failed on NaN or infinity, which any module may now hold.
+        best_is_due: The best evaluation so far has not been saved yet.
     """
 
     def __init__(
@@ -112,7 +114,10 @@ class Saver:
         return written
 
     def _keep_last_finite(self, state: Mapping[str, Any]) -> None:
-        """A bad row harms nothing until it is sampled, and may be in a key that no loss reads."""
+        """Copies the previous checkpoint to "finite" when NaN first appears in a replay buffer.
+
+        The save goes ahead, since the row may never be sampled, or its key never be read.
+        """
         keys, was_bad = not_finite_in_buffers(state), self._buffer_was_bad
         self._buffer_was_bad = bool(keys)
         if not keys or was_bad:
@@ -125,7 +130,7 @@ class Saver:
         warn_quietly(message)
 
     def save_what_is_due(self, *, force: bool = False) -> None:
-        # The best comes first: once the latest knows of it, a resumed run would not save it again.
+        # "best" is saved first. A run that resumes with this best_return would not save it again.
         if self.best_is_due and self.file is not None:
             self.best_is_due = False
             self.save("best")

@@ -66,7 +66,7 @@ def load_state(run: RunState, source: BatchSource, state: Any) -> None:
     with torch.no_grad():
         for parameter, saved in zip(run.loose_parameters(), state["parameters"], strict=True):
             parameter.copy_(saved)
-    rng_states.restore()  # again, since loading may have drawn from them
+    rng_states.restore()  # again, since loading may have used the RNGs
     vars(run).update(counters, **returns)
 
 

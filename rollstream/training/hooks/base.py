@@ -13,14 +13,27 @@ if TYPE_CHECKING:
 
 
 class TrainerHookBase:
-    """Something that a trainer calls at one or more stages, and whose state it checkpoints.
+    """The base of hooks: objects that a trainer calls at some stages, and saves in checkpoints.
 
-    Set `stage` and define `__call__`, or override `ops`.
+    For one stage, set `stage` and define `__call__`. For several, override `ops`.
 
     Attributes:
-        name: Its key in checkpoints; by default the class's name.
-        priority: Within a stage, lower runs earlier, and equals run in the order of registration.
-        trainer: Set by `register`.
+        name: The hook's key in checkpoints. By default it is the class's name.
+        priority: Within a stage, lower priorities run first, and equal ones as registered.
+        stage: The stage at which `__call__` runs.
+        trainer: The trainer, once `register` has been called.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> class StopEarly(TrainerHookBase):
+        ...     stage = "post_steps"
+        ...     def __call__(self):
+        ...         if self.trainer.metrics["loss"] < 0.01:
+        ...             self.trainer.stop()
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> StopEarly().register(trainer)
+        >>> list(trainer.modules)
+        ['StopEarly']
     """
 
     name: str | None = None
@@ -34,7 +47,7 @@ class TrainerHookBase:
         return self.trainer._run_state
 
     def ops(self) -> Mapping[Stage, Op]:
-        """What to call at which stage."""
+        """Returns the function to call at each stage. `register` calls this once."""
         if self.stage is None or not callable(self):
             raise TypeError(f"{type(self).__name__} must have `stage` and `__call__`, or `ops`.")
         return {self.stage: self}
@@ -42,7 +55,14 @@ class TrainerHookBase:
     def register(
         self, trainer: Trainer, name: str | None = None, *, priority: float | None = None
     ) -> None:
-        """Attaches the hook. A default name that is taken gets a number: `optimizer_1`."""
+        """Attaches the hook to a trainer.
+
+        Args:
+            trainer: The trainer.
+            name: The hook's key in checkpoints. If it is left out and the default is taken, a
+                number is added, as in `optimizer_1`.
+            priority: Replaces the hook's own `priority`.
+        """
         if any(module is self for module in trainer.modules.values()):
             raise ValueError(f"This {type(self).__name__} is registered already.")
         self.trainer = trainer
@@ -59,8 +79,10 @@ class TrainerHookBase:
             trainer.register_op(stage, op, priority=self.priority)
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the hook's state, as tensors and plain Python values. By default it is empty."""
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` returned."""
         if state_dict:
             raise ValueError(f"{type(self).__name__} has no load_state_dict for {[*state_dict]}.")

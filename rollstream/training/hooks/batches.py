@@ -17,7 +17,20 @@ from rollstream.training.trainer import Trainer
 
 
 def mask_batch(batch: TensorDictBase) -> TensorDictBase:
-    """The real rows of a padded batch, flat. A batch without a mask is returned as it is."""
+    """Removes the padding from a batch.
+
+    Args:
+        batch: Of any shape. `("collector", "mask")` is true in the rows that are not padding.
+
+    Returns:
+        Those rows, with shape `[N]`. A batch without a mask is returned as it is.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> mask = torch.tensor([[True, True], [True, False]])
+        >>> mask_batch(TensorDict({("collector", "mask"): mask}, [2, 2])).shape
+        torch.Size([3])
+    """
     mask = batch.get(MASK, None)
     return batch if mask is None else batch[mask]
 
@@ -41,7 +54,17 @@ def require_batch(hook: TrainerHookBase, batch: TensorDictBase | None) -> None:
 
 
 class SelectKeys(TrainerHookBase):
-    """Keeps only these entries of each batch, and the mask if there is one."""
+    """Keeps only some entries of each batch, and its padding mask if it has one.
+
+    Args:
+        keys: The entries to keep. A nested key is a tuple.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(action=torch.zeros(4), logits=torch.zeros(4), batch_size=[4])
+        >>> list(SelectKeys(["action"])(batch).keys())
+        ['action']
+    """
 
     name, stage = "select_keys", "batch_process"
 
@@ -55,10 +78,19 @@ class SelectKeys(TrainerHookBase):
 
 
 class MiniBatches(TrainerHookBase):
-    """Shuffles the real rows for each epoch, and deals each out once, `batch_size` at a time.
+    """Shuffles a batch's rows in each epoch, and splits them into minibatches.
+
+    Padding is left out. Each minibatch has the shape `[batch_size]`, except perhaps the last.
 
     Args:
+        batch_size: The rows in each minibatch.
         drop_last: Leave out a last minibatch that is short, unless it is the only one.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(action=torch.zeros(2, 5), batch_size=[2, 5])
+        >>> [len(minibatch) for minibatch in MiniBatches(4)(batch)]
+        [4, 4, 2]
     """
 
     name, stage = "minibatches", "minibatches"
@@ -77,14 +109,23 @@ class MiniBatches(TrainerHookBase):
 
 
 class BatchSubSampler(TrainerHookBase):
-    """Draws about `batch_size` rows for each optimiser step.
+    """Draws a random sample of the batch for each optimizer step.
 
-    From a flat batch, distinct rows. From `[..., T]`, `batch_size // sub_traj_len` runs of
-    consecutive real rows, with replacement.
+    From a batch of shape `[..., T]`, it draws sub-trajectories with replacement, and the sample's
+    shape is `[batch_size // sub_traj_len, sub_traj_len]`. From a flat batch it draws distinct
+    rows. Padding is never drawn.
 
     Args:
-        sub_traj_len: By default `T`. With padding, at most the shortest trajectory's length.
-        min_sub_traj_len: Runs never shrink below this; shorter trajectories are left out.
+        batch_size: The most rows in a sample.
+        sub_traj_len: The length of each sub-trajectory; by default `T`. In a padded batch, it
+            shrinks to the length of the shortest trajectory.
+        min_sub_traj_len: It never shrinks below this. Shorter trajectories are left out.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict(action=torch.zeros(4, 50), batch_size=[4, 50])
+        >>> BatchSubSampler(30, sub_traj_len=10)(batch).shape
+        torch.Size([3, 10])
     """
 
     name, stage = "batch_subsampler", "process_optim_batch"
@@ -123,7 +164,7 @@ class BatchSubSampler(TrainerHookBase):
         return batch[chosen[:, None], starts.long()[:, None] + torch.arange(length)]
 
     def _lengths(self, batch: TensorDictBase) -> tuple[torch.Tensor, int]:
-        """Of each trajectory, and of the runs to draw."""
+        """Returns the length of each trajectory, and that of the sub-trajectories to draw."""
         length = self.sub_traj_len or batch.shape[1]
         if (mask := batch.get(MASK, None)) is None:
             return torch.full(batch.shape[:1], batch.shape[1]), length
@@ -133,14 +174,26 @@ class BatchSubSampler(TrainerHookBase):
 
 
 class ReplayBufferTrainer(TrainerHookBase):
-    """Stores each batch, gives the loss samples, and writes their priorities back.
+    """Stores each batch in a replay buffer, and gives the loss a sample for each optimizer step.
+
+    With a prioritised buffer, it also writes back the priorities that the loss puts in the sample.
 
     Args:
-        batch_size: By default the buffer's.
+        replay_buffer: Anything with `extend` and `sample`.
+        batch_size: The size of each sample. By default it is the buffer's.
         device: Where samples are moved to.
-        flatten_tensordicts: Store the real rows one by one. Otherwise a `[B, T]` batch is stored as
-            `B` trajectories.
-        max_dims: Pads trajectories to these batch dimensions, with a mask; -1 leaves one alone.
+        flatten_tensordicts: Store single steps, without padding. Otherwise a `[B, T]` batch is
+            stored as `B` trajectories.
+        max_dims: Pad each batch to this shape, and add a mask. -1 leaves a dimension as it is.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
+        >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100))
+        >>> hook = ReplayBufferTrainer(buffer, batch_size=4, flatten_tensordicts=True)
+        >>> hook.extend(TensorDict(action=torch.zeros(2, 5), batch_size=[2, 5]))
+        >>> len(buffer), hook.sample().shape
+        (10, torch.Size([4]))
     """
 
     name = "replay_buffer"
@@ -173,6 +226,7 @@ class ReplayBufferTrainer(TrainerHookBase):
         trainer.register_op("process_optim_batch", self.sample, priority=-math.inf)
 
     def extend(self, batch: TensorDictBase) -> None:
+        """Stores a batch, flattened or padded as the options say."""
         if self.max_dims is not None:
             batch = _padded(batch, self.max_dims)
         elif self.flatten_tensordicts or batch.ndim == 1:
@@ -181,11 +235,13 @@ class ReplayBufferTrainer(TrainerHookBase):
             self.replay_buffer.extend(batch)
 
     def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
+        """Returns a sample from the buffer, which takes the place of `batch`."""
         buffer = self.replay_buffer
         sample = buffer.sample() if self.batch_size is None else buffer.sample(self.batch_size)
         return sample if self.device is None else sample.to(self.device)  # type: ignore[no-any-return]
 
     def update_priority(self, batch: TensorDictBase) -> None:
+        """Gives the buffer the priorities in a sample, such as `td_error`, if it takes any."""
         if hasattr(self.replay_buffer, "update_tensordict_priority"):
             self.replay_buffer.update_tensordict_priority(batch)
 
@@ -211,14 +267,23 @@ def _padded(batch: TensorDictBase, max_dims: Sequence[int]) -> TensorDictBase:
 
 
 class RewardNormalizer(TrainerHookBase):
-    """Standardises the rewards that the loss sees, by a moving mean and deviation over batches.
+    """Standardises the rewards that the loss sees, by a moving mean and standard deviation.
 
-    A replay buffer keeps the true rewards.
+    The batch itself, and so a replay buffer, keeps the true rewards.
 
     Args:
-        decay: The weight that all earlier batches keep when one more comes.
-        scale: Multiplies the result.
-        eps: The least variance.
+        decay: With each new batch, the weight of all earlier ones is multiplied by this.
+        scale: Multiplies the standardised rewards.
+        eps: A lower bound on the variance.
+        reward_key: The entry to standardise.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict({("next", "reward"): torch.tensor([10.0, 20.0, 30.0])}, [3])
+        >>> hook = RewardNormalizer()
+        >>> hook.update_reward_stats(batch)
+        >>> hook.normalize_reward(batch)["next", "reward"]
+        tensor([-1.,  0.,  1.])
     """
 
     name = "reward_normalizer"
@@ -242,12 +307,14 @@ class RewardNormalizer(TrainerHookBase):
         }
 
     def update_reward_stats(self, batch: TensorDictBase) -> None:
+        """Adds a batch's rewards, without its padding, to the moving statistics."""
         rewards = real_values(batch, self.reward_key).detach().cpu().double()
         total, squares = float(rewards.sum()), float(rewards.square().sum())
         new = {"count": rewards.numel(), "sum": total, "squares": squares}
         self._sums = {name: self.decay * old + new[name] for name, old in self._sums.items()}
 
     def normalize_reward(self, batch: TensorDictBase) -> TensorDictBase:
+        """Returns a shallow copy of the batch with standardised rewards."""
         count, total, squares = (self._sums[name] for name in ("count", "sum", "squares"))
         require_batch(self, batch if count else None)
         if (rewards := batch.get(self.reward_key, None)) is None:

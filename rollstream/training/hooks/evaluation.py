@@ -27,24 +27,47 @@ _LONGEST_VIDEO = 1000
 
 
 class LogValidationReward(TrainerHookBase):
-    """Runs whole episodes at intervals and at the end. Their mean return decides the "best".
+    """Evaluates the policy at intervals and at the end. The best result is checkpointed as "best".
 
-    Logs `total_r_evaluation` (that return), `r_evaluation` (the reward of a frame) and
-    `length_evaluation`. `NormalizeObservation` and `NormalizeReward` get the statistics of the
-    collector's envs, merged and frozen, and returns are scaled back to the env's own units.
+    It logs `total_r_evaluation` (the mean return), `r_evaluation` (the mean reward of a frame)
+    and `length_evaluation`. If the env has `NormalizeObservation` or `NormalizeReward`, they get
+    the statistics of the collector's envs, merged and frozen, and returns are scaled back to the
+    env's own units.
 
     Args:
         environment: A Gymnasium id, a function that returns an env, or an env.
         policy_exploration: The policy.
-        record_interval: In batches, from the first on; or in frames.
-        record_frames: Cuts an episode after this many steps.
-        frame_skip: By default the trainer's.
-        seed: Gives every evaluation the same starts.
-        video: Film one more episode, for up to 1,000 steps, as `video_evaluation`.
-        **options: For `rollstream.evaluate`, such as `num_envs` and `create_env_kwargs`.
+        record_interval: The distance between two evaluations.
+        interval_unit: Whether that counts "batches", in which case the first batch has an
+            evaluation too, or "frames".
+        record_episodes: The episodes in each evaluation.
+        record_frames: Truncate an episode after this many steps.
+        frame_skip: Divides `r_evaluation`. By default it is the trainer's.
+        exploration_type: How the policy chooses its actions, as for `evaluate`.
+        seed: Gives every evaluation the same initial states.
+        video: Record one more episode, of up to 1,000 steps, and log it as `video_evaluation`.
+        **options: Passed to `rollstream.evaluate`, such as `num_envs` and `create_env_kwargs`.
 
     Attributes:
-        latest: The last evaluation, also of a loaded run.
+        latest: The latest `Evaluation`, or `None`. Checkpoints keep it.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> model = torch.nn.Linear(3, 1)
+        >>> trainer = Trainer(
+        ...     collector=[torch.ones(8, 3)],
+        ...     loss_module=lambda batch: {"loss": model(batch).mean()},
+        ...     optimizer=torch.optim.SGD(model.parameters()),
+        ... )
+        >>> LogValidationReward(
+        ...     environment="CartPole-v1",
+        ...     policy_exploration=None,  # random actions
+        ...     record_interval=1,
+        ...     record_frames=5,
+        ... ).register(trainer)
+        >>> trainer.train()
+        >>> trainer.latest_return
+        5.0
     """
 
     name = "recorder"
@@ -97,6 +120,7 @@ class LogValidationReward(TrainerHookBase):
     def _prepared(
         self, envs: Sequence[Any], policy: Any, *, for_video: bool = False
     ) -> Iterator[float]:
+        """Gives the envs the statistics of training, and yields the scale of their rewards."""
         collector, statistics = self.trainer.collector, carried_by(find_modules(policy))
         if normalises(envs):  # only then, since a collector's state may be costly or unsavable
             if view_of(collector) is not None:

@@ -18,11 +18,21 @@ from rollstream.training.stages import Batch, Op, Stage
 
 
 class LogScalar(TrainerHookBase):
-    """Logs the mean, sum, minimum or maximum of an entry over each batch's real rows.
+    """Logs one number for an entry of each batch, such as the mean reward. Padding is left out.
 
     Args:
-        logname: By default the key's parts, joined by "/".
-        include_std: Also log `<logname>_std`.
+        key: The entry.
+        logname: The metric's name. By default it is the key's parts, joined by "/".
+        log_pbar: Also show the metric on the progress bar.
+        include_std: Also log the standard deviation, as `<logname>_std`.
+        reduction: "mean", "sum", "min" or "max".
+
+    Example:
+        >>> import torch
+        >>> from tensordict import TensorDict
+        >>> batch = TensorDict({("next", "reward"): torch.tensor([1.0, 3.0])}, [2])
+        >>> LogScalar()(batch)["next/reward"]
+        tensor(2.)
     """
 
     stage = "pre_steps_log"
@@ -59,10 +69,16 @@ LogReward = LogScalar
 
 
 class CountFramesLog(TrainerHookBase):
-    """Logs `n_frames`: the real rows that have reached this stage, times `frame_skip`.
+    """Logs `n_frames`: the rows that remain after the "batch_process" hooks, times `frame_skip`.
 
     Args:
-        frame_skip: By default the trainer's.
+        frame_skip: The frames that one row counts for. By default it is the trainer's.
+        log_pbar: Also show the count on the progress bar.
+
+    Example:
+        >>> import torch
+        >>> CountFramesLog(frame_skip=4)(torch.zeros(10, 3))["n_frames"]
+        40
     """
 
     name, stage = "count_frames_log", "pre_steps_log"
@@ -87,11 +103,19 @@ class CountFramesLog(TrainerHookBase):
 
 
 class LogTiming(TrainerHookBase):
-    """Logs the seconds spent in each part of the loop, as `<prefix>/collect` and so on.
+    """Logs the seconds spent in each part of the loop, as `<prefix>/<part>`.
+
+    The parts are `collect`, `batch_process`, `optim_steps`, `post_steps` and `checkpoint`.
 
     Args:
-        percall: For one batch, on average. Otherwise in all.
-        erase: Count anew after each record.
+        prefix: The start of each metric's name.
+        percall: Log the mean for one batch. Otherwise log the total.
+        erase: Start counting again after each record.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> LogTiming(prefix="seconds").register(trainer)
     """
 
     name, stage = "log_timing", "post_steps_log"
@@ -114,7 +138,19 @@ class LogTiming(TrainerHookBase):
 
 
 class UTDRHook(TrainerHookBase):
-    """Logs `utd_ratio`, the rows that the loss has seen for each row that was collected."""
+    """Logs the update-to-data ratio: the rows given to the loss for each row that was collected.
+
+    The metrics are `utd_ratio`, `write_count` (rows collected) and `update_count` (optimizer
+    steps).
+
+    Args:
+        trainer: May be left out, since `register` sets it.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> UTDRHook().register(trainer)
+    """
 
     name = "utdr_hook"
 
@@ -144,10 +180,17 @@ class UTDRHook(TrainerHookBase):
 
 
 class LogHistograms(TrainerHookBase):
-    """Adds `parameters/<name>` and `gradients/<name>`, the last step's, to each record.
+    """Adds histograms of a module's parameters and latest gradients to each record.
 
     Args:
         module: By default the trainer's `loss_module`.
+        parameters: Log `parameters/<name>`.
+        gradients: Log `gradients/<name>`.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> LogHistograms(nn.Linear(3, 1), gradients=False).register(trainer)
     """
 
     name = "log_histograms"
@@ -177,9 +220,15 @@ class LogHistograms(TrainerHookBase):
 
 
 class LogDistributions(TrainerHookBase):
-    """Adds `distributions` to each record: a plot of the batch's actions and of the returns.
+    """Adds `distributions` to each record: a plot of the batch's actions and the episode returns.
 
-    With a collector that yields no batches, the actions are those of a sample from the loss.
+    If the collector fills a replay buffer and yields no batches, the actions are those of the
+    latest sample. It needs the `plot` extra.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> LogDistributions().register(trainer)
     """
 
     name = "log_distributions"

@@ -25,13 +25,27 @@ def _stage_of(interval_unit: Unit) -> Stage:
 
 
 class OptimizerHook(TrainerHookBase):
-    """Steps an optimiser on the sum of some losses, and reports `grad_norm_N` from before clipping.
+    """Steps an optimizer on the sum of some losses, and logs `grad_norm_N` from before clipping.
 
-    All optimisers' gradients are taken before any of them steps, and each gets only those of its
-    own losses, so losses may share a graph and pass through each other's networks.
+    With several of these hooks, all gradients are computed before any optimizer steps, and each
+    optimizer gets only those of its own losses. So losses may share a graph, and an actor's loss
+    may pass through the critic without training it.
 
     Args:
-        loss_components: By default, every entry whose name starts with "loss".
+        optimizer: A torch optimizer.
+        loss_components: The names of its losses. By default, all that start with "loss".
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> actor, critic = nn.Linear(3, 1), nn.Linear(1, 1)
+        >>> def loss(x):
+        ...     return {"loss_actor": critic(actor(x)).mean(), "loss_critic": critic.bias.sum()}
+        >>> trainer = Trainer(collector=[torch.ones(8, 3)], loss_module=loss)
+        >>> for name, module in {"loss_actor": actor, "loss_critic": critic}.items():
+        ...     OptimizerHook(torch.optim.SGD(module.parameters()), [name]).register(trainer)
+        >>> trainer.train()
+        >>> trainer.metrics["grad_norm_1"]
+        1.0
     """
 
     name = "optimizer"
@@ -128,7 +142,21 @@ class OptimizerHook(TrainerHookBase):
 
 
 class TargetNetUpdaterHook(TrainerHookBase):
-    """Calls `step()` after each optimiser step, or after each batch. Keeps the updater's state."""
+    """Updates target networks during training, and saves the updater's state in checkpoints.
+
+    Args:
+        target_params_updater: Anything with `step()`, such as TorchRL's `SoftUpdate`.
+        interval_unit: Call it after each of the "optim_steps", or each of the "batches".
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> critic, target = nn.Linear(3, 1), nn.Linear(3, 1)
+        >>> class HardUpdate:
+        ...     def step(self):
+        ...         target.load_state_dict(critic.state_dict())
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> TargetNetUpdaterHook(HardUpdate(), interval_unit="batches").register(trainer)
+    """
 
     name = "target_net_updater"
 
@@ -159,12 +187,23 @@ class TargetNetUpdaterHook(TrainerHookBase):
 
 
 class UpdateWeights(TrainerHookBase):
-    """Gives the collector the learner's weights at intervals, and at the start of a resumed run.
+    """Sends the learner's weights to the collector at intervals, and when a run is resumed.
+
+    Without it, workers keep acting with the weights that they had at the start.
 
     Args:
         collector: By default the trainer's.
-        policy_weights_getter: Returns the weights, if they are not those of the collector's policy.
-            They are then also sent before the first batch.
+        update_weights_interval: The distance between two updates.
+        policy_weights_getter: Returns the weights to send, if they are not those of the
+            collector's policy. They are then also sent before the first batch.
+        interval_unit: Whether the distance counts "batches" or "optim_steps".
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> from rollstream.training import Trainer
+        >>> with SyncDataCollector("CartPole-v1", frames_per_batch=10) as collector:
+        ...     trainer = Trainer(collector=collector, loss_module=dict)
+        ...     UpdateWeights(update_weights_interval=2).register(trainer)
     """
 
     name = "update_weights"
@@ -211,7 +250,16 @@ class UpdateWeights(TrainerHookBase):
 
 
 class ClearCudaCache(TrainerHookBase):
-    """Empties CUDA's cache before the optimiser steps of every `interval`-th batch."""
+    """Empties CUDA's cache of unused memory before a batch's optimizer steps.
+
+    Args:
+        interval: Do so once in this many batches.
+
+    Example:
+        >>> from rollstream.training import Trainer
+        >>> trainer = Trainer(collector=[], loss_module=dict)
+        >>> ClearCudaCache(100).register(trainer)
+    """
 
     name, stage = "clear_cuda_cache", "pre_optim_steps"
 
