@@ -11,6 +11,7 @@ theme:
   name: material
   font: false # the pages load nothing from other hosts
   features: [content.code.copy, navigation.footer, navigation.sections]
+extra_css: [site.css]
 
 validation:
   omitted_files: warn

@@ -64,5 +64,5 @@ class Docstrings(griffe.Extension):
         if obj.docstring:
             # Griffe shows `>>>` as code only under the plural heading.
             obj.docstring.value = re.sub(r"(?m)^Example:$", "Examples:", obj.docstring.value)
-        elif obj.is_special:
-            obj.public = False  # such as `__reduce__`, which says nothing to a user
+        elif obj.is_special or (obj.is_attribute and obj.parent.is_class):
+            obj.public = False  # without a docstring, such a member is not meant for users
