@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, Protocol, TypeVar, cast
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 
 class Interruptible(Protocol):
@@ -103,3 +104,28 @@ def _must_finish(frame: FrameType | None) -> bool:
             return True
         frame = caller
     return False
+
+
+def uninterrupted(work: Callable[..., _Result], *args: Any) -> _Result:
+    """Calls `work`, and postpones Ctrl-C until it returns. A second Ctrl-C takes effect at once.
+
+    This keeps it out of a save, and out of HDF5's calls, whose finalizers would swallow it.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        return work(*args)
+    presses = 0
+
+    def postpone(number: int, frame: FrameType | None) -> None:
+        nonlocal presses
+        presses += 1
+        if presses > 1:
+            handler(number, frame)
+
+    try:
+        signal.signal(signal.SIGINT, postpone)
+        return work(*args)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if presses:
+            handler(signal.SIGINT, None)

@@ -18,12 +18,14 @@ class FileLock:
     Args:
         path: A file that serves only as the lock. One that a killed process left means nothing.
         refusal: The message for when another holds the lock. With `None`, wait for it.
+        keep_file: Leave the file on release, for programs that lock it without checking that it
+            is still there.
 
     Raises:
         ValueError: The refusal.
     """
 
-    def __init__(self, path: Path, refusal: str | None) -> None:
+    def __init__(self, path: Path, refusal: str | None, keep_file: bool = False) -> None:
         path = path.absolute()
         while True:
             file = io.FileIO(path, "a")
@@ -31,7 +33,7 @@ class FileLock:
             try:
                 _take(file, refusal)
                 if _is_at(file, path):  # otherwise its last holder has removed it meanwhile
-                    self.release = weakref.finalize(self, _release, file, path)
+                    self.release = weakref.finalize(self, _release, file, path, keep_file)
                     return
             except BaseException:
                 file.close()
@@ -61,11 +63,11 @@ def _is_at(file: io.FileIO, path: Path) -> bool:
         return False
 
 
-def _release(file: io.FileIO, path: Path) -> None:
+def _release(file: io.FileIO, path: Path, keep_file: bool) -> None:
     if not file.closed:
         with file, suppress(OSError):
             try:
-                if _is_at(file, path):
+                if not keep_file and _is_at(file, path):
                     path.unlink()
             finally:  # closing is not enough if C code has forked
                 fcntl.flock(file, fcntl.LOCK_UN)

@@ -13,9 +13,9 @@ from torch.utils.data import get_worker_info
 
 from rollstream.common.arrays import OBJECT, Array, to_tensordict
 from rollstream.common.checks import flag, integer, one_of, optional
+from rollstream.common.interrupts import uninterrupted
 from rollstream.common.keys import FLAGS, TRAJ_IDS, Key
 from rollstream.datasets.d4rl_source import D4RLSource
-from rollstream.datasets.interrupts import uninterrupted
 from rollstream.datasets.layout import DATA, METADATA, PathLike, read_metadata, read_old_metadata
 from rollstream.datasets.minari_source import MinariSource
 from rollstream.datasets.source import Source, Transitions

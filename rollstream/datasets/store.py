@@ -55,6 +55,7 @@ class Store:
         self._lock = FileLock(
             path / ".lock",
             f"Another writer is appending to {path}. Wait for it, or choose another folder.",
+            keep_file=True,
         )
         self._owner = os.getpid()
         self.metadata: dict[str, Any] = {"total_episodes": 0, "total_steps": 0}

@@ -15,11 +15,11 @@ from typing_extensions import Self
 
 from rollstream.common.arrays import numpy_dtype
 from rollstream.common.checks import refuse
+from rollstream.common.interrupts import uninterrupted
 from rollstream.common.keys import OBSERVATION
 from rollstream.common.spaces import leaves
 from rollstream.datasets.collector_info import CollectorInfo
 from rollstream.datasets.episodes import EpisodeAssembler, WholeEpisode, require_lossless
-from rollstream.datasets.interrupts import uninterrupted
 from rollstream.datasets.layout import PathLike, Spaces, library
 from rollstream.datasets.store import Store
 

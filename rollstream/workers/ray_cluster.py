@@ -68,7 +68,8 @@ try:
         from ray._private import ray_constants, services, state, utils
 except ModuleNotFoundError as error:
     raise ImportError(
-        "backend='ray' needs Ray. Install rollstream's extra: pip install \".[ray]\""
+        "backend='ray' needs Ray and Python 3.11 or later. "
+        'Install rollstream\'s extra: pip install ".[ray]"'
     ) from error
 
 

@@ -17,7 +17,7 @@ import pytest
 from gymnasium import spaces
 
 from rollstream import SyncDataCollector
-from rollstream.common import files
+from rollstream.common import files, interrupts
 from rollstream.datasets import DatasetWriter, shard, store
 from rollstream.testing import CountingEnv
 from tests.datasets.envs import Sampled, counting
@@ -169,7 +169,9 @@ def at_any_line(number, act):
     lines = itertools.count()
 
     def trace(frame, event, _):
-        if os.path.dirname(frame.f_code.co_filename) != os.path.dirname(store.__file__):
+        file = frame.f_code.co_filename
+        is_shield = file == interrupts.__file__
+        if not is_shield and os.path.dirname(file) != os.path.dirname(store.__file__):
             return None
         if event == "line" and next(lines) == number:
             act()
