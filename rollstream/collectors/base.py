@@ -182,7 +182,7 @@ class BaseCollector(ABC):
                 "Many batches of episodes from older weights are still queued, because each "
                 "rollout yields more than trajs_per_batch. Lower frames_per_batch or num_envs, or "
                 "call reset() after each update.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     @aborts_on_interrupt
@@ -278,7 +278,7 @@ class BaseCollector(ABC):
                 lifecycle.postpone(error)  # now, it would cost the user the checkpoint
         if source.descriptions[0].loads_state:
             message = "The envs cannot be asked now, so their state is the last that was saved."
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         weights = source.known_weights()
         known = [(weights, copy.deepcopy(env_state)) for env_state in source.env_states]
         return write_state(source, self._progress, self._seeds, known, self._inline)

@@ -117,7 +117,7 @@ def check_devices(descriptions: Sequence[Description], settings: Settings) -> No
             f"{unmoved[0].route.policy}. Make it an nn.Module that can be deep-copied, or pass "
             "trust_policy=True if this is right.",
             RuntimeWarning,
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -157,7 +157,7 @@ def arrange(
         warnings.warn(
             f"frames_per_batch={frames_per_batch} is not a multiple of the {rows} envs behind a "
             f"batch, so each batch will have {steps * rows} frames.",
-            stacklevel=5,
+            stacklevel=6,
         )
     frame_bytes = descriptions[0].frame_bytes + _FRAME_BYTES
     require_memory(total * steps * frame_bytes, f"A batch of {steps * rows:,} frames")

@@ -126,7 +126,7 @@ def preempts(settings: Settings) -> bool:
 
 
 def explores(settings: Settings) -> bool:
-    return settings["exploration_type"] == InteractionType.RANDOM
+    return settings["exploration_type"] is InteractionType.RANDOM
 
 
 def with_modes(weights: Weights, policy: Any, settings: Settings) -> Weights:

@@ -27,25 +27,16 @@ class Interruptible(Protocol):
         """Shuts down, since a call was cut off at an unknown point."""
 
 
-def aborts_on_interrupt(method: _Method) -> _Method:
-    """Decorates a method of an `Interruptible`. `SystemExit` and the like abort it too."""
+def aborts_on_unwinding(method: _Method) -> _Method:
+    """Aborts an `Interruptible` when `KeyboardInterrupt` or `SystemExit` leaves its method.
+
+    It costs next to nothing, so it suits a method that is called at every step.
+    """
 
     @functools.wraps(method)
     def guarded(self: Interruptible, /, *args: Any, **kwargs: Any) -> Any:
-        handler, earlier = _Handler(self), sys.exc_info()[1]
         try:
-            try:
-                handler.install()
-                result = method(self, *args, **kwargs)
-            except Exception as error:
-                if handler.pressed or _hides_interrupt(error, earlier):
-                    raise KeyboardInterrupt from None
-                raise
-            finally:
-                handler.remove()
-            if handler.pressed:
-                raise KeyboardInterrupt
-            return result
+            return method(self, *args, **kwargs)
         except Exception:
             raise
         except BaseException as error:
@@ -53,6 +44,28 @@ def aborts_on_interrupt(method: _Method) -> _Method:
             raise
 
     return cast(_Method, guarded)
+
+
+def aborts_on_interrupt(method: _Method) -> _Method:
+    """The same, and a Ctrl-C comes out even if something on the way has caught it."""
+
+    @functools.wraps(method)
+    def watched(self: Interruptible, /, *args: Any, **kwargs: Any) -> Any:
+        handler, earlier = _Handler(self), sys.exc_info()[1]
+        try:
+            handler.install()
+            result = method(self, *args, **kwargs)
+        except Exception as error:
+            if handler.pressed or _hides_interrupt(error, earlier):
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            handler.remove()
+        if handler.pressed:
+            raise KeyboardInterrupt
+        return result
+
+    return aborts_on_unwinding(cast(_Method, watched))
 
 
 def _hides_interrupt(error: BaseException | None, earlier: BaseException | None) -> bool:

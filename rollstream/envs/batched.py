@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from rollstream.common import checks
 from rollstream.common.arrays import numpy_dtype, to_numpy
-from rollstream.common.interrupts import aborts_on_interrupt
+from rollstream.common.interrupts import aborts_on_interrupt, aborts_on_unwinding
 from rollstream.common.plain import UnsavableState, from_plain, to_plain
 from rollstream.common.seeding import derive, seed_chain
 from rollstream.envs.base import ArrayEnv, EnvSettings
@@ -91,7 +91,7 @@ class _ManyEnvs(OwnEnv):
         self._pending_seeds, following = seed_chain(seed, self.batch_size[0], static_seed)
         return following
 
-    @aborts_on_interrupt
+    @aborts_on_unwinding
     def reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Starts new episodes, in all envs or in those that `tensordict["_reset"]` marks."""
         stepper, count = self._live, self.batch_size[0]
@@ -105,12 +105,12 @@ class _ManyEnvs(OwnEnv):
             return stepper.reset(positions)
         return stepper.reset(positions, self._take_seeds())
 
-    @aborts_on_interrupt
+    @aborts_on_unwinding
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""
         return self._live.step(tensordict)
 
-    @aborts_on_interrupt
+    @aborts_on_unwinding
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
@@ -132,12 +132,12 @@ class _ManyEnvs(OwnEnv):
         max_steps = checks.integer(1)("max_steps", max_steps)
         return self._live.rollout(self.reset(), max_steps, policy, break_when_any_done)
 
-    @aborts_on_interrupt
+    @aborts_on_unwinding
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every env, through wrappers. Returns the results in env order."""
         return self._live.env.call(name, *args, **kwargs)
 
-    @aborts_on_interrupt
+    @aborts_on_unwinding
     def get_attr(self, name: str) -> list[Any]:
         """An attribute of every env, found through wrappers, in env order."""
         return self._live.env.get_attr(name)
@@ -154,7 +154,7 @@ class _ManyEnvs(OwnEnv):
         try:
             plain: dict[str, Any] = to_plain(states)
         except UnsavableState as error:
-            warnings.warn(str(error), RuntimeWarning, stacklevel=3)
+            warnings.warn(str(error), RuntimeWarning, stacklevel=4)
             return copy.deepcopy(states)
         return plain
 

@@ -110,7 +110,10 @@ class JoinedEnvs(ArrayEnv):
 
     def send(self, actions: Mapping[Key, Array], group: slice) -> None:
         self.settings.pulse.beat()
-        (self._first if self._lone else super()).send(actions, group)
+        if self._lone:
+            self._first.send(actions, group)
+        else:
+            super().send(actions, group)
 
     def recv(self, group: slice) -> list[Ending]:
         if not self._lone:
