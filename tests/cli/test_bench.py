@@ -1,4 +1,5 @@
 import json
+import sys
 import time
 from contextlib import closing
 from functools import partial
@@ -9,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 import rollstream
-from rollstream.cli.bench import contenders
+from rollstream.cli.bench import contenders, tune
 from rollstream.cli.bench.networks import default_policy
 from rollstream.cli.bench.race import race, summarise
 from rollstream.cli.bench.workload import Setup, Workload
@@ -29,12 +30,14 @@ def test_the_table(cli):
     assert "bare loop, 2 processes" in out
 
 
-def test_json_from_a_real_process_with_the_users_own_env_and_policy(tmp_path):
+@pytest.mark.parametrize("own_process", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_json_with_the_users_own_env_and_policy(cli, tmp_path, monkeypatch, own_process):
+    monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(
-        "import pathlib, torch\n"
+        "import pathlib, sys, torch\n"
         "from rollstream.testing import CountingEnv\n"
         "def env():\n"
-        "    print('noise')\n"
+        f"    print('noise', file=sys.__stdout__, flush={not own_process})\n"
         "    return CountingEnv(step_seconds=0.005)\n"
         "class Net(torch.nn.Module):\n"
         "    def __init__(self, observation_space, action_space):\n"
@@ -53,8 +56,10 @@ def test_json_from_a_real_process_with_the_users_own_env_and_policy(tmp_path):
         "--num-envs",
         "2",
     ]
-    command = ["-m", "rollstream", "bench", "mine:env", *flags, *QUICK, "--json", "--plot", "a.png"]
-    report = json.loads(run(command, tmp_path).stdout)
+    command = ["bench", "mine:env", *flags, *QUICK, "--json", "--plot", "a.png"]
+    out = run(["-m", "rollstream", *command], tmp_path).stdout if own_process else cli(*command)[1]
+    sys.modules.pop("mine", None)
+    report = json.loads(out)
     assert (report["workers"], report["num_envs"], report["frames_per_batch"]) == (2, 2, 16)
     bare, ours = report["results"]
     assert (bare["share"], ours["name"]) == (1, "MultiaSyncDataCollector")
@@ -77,11 +82,15 @@ def test_other_envs(cli, env):
     assert min(result["frames_per_second"] for result in report["results"]) > 0
 
 
-def test_tune_prints_a_call_that_works(cli):
-    code, out, err = cli("bench", *QUICK, "--tune", "--compile-policy", "onnx", "--num-envs", "2")
+@pytest.mark.parametrize("engine", [None, pytest.param("onnx", marks=pytest.mark.exhaustive)])
+def test_tune_prints_a_call_that_works(cli, monkeypatch, engine):
+    monkeypatch.setattr(tune, "_ENGINES", (None,))  # compiling takes seconds
+    fixed = ["--num-envs", "2", *(["--compile-policy", engine] if engine else [])]
+    code, out, err = cli("bench", *QUICK, "--tune", *fixed)
     assert code == 0, err
     call = out.splitlines()[-1]
-    assert "num_envs=2, frames_per_batch=16, compile_policy='onnx'" in call
+    assert "num_envs=2, frames_per_batch=16" in call
+    assert call.endswith(", compile_policy='onnx')" if engine else "frames_per_batch=16)")
     policy = default_policy(*rollstream.envs.spaces("CartPole-v1"))
     with eval(
         call, {"MultiSyncDataCollector": rollstream.MultiSyncCollector, "policy": policy}

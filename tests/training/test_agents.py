@@ -1,4 +1,3 @@
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -19,15 +18,14 @@ from rollstream.training import (
 from rollstream.training.agents.networks import PPOPolicy, SACPolicy, policy_spec
 from rollstream.training.agents.ppo import PPOLoss
 from rollstream.training.agents.sac import SACLoss
+from tests.training.envs import BOUNDED, VECTOR, Echo, Strict
 from tests.training.support import watch
 
-VECTOR = spaces.Box(-1, 1, (3,))
-BOUNDED = spaces.Box(np.float32([0, -4]), np.float32([10, -2]))
 IMAGE = spaces.Box(0, 255, (36, 36, 3), np.uint8)
 NESTED = spaces.Dict(
     cell=spaces.Discrete(4, start=2), more=spaces.Tuple([VECTOR, spaces.MultiBinary(2)])
 )
-QUIET = dict(progress_bar=False, eval_episodes=2)
+QUIET = dict(progress_bar=False, eval_episodes=2, eval_interval=10**6)  # only the last evaluation
 
 
 @pytest.fixture(autouse=True)
@@ -38,42 +36,13 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-class Strict(gymnasium.Env):
-    """Five random observations, for actions that must be in the space."""
-
-    def __init__(self, observations=VECTOR, actions=BOUNDED):
-        self.observation_space, self.action_space = observations, actions
-
-    def reset(self, *, seed=None, options=None):
-        self.steps = 0
-        return self.observation_space.sample(), {}
-
-    def step(self, action):
-        assert self.action_space.contains(action), action
-        self.steps += 1
-        return self.observation_space.sample(), float(np.sum(action)), False, self.steps == 5, {}
-
-
-class Echo(gymnasium.Env):
-    """The best action is 5 + 3 * observation. The middle of the range earns -3 on average."""
-
-    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(0, 10, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.shown = self.np_random.uniform(-1, 1, 1).astype(np.float32)
-        return self.shown, {}
-
-    def step(self, action):
-        return self.shown, -float((action - 5 - 3 * self.shown)[0] ** 2), True, False, {}
-
-
 def small(kind, env=Strict, **options):
     sizes = dict(total_frames=40, frames_per_batch=20, batch_size=8, seed=0)
     if kind is PPOTrainer:
         sizes.update(num_envs=2, num_epochs=2)
     else:
         sizes.update(init_random_frames=20, optim_steps_per_batch=3, buffer_size=100)
+    options["collector_options"] = {"num_workers": 1, **options.get("collector_options", {})}
     return kind(env, **{**sizes, **QUIET, **options})
 
 

@@ -5,7 +5,6 @@ import random
 import warnings
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -21,6 +20,7 @@ from rollstream.training import PPOTrainer, ReplayBufferTrainer, SACTrainer, Upd
 from rollstream.training.checkpoint import file_format as formats
 from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 from rollstream.training.finite import require_finite_steps
+from tests.training.envs import GoesWrong
 from tests.training.support import (
     Regression,
     Stamping,
@@ -71,24 +71,6 @@ def test_a_collector_that_never_gets_weights(acting, interval, expected):
         trainer.train()
     said = [str(each.message) for each in caught if "no new weights" in str(each.message)]
     assert all(part in message for part, message in zip(expected, said, strict=True))
-
-
-class GoesWrong(gym.Env):
-    observation_space = action_space = gym.spaces.Box(-1, 1, (3,))
-
-    def __init__(self, part="reward"):
-        self.part, self.steps = part, 0
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(3, np.float32), {}
-
-    def step(self, action):
-        self.steps += 1
-        values = {"observation": 0.5, "reward": 1.0}
-        if self.steps == 23:
-            values[self.part] = np.nan
-        seen = np.full(3, values["observation"], np.float32)
-        return seen, values["reward"], self.steps % 5 == 0, False, {}
 
 
 @pytest.mark.parametrize("part", ["reward", exhaustive("observation")])

@@ -367,7 +367,14 @@ def check_every_kill(path, old, new):
     return all(exists for _, exists in seen)
 
 
-@every_change
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        pytest.param(old, new, marks=() if old == new == "torch" else pytest.mark.exhaustive)
+        for old in [None, *BACKENDS]
+        for new in BACKENDS
+    ],
+)
 def test_a_kill_at_any_step_leaves_a_whole_checkpoint(old, new, path):
     is_always_there = check_every_kill(path, old, new)
     if old == new or (old and sys.platform == "linux"):

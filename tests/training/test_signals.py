@@ -95,7 +95,11 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:At shutdown")
 @pytest.mark.parametrize(
-    "kind", [SyncDataCollector, partial(MultiSyncDataCollector, num_workers=1)]
+    "kind",
+    [
+        SyncDataCollector,
+        pytest.param(partial(MultiSyncDataCollector, num_workers=1), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_stuck_collector_is_not_waited_for(tmp_path, kind):
     pid = os.getpid()
@@ -108,7 +112,7 @@ def test_a_stuck_collector_is_not_waited_for(tmp_path, kind):
 
 
 @pytest.mark.filterwarnings("ignore:At shutdown", "ignore:The collector had failed")
-@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize("started", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_worker_that_is_stuck_ahead_does_not_hold_the_save_up(tmp_path, started):
     class Stuck(CountingEnv):
         calls = 0
