@@ -16,6 +16,8 @@ from types import FrameType
 from typing import Any, Protocol, TypeVar, cast
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+#: The packages whose `with` blocks set modes, such as `no_grad`, and never wait for long.
+_QUICK = ("rollstream", "torch", "tensordict")
 _Result = TypeVar("_Result")
 
 
@@ -106,14 +108,12 @@ class _Handler:
 
 
 def _must_finish(frame: FrameType | None) -> bool:
-    """Whether the stack is in a finalizer, or in the entry or exit of one of our `with` blocks."""
+    """Whether the stack is in a finalizer, or in the entry or exit of a quick `with` block."""
     while frame is not None and (caller := frame.f_back) is not None:
         if frame.f_globals is globals():
             return frame.f_code.co_name == "remove"
-        name, module = frame.f_code.co_name, caller.f_globals.get("__name__", "")
-        if name == "__del__" or (
-            name in ("__enter__", "__exit__") and module[:11] == "rollstream."
-        ):
+        name, package = frame.f_code.co_name, caller.f_globals.get("__name__", "").split(".")[0]
+        if name == "__del__" or (name in ("__enter__", "__exit__") and package in _QUICK):
             return True
         frame = caller
     return False

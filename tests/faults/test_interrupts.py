@@ -99,6 +99,16 @@ def test_ctrl_c_comes_out_and_nothing_is_lost_unless_the_collector_says_so(kind,
         left -= interrupt_at_random(kind, generator, postproc=torch.clone)
 
 
+def test_ctrl_c_at_each_point_of_an_update_leaves_gradients_on():
+    weights, ctrl_c = Stamped().stamp(2).state_dict(), CtrlC(0)
+    while ctrl_c.seen >= ctrl_c.at:
+        ctrl_c = CtrlC(ctrl_c.at + 1)
+        with make(Sync, CountingEnv, Stamped(), steps=1) as collector:
+            with contextlib.suppress(KeyboardInterrupt):
+                ctrl_c.run(partial(collector.update_policy_weights_, weights))
+        assert torch.is_grad_enabled()
+
+
 @over(Sync, MultiSync)
 def test_ctrl_c_in_the_constructor_leaves_nothing(kind):
     build = partial(make, kind, CountingEnv, Stamped(), steps=2, seed=0)
