@@ -19,6 +19,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
+from rollstream.policies.parts import Discovery
+
 #: Follows a module's own prefix in the name of its serialised entries.
 SUFFIX = "<extra state>"
 
@@ -31,17 +33,25 @@ def _saves_more(kind: type) -> bool:
     return overrides and not issubclass(kind, TensorDictBase)
 
 
-def owners(parts: Mapping[str, object]) -> dict[str, nn.Module]:
-    """The outermost modules that have a say in their state dict, by the name for their entries."""
+def _has_extra_state(module: nn.Module) -> bool:
+    kind: type = type(module)
+    return _saves_more(kind) or bool(module._state_dict_hooks)
+
+
+def owners(found: Discovery) -> dict[str, nn.Module]:
+    """The outermost modules that customise their state dict, by the name of their entries."""
+    return _outermost(found.roots) if any(map(_has_extra_state, found.modules)) else {}
+
+
+def _outermost(candidates: Mapping[str, object]) -> dict[str, nn.Module]:
     found = {}
-    for name, part in parts.items():
-        if isinstance(part, nn.Module):
+    for name, module in candidates.items():
+        if isinstance(module, nn.Module):
             prefix = f"{name}." if name else ""
-            kind: type = type(part)
-            if _saves_more(kind) or part._state_dict_hooks:
-                found[prefix + SUFFIX] = part
-            elif part._modules:
-                found.update(owners({prefix + n: child for n, child in part._modules.items()}))
+            if _has_extra_state(module):
+                found[prefix + SUFFIX] = module
+            else:
+                found |= _outermost({prefix + n: child for n, child in module._modules.items()})
     return found
 
 

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from rollstream.policies import extra_state
 from rollstream.policies.calling import Undistributed
-from rollstream.policies.members import is_result
-from rollstream.policies.parts import search
+from rollstream.policies.parts import Discovery
+from rollstream.policies.references import is_result
 from rollstream.policies.weights import read_weights
 from rollstream.workers.pickling import Parcel
 
@@ -77,8 +77,9 @@ def out_of_reach(policy: object, copied: Iterable[object]) -> str | None:
     optimized = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
     # What only the policy's unused methods read is copied too, and does no harm.
     for every_method in (False, True):
-        parts, _, reached = search(policy, every_method)
-        for module in extra_state.owners(parts).values():
+        found = Discovery(policy, every_method)
+        reached = found.seen
+        for module in extra_state.owners(found).values():
             reached.update((id(x), x) for x in tree_leaves(extra_state.read_entries(module)))
         copied = [each for each in copied if id(each) not in reached]
         missed = [f"a {type(each).__name__}" for each in copied if _has_weights(each, reached)]

@@ -13,8 +13,8 @@ from torch import nn
 
 from rollstream.common.keys import flatten, is_branch
 from rollstream.policies import extra_state
-from rollstream.policies.members import leads_on
-from rollstream.policies.parts import find_parts, search
+from rollstream.policies.parts import Discovery, find_parts
+from rollstream.policies.references import may_hold_weights
 
 Weights = dict[str, torch.Tensor]
 
@@ -46,9 +46,9 @@ def read_weights(policy: object) -> Weights:
 
 
 def _with_extra_state(policy: object) -> Weights:
-    parts = find_parts(policy)
-    weights = _tensors(parts)
-    for name, module in extra_state.owners(parts).items():
+    found = Discovery(policy)
+    weights = _tensors(found.roots)
+    for name, module in extra_state.owners(found).items():
         if entries := extra_state.read_entries(module):
             weights[name] = extra_state.serialise(entries)
     return weights
@@ -67,17 +67,19 @@ def write_weights(policy: object, weights: Weights, device: torch.device) -> boo
     Args:
         device: The policy's, for what has no tensor there to be copied into.
     """
-    parts = find_parts(policy)
+    found = Discovery(policy)
     tensors = {name: t for name, t in weights.items() if not name.endswith(extra_state.SUFFIX)}
-    _write_tensors(parts, tensors, device)
+    _write_tensors(found.roots, tensors, device)
+    if len(tensors) == len(weights):
+        return False
     changed = False
-    for name, module in extra_state.owners(parts).items() if len(tensors) < len(weights) else ():
+    for name, module in extra_state.owners(found).items():
         present = extra_state.serialise(extra_state.read_entries(module))
         if name in weights and not torch.equal(present, weights[name].cpu()):
             extra_state.write_entries(module, extra_state.deserialise(weights[name], device))
             changed = True
     if changed:  # a hook may have stored a rounded form of a tensor, and loaded that
-        _write_tensors(parts, tensors, device)
+        _write_tensors(found.roots, tensors, device)
     return changed
 
 
@@ -129,7 +131,8 @@ class WeightSpec:
     def of(cls, policy: object) -> WeightSpec:
         shapes, buffers, optional, ties, lazy = {}, set(), set(), {}, []
         first_names: dict[int, str] = {}
-        parts, direct, _ = search(policy)
+        found = Discovery(policy)
+        parts, direct = found.roots, found.direct
         places = _places(parts)
         for name, (owner, local, tensor) in places.items():
             if tensor is not None and nn.parameter.is_lazy(tensor):
@@ -138,7 +141,7 @@ class WeightSpec:
                 buffers.add(name)
                 if tensor is None or local in owner._non_persistent_buffers_set:
                     optional.add(name)
-            elif tensor is not None and owner is None and not leads_on(tensor):
+            elif tensor is not None and owner is None and not may_hold_weights(tensor):
                 buffers.add(name)  # a closure's variable, which may hold its last result
             elif tensor is not None:
                 if (first := first_names.setdefault(id(tensor), name)) == name:
@@ -156,7 +159,7 @@ class WeightSpec:
         indirect = frozenset(places.keys() - _places({n: parts[n] for n in direct}).keys())
         extras = {
             n: list(extra_state.read_entries(module))
-            for n, module in extra_state.owners(parts).items()
+            for n, module in extra_state.owners(found).items()
         }
         return cls(
             shapes, frozenset(buffers), frozenset(optional), ties, lazy, prefix, indirect, extras
@@ -176,7 +179,7 @@ class WeightSpec:
                 given.setdefault(first, given.pop(name))
         needed = (self.shapes.keys() | self.buffers | set(self.lazy)) - self.optional
         known, gained = needed | self.optional | self.extras.keys(), []
-        if own:
+        if own and not given.keys() <= known:
             sent = {id(tensor) for name, tensor in given.items() if name in known}
             gained = [n for n, t in given.items() if type(t) is nn.Parameter and id(t) not in sent]
             given = {name: tensor for name, tensor in given.items() if name in known}

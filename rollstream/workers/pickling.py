@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import io
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
+
+from rollstream.workers.members import CONTAINERS, members
 
 _SEARCH_DEPTH = 8
 
@@ -84,29 +85,20 @@ class _Relocating(pickle.Unpickler):
 
 def _find_culprit(value: object, path: str, depth: int, seen: set[int]) -> tuple[str, object]:
     seen.add(id(value))
-    for step, member in _members(value) if depth else ():
+    for key, member in members(value) if depth else ():
         if id(member) in seen:
             continue
         try:
             cloudpickle.dumps(member)
         except Exception:
-            return _find_culprit(member, path + step, depth - 1, seen)
+            return _find_culprit(member, path + _step(value, key), depth - 1, seen)
     return path, value
 
 
-def _members(value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, Mapping):
-        yield from ((f"[{key!r}]", member) for key, member in value.items())
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{index}]", member) for index, member in enumerate(value))
-    elif isinstance(value, functools.partial):
-        yield from ((".func", value.func), (".args", value.args), (".keywords", value.keywords))
-    elif inspect.ismethod(value):
-        yield ".__self__", value.__self__
-    elif inspect.isfunction(value):
-        used = inspect.getclosurevars(value)
-        for name, member in {**used.globals, **used.nonlocals}.items():
-            yield f" -> {name}", member
-    else:
-        for name, member in getattr(value, "__dict__", {}).items():
-            yield f".{name}", member
+def _step(holder: object, key: object) -> str:
+    """How an error message spells the way from an object to one of its members."""
+    if isinstance(holder, CONTAINERS):
+        return f"[{key!r}]"
+    if isinstance(holder, FunctionType):
+        return f" -> {key}"
+    return f".{key}" if key else ""

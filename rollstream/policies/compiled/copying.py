@@ -15,11 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from rollstream.policies.compiled.refusal import NotCompilable, summarise
-from rollstream.policies.compiled.side_effects import global_names
 from rollstream.policies.moving import move_policy
-from rollstream.policies.parts import find_parts, search
+from rollstream.policies.parts import Discovery, find_parts
 from rollstream.policies.sending import StandIns, out_of_reach
 from rollstream.policies.weights import read_weights
+from rollstream.workers.members import used_globals
 
 
 def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
@@ -33,7 +33,7 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
     memo = {} if device is None else _weights_on(policy, device)
     try:
         with _Replacing(StandIns(policy), memo) as replacing:
-            for member in search(policy).seen.values():
+            for member in Discovery(policy).modules:
                 if isinstance(member, DistributedDataParallel):
                     replacing.copy(member)
             duplicate = _copy(policy, memo)
@@ -122,8 +122,7 @@ class _Packer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, FunctionType):
             return NotImplemented
-        scope = value.__globals__
-        used = {n: scope[n] for n in global_names(value.__code__) if find_parts(scope.get(n))}
+        used = {name: member for name, member in used_globals(value) if find_parts(member)}
         cells = [_if_weighty(cell.cell_contents) for cell in value.__closure__ or ()]
         state = used, cells, value.__defaults__, value.__kwdefaults__, vars(value)
         return _blank_function, (_Shared(value),), state, None, None, _fill_function

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import gc
 import inspect
@@ -15,7 +14,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -24,12 +23,11 @@ from torch.distributions import Distribution
 from torch.utils._pytree import tree_leaves
 
 from rollstream.policies.compiled.refusal import NotCompilable
-from rollstream.policies.members import slot_names
 from rollstream.policies.weights import read_weights
+from rollstream.workers import members
 
 _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "gymnasium", *sys.stdlib_module_names}
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
-_LONGEST_CONTAINER = 1000  # anything longer is data: its entries are watched, but not entered
 _UNPREDICTABLE = (os.urandom, time.time, time.time_ns, time.monotonic, time.perf_counter)
 _UNSET = object()
 
@@ -202,11 +200,10 @@ def _cells(policy: object) -> Iterator[_Cell]:
         for cell in _container_cells(name, value):
             yield cell
             contents = cell.read()
-            if len(contents) <= _LONGEST_CONTAINER:
-                pairs = contents.items() if isinstance(contents, dict) else enumerate(contents)
+            if len(contents) <= members.LONGEST_CONTAINER:  # a longer one is watched, not entered
                 queue.extend(
                     (_member_name(name, key), member)
-                    for key, member in pairs
+                    for key, member in members.items(contents)
                     if cell.attributes is None or not _is_iterator(member)
                 )
         queue.extend((name, member) for member in _fixed_members(value))
@@ -254,7 +251,7 @@ def _put_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 def _is_users(value: Any) -> bool:
     module = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-    return str(module).partition(".")[0] not in _LIBRARIES
+    return members.package_of(module) not in _LIBRARIES
 
 
 def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
@@ -273,7 +270,7 @@ def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
         if isinstance(attributes := getattr(value, "__dict__", None), dict):
             yield _contents(name, attributes)._replace(attributes=attributes)
         kind: type = type(value)
-        if slots := slot_names(kind):
+        if slots := members.slot_names(kind):
             yield _attributes(name, value, slots)
 
 
@@ -307,22 +304,15 @@ def _attributes(name: str, owner: Any, names: list[str]) -> _Cell:
 
 def _globals(name: str, function: FunctionType) -> _Cell:
     scope = function.__globals__
-    names = [each for each in global_names(function.__code__) if each in scope]
+    used = members.names_in(function.__code__).read_or_written_globals
+    names = [each for each in used if each in scope]
     return _Cell(name, lambda: {each: scope.get(each) for each in names}, scope.update)
-
-
-def global_names(code: CodeType) -> list[str]:
-    names = [op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")]
-    nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return names + [name for each in nested for name in global_names(each)]
 
 
 def _fixed_members(value: Any) -> list[Any]:
     """What a value leads to, other than through something that a call could replace."""
-    if isinstance(value, (tuple, frozenset)):
-        return list(value)
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
+    if isinstance(value, (tuple, frozenset, functools.partial)):
+        return [member for _, member in members.members(value)]
     if isinstance(value, FunctionType):
         return [value.__defaults__, value.__kwdefaults__]
     if inspect.isroutine(value) or isinstance(value, property):
