@@ -318,6 +318,7 @@ class Saturating(nn.Module):
             "log_sigmoid": nn.functional.logsigmoid(logits),
             "logaddexp": torch.logaddexp(logits, -logits),
             "squashed": logits.tanh(),
+            "view_of_a_parameter": self.logits.expand(len(observation), -1),
             "log_of_sigmoid": logits.clamp(min=-80).sigmoid().log(),
             "log1p": (logits / 2).exp().log1p().log(),
             "expm1": (1 - logits.abs() / 2).exp().expm1().log(),

@@ -86,7 +86,8 @@ def _both(
         return None
     try:
         with FedNoise(replay):
-            return cloned(compiled), program.eager(cloned(inputs))
+            # An eager output may be a view of a weight, which the check goes on to change.
+            return cloned(compiled), cloned(program.eager(cloned(inputs)))
     except (ValueError, AssertionError):
         if made_up:
             return None
