@@ -348,7 +348,9 @@ class Vanishing(nn.Module):
         noise = torch.rand(len(observation), 1)
         logits = observation.masked_fill(observation > 0, -torch.inf)
         value = nn.functional.glu(self.gate).log() + noise
-        return {"action": noise[:, 0].long(), "noise": noise, "value": value, "logits": logits}
+        least = observation.masked_fill(observation >= 0, torch.finfo().min)
+        outputs = {"noise": noise, "value": value, "logits": logits, "least": least}
+        return {"action": noise[:, 0].long(), **outputs}
 
 
 def test_a_step_that_the_engine_makes_infinite_is_redone_on_the_same_noise(monkeypatch):

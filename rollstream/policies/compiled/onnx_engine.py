@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -89,7 +90,7 @@ def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
         program = torch.onnx.export(
             torch.export.export(module, tuple(arguments), strict=False),
             input_names=_names("argument", len(arguments)),
-            output_names=_names("result", len(trace.outputs) + 1),
+            output_names=_names("result", len(trace.outputs) + trace.check_count),
             dynamo=True,
             custom_translation_table={
                 aten.log_sigmoid.default: _log_sigmoid,
@@ -122,7 +123,7 @@ def bind(
             binding.bind_input(name, *_address(feed))
     for name, result in zip(_names("result", len(results)), results, strict=True):
         binding.bind_output(name, *_address(result))
-    return lambda: session.run_with_iobinding(binding)
+    return functools.partial(session.run_with_iobinding, binding)
 
 
 def _address(tensor: Tensor) -> tuple[object, ...]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from rollstream.policies.calling import Caller, Values
@@ -31,13 +34,16 @@ class Program:
         self.trace, self.eager, self._bind = trace, eager, bind
         self.in_keys, self.optional_keys = eager.in_keys, eager.optional_keys
         self.declared = eager.declared
-        self._feeds, self._results = trace.new_feeds(), trace.new_results()
+        self._feeds = trace.new_feeds()
+        outputs = [torch.zeros(each.shape, dtype=each.dtype) for each in trace.outputs.values()]
+        checks = torch.zeros(trace.check_count, dtype=torch.float32)
+        self._results = [*outputs, *checks.unbind()]
         self._input_count = len(example)
         real = ... if rows is None else slice(rows)
         feeds = [feed.numpy() for feed in self._feeds]
         self._inputs = [(key, a[real]) for key, a in zip(trace.inputs, feeds, strict=False)]
-        self._outputs = {key: t[real] for key, t in zip(trace.outputs, self._results, strict=False)}
-        self._canary = self._results[-1].numpy().data
+        self._outputs = {key: t[real] for key, t in zip(trace.outputs, outputs, strict=True)}
+        self._checks: Any = checks.numpy().data
         self.noise = self._feeds[len(trace.inputs) :]
         self.supply = NoiseSupply(trace.draws, feeds[len(trace.inputs) :])
 
@@ -47,7 +53,8 @@ class Program:
 
     def __call__(self, inputs: Values) -> Values:
         if len(inputs) == self._input_count:
-            self.supply.advance()
+            if self.noise:
+                self.supply.advance()
             if (outputs := self.run(inputs)) is not None:
                 return outputs
         return self.eager(inputs)
@@ -60,10 +67,11 @@ class Program:
                 return None
             buffer[...] = array
         self._run()
-        if self._canary[1] != self._canary[1]:
-            self._run_in_torch()  # on the same noise, or samples that overflow would be redrawn
-        if self._canary[0] != self._canary[0]:
-            return None
+        if not math.isfinite(sum(self._checks)):
+            if not math.isfinite(sum(self._checks[self.trace.output_checks])):
+                self._run_in_torch()  # on the same noise, or samples that overflow would be redrawn
+            if any(map(math.isnan, self._checks[self.trace.eager_checks])):
+                return None
         return self._outputs.copy()
 
 

@@ -26,6 +26,9 @@ READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
 _EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
 
+# Masked logits are -inf or the least float, and a sum of either is not finite.
+_MASK_BELOW = -1e30
+
 # What a tensor's values depend on, in rising order.
 _FIXED, _WEIGHTS, _DATA = range(3)
 
@@ -35,16 +38,19 @@ _Role = Literal["input", "noise", "weight", "constant"]
 
 @dataclass(frozen=True)
 class Trace:
-    """A policy as `module(*inputs, *noise, *weights, *constants) -> (*outputs, canary)`.
+    """A policy as `module(*inputs, *noise, *weights, *constants) -> (*outputs, *checks)`.
 
-    The canary's first value is NaN where only the policy itself can tell what happens: its
-    probabilities or actions are NaN, or new weights send it down another branch. Its second is NaN
-    where an output is not finite, which may be the engine's doing.
+    Each check is one float32, usually the sum of a tensor, since that costs a single operator.
 
     Attributes:
         inputs: Examples of those that it reads. `weights` and `outputs` are examples too.
         layout: Of all weights, since Python code may have looked at those that no operator reads.
         constants: Its other tensors and floats. As arguments, they can change with no new export.
+        check_count: How many checks there are.
+        eager_checks: The checks that are NaN when only the eager policy can tell what happens: its
+            probabilities or actions are NaN, or new weights send it down another branch.
+        output_checks: The checks that are not finite when an output is not, which may be the
+            engine's fault.
     """
 
     module: fx.GraphModule
@@ -54,15 +60,14 @@ class Trace:
     constants: list[Tensor]
     outputs: dict[Key, Tensor]
     layout: _Layout
+    check_count: int
+    eager_checks: slice
+    output_checks: slice
 
     def new_feeds(self) -> list[Tensor]:
         """Example values of the arguments that change at each step."""
         inputs = [v.clone(memory_format=torch.contiguous_format) for v in self.inputs.values()]
         return inputs + [torch.ones(draw.shape, dtype=draw.dtype) for draw in self.draws]
-
-    def new_results(self) -> list[Tensor]:
-        examples = [*self.outputs.values(), torch.zeros(2, dtype=torch.float32)]
-        return [torch.zeros(example.shape, dtype=example.dtype) for example in examples]
 
     def fixed(self, weights: Mapping[str, Tensor]) -> list[Tensor]:
         """The arguments that stay the same from step to step."""
@@ -96,12 +101,11 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
             for key, value in outputs.items():
                 if not isinstance(value, Tensor):
                     raise NotCompilable(f"its output {show(key)} is not a tensor")
-                if is_under(key, ACTION) and value.is_floating_point():
-                    recorder.canaries.append(value.sum())
-            floats = [value for value in outputs.values() if value.is_floating_point()]
-            canaries = recorder.canaries, list(map(recorder.zero_if_finite, floats))
-            results = [value.clone() for value in outputs.values()]
-            results.append(torch.stack([_total(each) for each in canaries]))
+            floats = {k: recorder.unmasked(v) for k, v in outputs.items() if v.is_floating_point()}
+            actions = [value for key, value in floats.items() if is_under(key, ACTION)]
+            others = [value for key, value in floats.items() if not is_under(key, ACTION)]
+            checks = [*recorder.checks, *map(_float32_sum, actions + others)]
+            results = [value.clone() for value in outputs.values()] + checks
     module, used = recorder.finish(results)
     return Trace(
         module,
@@ -111,12 +115,14 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
         [constant.clone() for constant in used["constant"]],
         outputs,
         _layout(weights),
+        check_count=len(checks),
+        eager_checks=slice(len(checks) - len(others)),
+        output_checks=slice(len(recorder.checks), None),
     )
 
 
-def _total(values: list[Tensor]) -> Tensor:
-    first, *others = values or [torch.zeros(())]
-    return sum(others, first).to(torch.float32)
+def _float32_sum(values: Tensor) -> Tensor:
+    return values.to(torch.float32).sum()
 
 
 def _layout(weights: Mapping[str, Tensor]) -> _Layout:
@@ -133,7 +139,7 @@ class _Recorder(Mode):
     def __init__(self) -> None:
         super().__init__()
         self.nodes: dict[int, fx.Node] = {}
-        self.canaries: list[Tensor] = []
+        self.checks: list[Tensor] = []
         self._graph = fx.Graph()
         self._alive: list[Tensor] = []  # or ids and storages would be reused
         self._arguments: list[tuple[_Role, Any, fx.Node]] = []
@@ -149,7 +155,7 @@ class _Recorder(Mode):
         self._arguments.append((role, label, node))
         self._bind(tensor, node, {"constant": _FIXED, "weight": _WEIGHTS}.get(role, _DATA))
         with _disable_current_modes():
-            if tensor.is_floating_point() and tensor.isneginf().any():
+            if tensor.is_floating_point() and (tensor.to(torch.float32) < _MASK_BELOW).any():
                 self._masked.add(_storage(tensor))
         if role == "weight":
             self._lasting[_storage(tensor)] = repr(label)
@@ -163,18 +169,18 @@ class _Recorder(Mode):
         return noise
 
     def watch_probabilities(self, probabilities: Tensor) -> None:
-        self.canaries.append(probabilities.sqrt().sum())
+        self.checks.append(_float32_sum(probabilities.sqrt()))
 
-    def zero_if_finite(self, output: Tensor) -> Tensor:
-        """Else NaN. Masked logits may be -inf, which the policy itself has put there."""
+    def unmasked(self, output: Tensor) -> Tensor:
+        """An output with zeros for the logits that the policy itself has masked."""
         if _storage(output) in self._masked:
-            output = output.masked_fill(output == -math.inf, 0)
-        return (output - output).sum()
+            return output.masked_fill(output.to(torch.float32) < _MASK_BELOW, 0)
+        return output
 
     def _is_mask(self, value: Any) -> bool:
         if isinstance(value, Tensor):
             return _storage(value) in self._masked
-        return isinstance(value, float) and value == -math.inf
+        return isinstance(value, float) and value < _MASK_BELOW
 
     def level(self, tensor: Tensor) -> int:
         return self._levels.get(_storage(tensor), _FIXED)
@@ -218,7 +224,7 @@ class _Recorder(Mode):
         if name in READS:
             self._read(func, args, result, level)
         elif isinstance(result, Tensor):
-            # Distributions validate their arguments with this. The canary takes its place.
+            # Distributions validate their arguments with this. A check takes its place.
             level = _FIXED if name == "_is_all_true" and result else level
             self._bind(result, self._graph.call_function(func, node_args, node_kwargs), level)
         elif isinstance(result, (tuple, list)) or func._schema.is_mutable:
@@ -251,7 +257,8 @@ class _Recorder(Mode):
             )
         with self:
             holds = (args[0] == args[1]).all() if len(args) > 1 else args[0].any()
-            self.canaries.append(torch.where(holds if result else ~holds, 0.0, math.nan))
+            check = torch.where(holds if result else ~holds, 0.0, math.nan)
+            self.checks.append(check.to(torch.float32))
 
     def finish(self, results: list[Tensor]) -> tuple[fx.GraphModule, dict[_Role, list[Any]]]:
         """The graph without what no result needs, and the labels of its arguments by role."""
