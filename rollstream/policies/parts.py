@@ -103,12 +103,15 @@ class Discovery:
         self.roots[name] = root
 
     def _submodules(self, path: _Path, root: nn.Module) -> _Queue:
+        seen = self.seen
         found: _Queue = []
         for prefix, module in root.named_modules():
             found.append(((*path, prefix), module))
             self.modules.append(module)
-            for each in (module, *module._parameters.values(), *module._buffers.values()):
-                self.seen[id(each)] = each
+            seen[id(module)] = module
+            if module._parameters or module._buffers:
+                for tensor in (*module._parameters.values(), *module._buffers.values()):
+                    seen[id(tensor)] = tensor
         return found
 
     def _indirect(self, entered: _Queue) -> _Queue:

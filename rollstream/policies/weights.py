@@ -26,14 +26,21 @@ _Parts = Mapping[str, nn.Module | torch.Tensor]
 def _places(parts: _Parts) -> dict[str, _Place]:
     """Looked up anew each time, because a forward pass or a learner may rebind buffers."""
     places: dict[str, _Place] = {}
-    for name, part in parts.items():
-        if isinstance(part, torch.Tensor):
-            places[name] = None, name, part
-            continue
-        for path, module in part.named_modules(prefix=name, remove_duplicate=False):
-            for local, tensor in (*module._parameters.items(), *module._buffers.items()):
-                places[f"{path}.{local}" if path else local] = module, local, tensor
+    for name, root in parts.items():
+        if isinstance(root, nn.Module):
+            _add_places(places, root, f"{name}." if name else "")
+        else:
+            places[name] = None, name, root
     return places
+
+
+def _add_places(places: dict[str, _Place], module: nn.Module, prefix: str) -> None:
+    """Gives the names that `named_modules(remove_duplicate=False)` would, but faster."""
+    for local, tensor in (*module._parameters.items(), *module._buffers.items()):
+        places[prefix + local] = module, local, tensor
+    for name, child in module._modules.items():
+        if child is not None:
+            _add_places(places, child, f"{prefix}{name}.")
 
 
 def _tensors(parts: _Parts) -> Weights:
@@ -88,6 +95,9 @@ def _write_tensors(parts: _Parts, weights: Weights, device: torch.device) -> Non
     places = _places(parts)
     for name, value in weights.items():
         owner, local, tensor = places[name]
+        if type(tensor) is nn.Parameter and owner is not None and local in owner._parameters:
+            tensor.copy_(value)
+            continue
         if tensor is not None and nn.parameter.is_lazy(tensor):
             tensor.materialize(value.shape)
         is_buffer = owner is not None and local in owner._buffers
