@@ -44,7 +44,7 @@ class Agent:
     ) -> None:
         self.caller = caller
         self._keep_private = keep_private
-        self._batch_size = batch_size
+        self.batch_size = batch_size
         self._initial = {k: _as_tensor(v) for k, v in flatten_outputs(initial_state).items()}
         for key in self._initial.keys() & {IS_INIT, STEP_COUNT}:
             raise ValueError(f"initial_state has {show(key)}, which is not memory. Leave it out.")
@@ -59,10 +59,16 @@ class Agent:
         return bool(self._state)
 
     def twin(self) -> Agent:
-        """One in the same state, whose memory then goes its own way."""
+        """A copy that shares the policy, and has its own recurrent state from now on."""
         twin = copy.copy(self)
         twin._initial, twin._state = dict(self._initial), dict(self._state)
         return twin
+
+    def adopt(self, twin: Agent) -> None:
+        """Takes over a twin's recurrent state, and the keys that it learned from its first call."""
+        self._initial, self._state = dict(twin._initial), dict(twin._state)
+        self._memory_keys, self._private_keys = twin._memory_keys, twin._private_keys
+        self._learned = twin._learned
 
     def begin_episodes(self, mask: torch.Tensor) -> None:
         """Forgets the past in the envs that a boolean mask of `batch_size` marks."""
@@ -75,7 +81,7 @@ class Agent:
         if not self._learned:
             outputs = self._first_call(observed)
         elif self._state:
-            outputs = self.caller(self._inputs(observed))
+            outputs = self.caller(self.inputs(observed))
         else:
             outputs = self.caller(observed)
         if self._state:
@@ -84,7 +90,8 @@ class Agent:
             outputs.pop(key, None)
         return outputs
 
-    def _inputs(self, observed: Values) -> Values:
+    def inputs(self, observed: Values) -> Values:
+        """What the policy would be given now: the observations and the recurrent state."""
         # Clones, because the originals are stored and the policy may edit what it gets.
         return {**observed, **{key: value.clone() for key, value in self._state.items()}}
 
@@ -113,9 +120,9 @@ class Agent:
             del counters[key]
         for key, value in {**self._initial, **counters}.items():
             self._initial[key] = value = value.to(device)
-            self._state[key] = value.expand((*self._batch_size, *value.shape)).clone()
+            self._state[key] = value.expand((*self.batch_size, *value.shape)).clone()
         try:
-            outputs = caller(self._inputs(observed))
+            outputs = caller(self.inputs(observed))
         except (AttributeError, KeyError, TypeError, RuntimeError) as error:
             absent = self._absent([*provided, *self._state], caller.optional_keys)
             if absent:
@@ -147,17 +154,17 @@ class Agent:
                 f"write {show(('next', *key))}, or the env provides that key."
             )
         for key in self._memory_keys:
-            value, leading = written[key], len(self._batch_size)
+            value, leading = written[key], len(self.batch_size)
             if key[0] == "action":
                 raise ValueError("The policy cannot keep its memory under ('next', 'action').")
-            if not isinstance(value, torch.Tensor) or value.shape[:leading] != self._batch_size:
+            if not isinstance(value, torch.Tensor) or value.shape[:leading] != self.batch_size:
                 raise ValueError(
                     f"The policy's {show(('next', *key))} must be a tensor whose shape starts with "
-                    f"{self._batch_size}, a row for each env. Move nn.LSTM's layer dimension back."
+                    f"{self.batch_size}, a row for each env. Move nn.LSTM's layer dimension back."
                 )
             zeros = value.new_zeros(value.shape[leading:])
             self._initial[key] = initial = self._initial.get(key, zeros).to(value)
-            self._state[key] = initial.expand((*self._batch_size, *initial.shape)).clone()
+            self._state[key] = initial.expand((*self.batch_size, *initial.shape)).clone()
 
     def _check_inputs(self, provided: Collection[Key]) -> None:
         caller = self.caller

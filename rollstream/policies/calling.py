@@ -83,7 +83,7 @@ class ModuleCaller:
 
     def __init__(self, module: nn.Module, batch_size: tuple[int, ...]) -> None:
         self._module = module
-        self._batch_size = torch.Size(batch_size)
+        self.batch_size = torch.Size(batch_size)
         named = [
             parameter
             for parameter in _parameters(module)[1:]
@@ -101,7 +101,7 @@ class ModuleCaller:
             observation = self._branch(inputs, OBSERVATION)
         elif not isinstance(observation, torch.Tensor):
             observation = observation.tolist()
-            observation = list(observation) if self._batch_size else observation
+            observation = list(observation) if self.batch_size else observation
         if self._names:
             result = self._module(observation, **self._further(inputs))
         else:
@@ -127,7 +127,7 @@ class ModuleCaller:
         positions = [str(position) for position in range(len(tree))]
         if tuples and tree.keys() == set(positions):  # an LSTM's (h, c) comes back as it left
             return tuple(tree[position] for position in positions)
-        return TensorDict(tree, self._batch_size)
+        return TensorDict(tree, self.batch_size)
 
 
 def flatten_outputs(tree: Mapping[Any, Any]) -> Values:
@@ -155,7 +155,7 @@ class TensorDictCaller:
         self, policy: Any, batch_size: tuple[int, ...], forms: Forms | None = None
     ) -> None:
         self._policy, self._forms = policy, forms
-        self._batch_size = torch.Size(batch_size)
+        self.batch_size = torch.Size(batch_size)
         declared = getattr(policy, "in_keys", None)
         if isinstance(declared, str):
             declared = [declared]
@@ -175,15 +175,15 @@ class TensorDictCaller:
                 "nn.Module."
             )
         if self._forms is not None and not isinstance(result, dict):
-            return self._forms.split(result, len(self._batch_size))
+            return self._forms.split(result, len(self.batch_size))
         return {key: value for key, value in flatten(result).items() if key not in inputs}
 
     def _tensordict(self, inputs: Values) -> TensorDictBase:
         if self._forms is None:
-            return (_Watched if self._watching else TensorDict)(nest(inputs), self._batch_size)
-        given = self._forms.build(inputs, self._batch_size)
+            return (_Watched if self._watching else TensorDict)(nest(inputs), self.batch_size)
+        given = self._forms.build(inputs, self.batch_size)
         if self._watching and isinstance(given, TensorDict):
-            return _Watched(dict(given.items()), self._batch_size)
+            return _Watched(dict(given.items()), self.batch_size)
         return given
 
     def _watch(self, given: TensorDictBase, inputs: Values) -> Any:

@@ -11,7 +11,7 @@ import torch
 
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
-from rollstream.policies.compiled.cudagraph import Replay, keeping_stream
+from rollstream.policies.compiled.cudagraph import Replay
 from rollstream.policies.compiled.engines import (
     Engine,
     leaving_no_mark,
@@ -21,7 +21,7 @@ from rollstream.policies.compiled.engines import (
 from rollstream.policies.compiled.program import Program
 from rollstream.policies.compiled.refusal import NotCompilable, blaming, summarise
 from rollstream.policies.compiled.rehearsal import Rehearsal
-from rollstream.policies.compiled.side_effects import off_the_record
+from rollstream.policies.compiled.side_effects import keeping_stream, off_the_record
 from rollstream.policies.compiled.tracing import Trace
 from rollstream.policies.weights import read_weights
 
@@ -136,7 +136,7 @@ class Compiler:
     def _adopt(self, program: Program | Replay, rehearsal: Rehearsal) -> None:
         if not self._has_acted:
             # Memory is then there from the first step, as it is after set_seed.
-            vars(self._agent).update(vars(rehearsal.understudy))
+            self._agent.adopt(rehearsal.understudy)
         self._agent.caller = self._program = program
         self._weights_changed = False
 

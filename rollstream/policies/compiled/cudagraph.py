@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import cloned, require_close
 from rollstream.policies.compiled.noise import FedNoise, Mode, named_arguments
 from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.compiled.side_effects import gc_disabled, keeping_stream
 from rollstream.policies.compiled.tracing import READS, shape_depends_on_values
 
 _WARM_UP_CALLS = 3
@@ -87,37 +86,14 @@ def capturable(call: Call, device: torch.device) -> Call:
     return run
 
 
-@contextlib.contextmanager
-def keeping_stream(device: torch.device) -> Iterator[None]:
-    """Puts a device's own generator back afterwards, and no other."""
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    state = generator.get_state()
-    try:
-        yield
-    finally:
-        generator.set_state(state)
-
-
-@contextlib.contextmanager
-def _keeping_garbage() -> Iterator[None]:
-    """Destroying an older graph, or closing a forgotten env, would spoil a capture."""
-    collects = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collects:
-            gc.enable()
-
-
 def _capture(run: Callable[[], Values], device: torch.device) -> tuple[Callable[[], None], Values]:
     """Returns what replays a call, and the tensors that each replay fills."""
     with torch.cuda.device(device):
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         side.wait_stream(torch.cuda.current_stream())
         # Around the capture too, since one that fails does not put the user's stream back.
-        with torch.cuda.stream(side), _keeping_garbage():
+        # Destroying an older graph, or closing a forgotten env, would spoil the capture.
+        with torch.cuda.stream(side), gc_disabled():
             for _ in range(_WARM_UP_CALLS):
                 run()
             # It first waits for the device. The user's other threads may go on using CUDA.

@@ -12,11 +12,16 @@ import torch
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import check, cloned, varied
-from rollstream.policies.compiled.cudagraph import Replay, capturable, keeping_stream
+from rollstream.policies.compiled.cudagraph import Call, Replay, capturable
 from rollstream.policies.compiled.noise import FedNoise
 from rollstream.policies.compiled.program import Bind, Program, interpret
 from rollstream.policies.compiled.refusal import NotCompilable, blaming
-from rollstream.policies.compiled.side_effects import Memento, no_clock_or_entropy, write_only
+from rollstream.policies.compiled.side_effects import (
+    Memento,
+    keeping_stream,
+    no_clock_or_entropy,
+    write_only,
+)
 from rollstream.policies.compiled.tracing import Trace, trace
 from rollstream.policies.weights import read_weights
 
@@ -37,15 +42,16 @@ class Rehearsal:
 
     def __init__(self, policy: Any, agent: Agent, observed: Values) -> None:
         self._policy, self._eager = policy, copy.copy(agent.caller)
-        self._batch_size = agent._batch_size
-        self.understudy = understudy = copy.deepcopy(agent, {id(agent.caller): self._eager})
+        self._batch_size = agent.batch_size
+        self.understudy = understudy = agent.twin()
+        understudy.caller = self._eager
         weights = Memento(read_weights(policy), streams=False)
         with blaming("it failed"), _really_eager():
             self._needed = set(understudy.act(cloned(observed)))
         weights.require_unchanged()
-        later = understudy._inputs(cloned(observed))
+        later = understudy.inputs(cloned(observed))
         understudy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
-        self._examples = [later, understudy._inputs(cloned(observed))]
+        self._examples = [later, understudy.inputs(cloned(observed))]
         self._real_rows: int | None = None
 
     def trace(self, rows: int) -> Trace:
@@ -55,7 +61,7 @@ class Rehearsal:
             with contextlib.suppress(NotCompilable, Exception):
                 filler = torch.arange(rows) % own
                 wider: Any = copy.copy(self._eager)
-                wider._batch_size, self._real_rows = torch.Size([rows]), own
+                wider.batch_size, self._real_rows = torch.Size([rows]), own
                 return self._trace(wider, {k: v[filler] for k, v in self._examples[0].items()})
         self._real_rows = None
         return self._trace(self._eager, self._examples[0])
@@ -69,18 +75,10 @@ class Rehearsal:
     def captured(self, device: torch.device) -> Replay:
         """A checked CUDA graph, in place of a trace."""
 
-        def call(given: Values) -> Values:
-            with write_only(notes):
-                outputs = self._eager(given)
-            return {k: v for k, v in outputs.items() if k in self._needed or k[0] == "next"}
-
         # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
         before, examples = Memento(self._policy), self._examples
-        pure = capturable(call, device)
         with blaming("capturing it failed"), _really_eager():
-            self._eager(cloned(examples[0]))
-            notes = before.notes()
-            before.restore()
+            pure = capturable(self._stateless(self._eager, examples[0], before), device)
             for inputs in examples:
                 with no_clock_or_entropy(), keeping_stream(device):
                     pure(cloned(inputs))
@@ -89,18 +87,24 @@ class Rehearsal:
             replay.check(pure, examples)
         return replay
 
-    def _trace(self, caller: Caller, inputs: Values) -> Trace:
+    def _stateless(self, caller: Caller, inputs: Values, before: Memento) -> Call:
+        """The policy, returning only the outputs in use, and unable to read what it last cached."""
+        caller(cloned(inputs))
+        cached = before.notes()
+        before.restore()
+
         def call(given: Values) -> Values:
-            with write_only(notes):
+            with write_only(cached):
                 outputs = caller(given)
             return {k: v for k, v in outputs.items() if k in self._needed or k[0] == "next"}
 
+        return call
+
+    def _trace(self, caller: Caller, inputs: Values) -> Trace:
         before, generator = Memento(self._policy), torch.Generator().manual_seed(0)
         try:
             with blaming("tracing it failed"), _really_eager():
-                caller(cloned(inputs))
-                notes = before.notes()
-                before.restore()
+                call = self._stateless(caller, inputs, before)
                 traced = trace(call, inputs, read_weights(self._policy))
                 before.require_unchanged()
                 # State that only mirrors the last input shows with other inputs.

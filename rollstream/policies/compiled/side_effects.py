@@ -30,6 +30,18 @@ _LIBRARIES = {"torch", "tensordict", "torchrl", "numpy", "gymnasium", *sys.stdli
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _UNPREDICTABLE = (os.urandom, time.time, time.time_ns, time.monotonic, time.perf_counter)
 _UNSET = object()
+_GLOBAL_RNGS = {
+    "Python's random stream": random,
+    "numpy's random stream": np.random,
+    "torch's random stream": torch.default_generator,
+}
+_RNG_TYPES = (
+    random.Random,
+    np.random.Generator,
+    np.random.BitGenerator,
+    np.random.RandomState,
+    torch.Generator,
+)
 
 #: An object's attributes, and the name of one of them.
 Note = tuple[dict[str, Any], str]
@@ -48,12 +60,8 @@ class Memento:
     """The present state of all that a policy can reach, and of the global random streams."""
 
     def __init__(self, policy: object, streams: bool = True) -> None:
-        shared = [
-            _Cell("Python's random stream", random.getstate, random.setstate),
-            _Cell("numpy's random stream", lambda: np.random.get_state(False), np.random.set_state),
-            _Cell("torch's random stream", torch.get_rng_state, torch.set_rng_state),
-        ]
-        cells = [*(shared if streams else ()), *_cells(policy)]
+        shared = [_rng_cell(name, rng) for name, rng in _GLOBAL_RNGS.items()] if streams else []
+        cells = [*shared, *_cells(policy)]
         self._saved = [(cell, cell.read()) for cell in cells]
 
     def require_unchanged(self) -> None:
@@ -138,6 +146,29 @@ def off_the_record(policy: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def keeping_stream(device: torch.device) -> Iterator[None]:
+    """Restores one device's default RNG afterwards. The use of any other can still be detected."""
+    on_gpu = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+@contextlib.contextmanager
+def gc_disabled() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def no_clock_or_entropy() -> Iterator[None]:
     """Refuses code that asks the system for the time or a seed, which leaves no state behind."""
     called: list[str] = []
@@ -149,15 +180,12 @@ def no_clock_or_entropy() -> Iterator[None]:
     if sys.getprofile() is not None:  # a profiler cannot be put back
         yield
         return
-    collecting = gc.isenabled()
-    gc.disable()  # finalizers and the collector's callbacks are not the policy's doing
-    sys.setprofile(note)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        if collecting:
-            gc.enable()
+    with gc_disabled():  # finalizers and the garbage collector's callbacks are not the policy's
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
     if called:
         raise NotCompilable(f"it reads the clock or the system's randomness, with {called[0]}()")
 
@@ -232,14 +260,21 @@ def _leaf_cell(name: str, value: Any) -> _Cell | None:
         return _Cell(name, lambda: value.detach().clone(), functools.partial(_put_tensor, value))
     if isinstance(value, np.ndarray):
         return _Cell(name, value.copy, functools.partial(np.copyto, value))
-    if isinstance(value, (np.random.Generator, np.random.BitGenerator)):
-        bits: Any = getattr(value, "bit_generator", value)
-        return _Cell(name, lambda: (bits.state,), lambda saved: setattr(bits, "state", saved[0]))
-    if isinstance(value, (np.random.RandomState, torch.Generator)):
-        return _Cell(name, value.get_state, value.set_state)
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return _Cell(name, value.getstate, value.setstate)
+    if isinstance(value, _RNG_TYPES) and not isinstance(value, random.SystemRandom):
+        return _rng_cell(name, value)
     return None
+
+
+def _rng_cell(name: str, rng: Any) -> _Cell:
+    """For an RNG object, or for the module `random` or `numpy.random`."""
+    if isinstance(rng, (np.random.Generator, np.random.BitGenerator)):
+        bits: Any = getattr(rng, "bit_generator", rng)
+        return _Cell(name, lambda: (bits.state,), lambda saved: setattr(bits, "state", saved[0]))
+    if isinstance(rng, torch.Generator):
+        return _Cell(name, rng.get_state, rng.set_state)
+    if rng is random or isinstance(rng, random.Random):
+        return _Cell(name, rng.getstate, rng.setstate)
+    return _Cell(name, functools.partial(rng.get_state, legacy=False), rng.set_state)
 
 
 def _put_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
