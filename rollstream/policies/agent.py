@@ -47,8 +47,10 @@ class Agent:
         self.batch_size = batch_size
         self._initial = {k: _as_tensor(v) for k, v in flatten_outputs(initial_state).items()}
         for key in self._initial.keys() & {IS_INIT, STEP_COUNT}:
-            raise ValueError(f"initial_state has {show(key)}, which is not memory. Leave it out.")
-        self._memory_keys: list[Key] = []
+            raise ValueError(
+                f"initial_state has {show(key)}, which is not recurrent state. Leave it out."
+            )
+        self._recurrent_keys: list[Key] = []
         self._private_keys: list[Key] = []
         self._state: Values = {}
         self._learned = False
@@ -67,7 +69,7 @@ class Agent:
     def adopt(self, twin: Agent) -> None:
         """Takes over a twin's recurrent state, and the keys that it learned from its first call."""
         self._initial, self._state = dict(twin._initial), dict(twin._state)
-        self._memory_keys, self._private_keys = twin._memory_keys, twin._private_keys
+        self._recurrent_keys, self._private_keys = twin._recurrent_keys, twin._private_keys
         self._learned = twin._learned
 
     def begin_episodes(self, mask: torch.Tensor) -> None:
@@ -98,7 +100,7 @@ class Agent:
     def _advance(self, outputs: Values) -> None:
         state = self._state
         outputs.update(state)
-        for key in self._memory_keys:
+        for key in self._recurrent_keys:
             written = outputs.get(("next", *key))
             if not isinstance(written, torch.Tensor) or written.shape != state[key].shape:
                 raise ValueError(
@@ -129,13 +131,13 @@ class Agent:
                 raise ValueError(
                     f"The policy failed on its first call, when {_listed(absent)} was absent "
                     f"(None). The env provides {_listed(provided)}. If that input is the policy's "
-                    "own memory, handle None or give its first value in initial_state."
+                    "own recurrent state, handle None or give its first value in initial_state."
                 ) from error
             raise
         for key in counters.keys() - set(caller.in_keys):
             del self._state[key], self._initial[key]
             outputs.pop(key, None)  # some callers return their inputs too
-        self._learn_memory(outputs, provided | counters.keys())
+        self._learn_recurrent_keys(outputs, provided | counters.keys())
         self._check_inputs(provided)
         if not self._keep_private:
             _refuse_state_at_root(outputs)
@@ -144,19 +146,19 @@ class Agent:
         self._learned = True
         return outputs
 
-    def _learn_memory(self, outputs: Values, taken: Collection[Key]) -> None:
+    def _learn_recurrent_keys(self, outputs: Values, taken: Collection[Key]) -> None:
         """An env that provides a key also carries it, so only the others become memory."""
         written = {key[1:]: value for key, value in outputs.items() if key[0] == "next"}
-        self._memory_keys = [key for key in written if key not in taken]
-        for key in self._initial.keys() - {IS_INIT, STEP_COUNT} - set(self._memory_keys):
+        self._recurrent_keys = [key for key in written if key not in taken]
+        for key in self._initial.keys() - {IS_INIT, STEP_COUNT} - set(self._recurrent_keys):
             raise ValueError(
-                f"initial_state has {show(key)}, but the policy has no such memory: it does not "
-                f"write {show(('next', *key))}, or the env provides that key."
+                f"initial_state has {show(key)}, but the policy has no such recurrent state: it "
+                f"does not write {show(('next', *key))}, or the env provides that key."
             )
-        for key in self._memory_keys:
+        for key in self._recurrent_keys:
             value, leading = written[key], len(self.batch_size)
             if key[0] == "action":
-                raise ValueError("The policy cannot keep its memory under ('next', 'action').")
+                raise ValueError("The policy cannot keep recurrent state under ('next', 'action').")
             if not isinstance(value, torch.Tensor) or value.shape[:leading] != self.batch_size:
                 raise ValueError(
                     f"The policy's {show(('next', *key))} must be a tensor whose shape starts with "
@@ -170,13 +172,13 @@ class Agent:
         caller = self.caller
         # A default is no excuse beside memory that is never read: the names were meant to match.
         unread = any(
-            not any(_serves(key, read) for read in caller.in_keys) for key in self._memory_keys
+            not any(_serves(key, read) for read in caller.in_keys) for key in self._recurrent_keys
         )
         excused = frozenset() if unread else caller.optional_keys
         if absent := self._absent([*provided, *self._state], excused):
             raise ValueError(
                 f"The policy reads {_listed(absent)}, which nothing provides. The env provides "
-                f"{_listed(provided)}. To keep an input k as memory, write ('next', k)."
+                f"{_listed(provided)}. To keep an input k as recurrent state, write ('next', k)."
             )
 
     def _absent(self, available: Collection[Key], excused: Collection[Key]) -> list[Key]:

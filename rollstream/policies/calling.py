@@ -36,7 +36,7 @@ class Caller(Protocol):
         """Returns a new dict of what the policy wrote. The policy may edit or keep the inputs."""
 
 
-class Undistributed(nn.Module):
+class LocalDDP(nn.Module):
     """A copy's `DistributedDataParallel`: the same names for weights, and no process group."""
 
     def __init__(self, module: nn.Module, training: bool) -> None:
@@ -50,7 +50,7 @@ class Undistributed(nn.Module):
 def make_caller(
     policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False, forms: Forms | None = None
 ) -> Caller:
-    if isinstance(policy, (DistributedDataParallel, Undistributed)):
+    if isinstance(policy, (DistributedDataParallel, LocalDDP)):
         policy = policy.module  # the wrapper hides the signature, and may wait for other ranks
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
         return TensorDictCaller(policy, batch_size, forms)

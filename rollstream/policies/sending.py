@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from rollstream.policies import extra_state
-from rollstream.policies.calling import Undistributed
+from rollstream.policies.calling import LocalDDP
 from rollstream.policies.parts import Discovery
 from rollstream.policies.references import is_result
 from rollstream.policies.weights import read_weights
 from rollstream.workers.pickling import Parcel
 
 
-class StandIns:
+class CopyRules:
     """Says how to rebuild those members of a policy whose plain copy would be wrong."""
 
     def __init__(self, policy: object) -> None:
@@ -33,7 +33,7 @@ class StandIns:
     def reduce(self, value: object) -> tuple[Any, tuple[Any, ...]] | None:
         """A function and its arguments, which are to be copied in turn."""
         if isinstance(value, DistributedDataParallel):
-            return Undistributed, (value.module, value.training)
+            return LocalDDP, (value.module, value.training)
         if not isinstance(value, Tensor):
             return None
         if id(value) not in self._whole and (weight := self._viewed_by(value)) is not None:
@@ -47,9 +47,9 @@ class StandIns:
 
     def reduce_parameter(self, parameter: nn.Parameter) -> Any:
         """As pickle would. It passes on `.data`, which is not to be rebuilt as a view of itself."""
-        recipe = parameter.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        self._whole.update((id(each), each) for each in recipe[1] if isinstance(each, Tensor))
-        return recipe
+        reduced = parameter.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        self._whole.update((id(each), each) for each in reduced[1] if isinstance(each, Tensor))
+        return reduced
 
     def _viewed_by(self, tensor: Tensor) -> Tensor | None:
         if type(tensor) is Tensor and _is_dense(tensor):
@@ -70,7 +70,7 @@ def _view(weight: Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offse
     return weight.detach().as_strided(shape, stride, weight.storage_offset() + offset)
 
 
-def out_of_reach(policy: object, copied: Iterable[object]) -> str | None:
+def unreachable_weight(policy: object, copied: Iterable[object]) -> str | None:
     """Describes a weight, among all the objects that a copy took, which no update would reach."""
     copied = list(copied)
     optimizers = [each for each in copied if isinstance(each, torch.optim.Optimizer)]
@@ -104,19 +104,19 @@ def _has_weights(value: object, reached: dict[int, object]) -> bool:
 
 def pack_policy(policy: object) -> Parcel:
     """The pickler sees all that is sent, so the search for weights is checked against it."""
-    stand_ins, sent = StandIns(policy), []
+    rules, sent = CopyRules(policy), []
 
     def reduce(value: object) -> Any:
         if isinstance(value, (nn.Module, nn.Parameter, torch.optim.Optimizer)):
             sent.append(value)
         if type(value) is nn.Parameter:
-            return stand_ins.reduce_parameter(value)
-        return stand_ins.reduce(value)
+            return rules.reduce_parameter(value)
+        return rules.reduce(value)
 
     parcel = Parcel(
         policy, "policy", "Pass policy_factory, which builds it in each worker.", reduce
     )
-    if missed := out_of_reach(policy, sent):
+    if missed := unreachable_weight(policy, sent):
         warnings.warn(
             f"The policy holds {missed}, or the workers will go on with its present values.",
             RuntimeWarning,

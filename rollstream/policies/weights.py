@@ -20,13 +20,13 @@ Weights = dict[str, torch.Tensor]
 
 # A tensor's place: the module that owns it (None for a loose tensor), and its name there.
 _Place = tuple[nn.Module | None, str, torch.Tensor | None]
-_Parts = Mapping[str, nn.Module | torch.Tensor]
+_Roots = Mapping[str, nn.Module | torch.Tensor]
 
 
-def _places(parts: _Parts) -> dict[str, _Place]:
+def _places(roots: _Roots) -> dict[str, _Place]:
     """Looked up anew each time, because a forward pass or a learner may rebind buffers."""
     places: dict[str, _Place] = {}
-    for name, root in parts.items():
+    for name, root in roots.items():
         if isinstance(root, nn.Module):
             _add_places(places, root, f"{name}." if name else "")
         else:
@@ -43,8 +43,8 @@ def _add_places(places: dict[str, _Place], module: nn.Module, prefix: str) -> No
             _add_places(places, child, f"{prefix}{name}.")
 
 
-def _tensors(parts: _Parts) -> Weights:
-    return {name: tensor for name, (_, _, tensor) in _places(parts).items() if tensor is not None}
+def _tensors(roots: _Roots) -> Weights:
+    return {name: tensor for name, (_, _, tensor) in _places(roots).items() if tensor is not None}
 
 
 def read_weights(policy: object) -> Weights:
@@ -90,9 +90,9 @@ def write_weights(policy: object, weights: Weights, device: torch.device) -> boo
     return changed
 
 
-def _write_tensors(parts: _Parts, weights: Weights, device: torch.device) -> None:
+def _write_tensors(roots: _Roots, weights: Weights, device: torch.device) -> None:
     """In place wherever the shape allows."""
-    places = _places(parts)
+    places = _places(roots)
     for name, value in weights.items():
         owner, local, tensor = places[name]
         if type(tensor) is nn.Parameter and owner is not None and local in owner._parameters:
@@ -142,8 +142,8 @@ class WeightSpec:
         shapes, buffers, optional, ties, lazy = {}, set(), set(), {}, []
         first_names: dict[int, str] = {}
         found = Discovery(policy)
-        parts, direct = found.roots, found.direct
-        places = _places(parts)
+        roots, direct = found.roots, found.direct
+        places = _places(roots)
         for name, (owner, local, tensor) in places.items():
             if tensor is not None and nn.parameter.is_lazy(tensor):
                 lazy.append(name)
@@ -160,13 +160,13 @@ class WeightSpec:
                     ties[name] = first
         holders = [
             name
-            for name, part in parts.items()
-            if isinstance(part, nn.Module)
-            and any(True for _ in chain(part.parameters(), part.buffers()))
+            for name, root in roots.items()
+            if isinstance(root, nn.Module)
+            and any(True for _ in chain(root.parameters(), root.buffers()))
         ]
         holders = [name for name in holders if name in direct] or holders
         prefix = f"{holders[0]}." if len(holders) == 1 and holders[0] else ""
-        indirect = frozenset(places.keys() - _places({n: parts[n] for n in direct}).keys())
+        indirect = frozenset(places.keys() - _places({n: roots[n] for n in direct}).keys())
         extras = {
             n: list(extra_state.read_entries(module))
             for n, module in extra_state.owners(found).items()

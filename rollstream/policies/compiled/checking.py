@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from rollstream.common.keys import Key, is_private, show
 from rollstream.policies.calling import Values
-from rollstream.policies.compiled.noise import Draw, FedNoise
+from rollstream.policies.compiled.noise import InjectedNoise, NoiseSpec
 from rollstream.policies.compiled.program import Program
 from rollstream.policies.compiled.refusal import NotCompilable
 
@@ -76,7 +76,7 @@ def _both(
         buffer.copy_(draw.sample(generator=generator))
     remaining = list(zip(program.trace.draws, program.noise, strict=True))
 
-    def replay(wanted: Draw) -> Tensor:
+    def replay(wanted: NoiseSpec) -> Tensor:
         if not remaining or remaining[0][0].kind != wanted.kind:
             raise NotCompilable("it does not draw the same noise at each call")
         with _disable_current_modes():  # a padded trace has noise for more rows
@@ -85,7 +85,7 @@ def _both(
     if (compiled := program.run(inputs)) is None:
         return None
     try:
-        with FedNoise(replay):
+        with InjectedNoise(replay):
             # An eager output may be a view of a weight, which the check goes on to change.
             return cloned(compiled), cloned(program.eager(cloned(inputs)))
     except (ValueError, AssertionError):

@@ -12,16 +12,16 @@ import torch
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
 from rollstream.policies.compiled.cudagraph import Replay
+from rollstream.policies.compiled.dry_run import DryRun
 from rollstream.policies.compiled.engines import (
     Engine,
-    leaving_no_mark,
     load_engine,
+    quiet_compilers,
     require_installed,
 )
 from rollstream.policies.compiled.program import Program
-from rollstream.policies.compiled.refusal import NotCompilable, blaming, summarise
-from rollstream.policies.compiled.rehearsal import Rehearsal
-from rollstream.policies.compiled.side_effects import keeping_stream, off_the_record
+from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error, summarise
+from rollstream.policies.compiled.side_effects import restoring_rng, undoing_side_effects
 from rollstream.policies.compiled.tracing import Trace
 from rollstream.policies.weights import read_weights
 
@@ -86,7 +86,7 @@ class Compiler:
                     self._capture()
                 else:
                     engine = load_engine(self._engine)
-                    with leaving_no_mark():
+                    with quiet_compilers():
                         self._install(engine, known, rows)
         return self._exports
 
@@ -95,7 +95,7 @@ class Compiler:
 
     def discard_noise(self) -> None:
         if isinstance(self._program, Program):
-            self._program.supply.discard()
+            self._program.noise_buffer.discard()
 
     def before_rollout(self) -> None:
         if self._weights_changed and self._program is not None:
@@ -106,7 +106,7 @@ class Compiler:
     @contextlib.contextmanager
     def _falling_back(self) -> Iterator[None]:
         try:
-            with blaming("compiling it failed"):
+            with refusing_on_error("compiling it failed"):
                 yield
         except NotCompilable as refusal:
             self._program, self._agent.caller = None, self._eager
@@ -114,29 +114,29 @@ class Compiler:
 
     def _install(self, engine: Engine, known: Exports, rows: int) -> None:
         assert self.observed is not None
-        with off_the_record(self._policy):
-            rehearsal = Rehearsal(self._policy, self._agent, self.observed)
-            traced = rehearsal.trace(rows)
+        with undoing_side_effects(self._policy):
+            dry_run = DryRun(self._policy, self._agent, self.observed)
+            traced = dry_run.trace(rows)
         export = known.get(traced.digest) or self._export(engine, traced)
         self._exports = {traced.digest: export}
         if isinstance(export, str):
             raise NotCompilable(export)
-        with off_the_record(self._policy):
-            program = rehearsal.checked(traced, functools.partial(engine.bind, traced, export))
+        with undoing_side_effects(self._policy):
+            program = dry_run.checked(traced, functools.partial(engine.bind, traced, export))
         program.load(read_weights(self._policy))
-        self._adopt(program, rehearsal)
+        self._adopt(program, dry_run)
 
     def _capture(self) -> None:
         assert self.observed is not None
-        with off_the_record(self._policy), keeping_stream(self._device):
-            rehearsal = Rehearsal(self._policy, self._agent, self.observed)
-            replay = rehearsal.captured(self._device)
-        self._adopt(replay, rehearsal)
+        with undoing_side_effects(self._policy), restoring_rng(self._device):
+            dry_run = DryRun(self._policy, self._agent, self.observed)
+            replay = dry_run.captured(self._device)
+        self._adopt(replay, dry_run)
 
-    def _adopt(self, program: Program | Replay, rehearsal: Rehearsal) -> None:
+    def _adopt(self, program: Program | Replay, dry_run: DryRun) -> None:
         if not self._has_acted:
             # Memory is then there from the first step, as it is after set_seed.
-            self._agent.adopt(rehearsal.understudy)
+            self._agent.adopt(dry_run.agent_copy)
         self._agent.caller = self._program = program
         self._weights_changed = False
 

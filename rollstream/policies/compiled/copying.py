@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from rollstream.policies.compiled.refusal import NotCompilable, summarise
 from rollstream.policies.moving import move_policy
 from rollstream.policies.parts import Discovery, find_parts
-from rollstream.policies.sending import StandIns, out_of_reach
+from rollstream.policies.sending import CopyRules, unreachable_weight
 from rollstream.policies.weights import read_weights
 from rollstream.workers.members import used_globals
 
@@ -32,7 +32,7 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
     """
     memo = {} if device is None else _weights_on(policy, device)
     try:
-        with _Replacing(StandIns(policy), memo) as replacing:
+        with _Replacing(CopyRules(policy), memo) as replacing:
             for member in Discovery(policy).modules:
                 if isinstance(member, DistributedDataParallel):
                     replacing.copy(member)
@@ -42,7 +42,7 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
     originals = {id(weight) for weight in read_weights(policy).values()}
     if any(id(weight) in originals for weight in read_weights(duplicate).values()):
         raise NotCompilable("it cannot be copied, since its class reads a global module or tensor")
-    if missed := out_of_reach(duplicate, memo.values()):
+    if missed := unreachable_weight(duplicate, memo.values()):
         raise NotCompilable(f"it holds {missed}")
     if device is not None:
         move_policy(duplicate, device)  # for modules whose `to` does more than move weights
@@ -52,13 +52,13 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
 class _Replacing(TorchFunctionMode):
     """Has `deepcopy` use stand-ins, however deep a tensor lies."""
 
-    def __init__(self, stand_ins: StandIns, memo: dict[int, Any]) -> None:
+    def __init__(self, rules: CopyRules, memo: dict[int, Any]) -> None:
         super().__init__()
-        self._stand_ins, self._memo = stand_ins, memo
+        self._rules, self._memo = rules, memo
 
     def copy(self, value: object) -> Any:
-        if (recipe := self._stand_ins.reduce(value)) is not None:
-            self._memo[id(value)] = recipe[0](*copy.deepcopy(recipe[1], self._memo))
+        if (reduced := self._rules.reduce(value)) is not None:
+            self._memo[id(value)] = reduced[0](*copy.deepcopy(reduced[1], self._memo))
         return self._memo.get(id(value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,9 +69,9 @@ class _Replacing(TorchFunctionMode):
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
     file = io.BytesIO()
-    packer = _Packer(file, memo)
-    packer.dump(value)
-    return _Unpacker(file.getvalue(), packer.beside).load()
+    pickler = _Pickler(file, memo)
+    pickler.dump(value)
+    return _Unpickler(file.getvalue(), pickler.by_reference).load()
 
 
 def _weights_on(policy: Any, device: torch.device) -> dict[int, Any]:
@@ -87,10 +87,10 @@ def _weights_on(policy: Any, device: torch.device) -> dict[int, Any]:
     return copies
 
 
-class _Packer(pickle.Pickler):
+class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, memo: dict[int, Any]) -> None:
         super().__init__(file)
-        self.beside: list[Any] = []
+        self.by_reference: list[Any] = []
         self._memo = memo
 
     def persistent_id(self, value: Any) -> int | None:
@@ -107,8 +107,8 @@ class _Packer(pickle.Pickler):
             or (isinstance(value, FunctionType) and not find_parts(value))
         ):
             return None
-        self.beside.append(value)
-        return len(self.beside) - 1
+        self.by_reference.append(value)
+        return len(self.by_reference) - 1
 
     def _copy_functions(self, duplicate: nn.Module) -> None:
         """`deepcopy` shares them, as in `TensorDictModule(lambda x: net(x), ...)`."""
@@ -123,7 +123,7 @@ class _Packer(pickle.Pickler):
         if not isinstance(value, FunctionType):
             return NotImplemented
         used = {name: member for name, member in used_globals(value) if find_parts(member)}
-        cells = [_if_weighty(cell.cell_contents) for cell in value.__closure__ or ()]
+        cells = [_copied_if_it_has_weights(cell.cell_contents) for cell in value.__closure__ or ()]
         state = used, cells, value.__defaults__, value.__kwdefaults__, vars(value)
         return _blank_function, (_Shared(value),), state, None, None, _fill_function
 
@@ -135,17 +135,17 @@ class _Shared:
         self.value = value
 
 
-def _if_weighty(value: Any) -> Any:
+def _copied_if_it_has_weights(value: Any) -> Any:
     return value if find_parts(value) else _Shared(value)
 
 
-class _Unpacker(pickle.Unpickler):
-    def __init__(self, data: bytes, beside: list[Any]) -> None:
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, by_reference: list[Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._beside = beside
+        self._by_reference = by_reference
 
     def persistent_load(self, position: int) -> Any:
-        return self._beside[position]
+        return self._by_reference[position]
 
 
 def _blank_function(original: FunctionType) -> FunctionType:

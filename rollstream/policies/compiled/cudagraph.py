@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 from rollstream.common.keys import show
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import cloned, require_close
-from rollstream.policies.compiled.noise import FedNoise, Mode, named_arguments
+from rollstream.policies.compiled.noise import InjectedNoise, Mode, named_arguments
 from rollstream.policies.compiled.refusal import NotCompilable
-from rollstream.policies.compiled.side_effects import gc_disabled, keeping_stream
+from rollstream.policies.compiled.side_effects import gc_disabled, restoring_rng
 from rollstream.policies.compiled.tracing import READS, shape_depends_on_values
 
 _WARM_UP_CALLS = 3
@@ -42,10 +42,10 @@ class _DeviceOnly(Mode):
         return result
 
 
-class _Holding(Mode):
+class _KeepAlive(Mode):
     """Keeps the tensors that calls read but do not make, since a graph has only their addresses.
 
-    One that a policy builds at its first call would otherwise be freed when the rehearsal ends.
+    One that a policy builds at its first call would otherwise be freed when the dry run ends.
     """
 
     def __init__(self) -> None:
@@ -73,7 +73,10 @@ def capturable(call: Call, device: torch.device) -> Call:
         Distribution.set_default_validate_args(False)
         torch.set_autocast_cache_enabled(False)  # or the graph reads old casts of the weights
         try:
-            with _DeviceOnly(), FedNoise(lambda draw: draw.sample(device=device), require_valid):
+            with (
+                _DeviceOnly(),
+                InjectedNoise(lambda draw: draw.sample(device=device), require_valid),
+            ):
                 outputs = call(dict(inputs))
         finally:
             Distribution.set_default_validate_args(validates)
@@ -136,8 +139,8 @@ class Replay:
         self._inputs, self._addresses = cloned(example), _addresses(weights)
 
         def run() -> Values:
-            self._holding = _Holding()
-            with self._holding:
+            self._keep_alive = _KeepAlive()
+            with self._keep_alive:
                 return call(cloned(self._inputs))
 
         self._replay, self._outputs = _capture(run, device)
@@ -150,7 +153,7 @@ class Replay:
         """Raises `NotCompilable` unless replays give what real calls give, on the same noise."""
         pairs = []
         for inputs in examples:
-            with keeping_stream(self._device):
+            with restoring_rng(self._device):
                 replayed = cloned(self(inputs))
             pairs.append((replayed, call(cloned(inputs))))
         for key in self._outputs:

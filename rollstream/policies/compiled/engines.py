@@ -48,13 +48,13 @@ def load_engine(name: str) -> Engine:
     require_installed(name)
     if name == "onnx":
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    with leaving_no_mark():
+    with quiet_compilers():
         engine: Engine = importlib.import_module(f"{__package__}.{name}_engine")
     return engine
 
 
 @contextlib.contextmanager
-def leaving_no_mark() -> Iterator[None]:
+def quiet_compilers() -> Iterator[None]:
     """Silences compilers, and takes back the global settings that they and their imports make."""
     variables, validates = set(os.environ), Distribution._validate_args
     disabled = logging.root.manager.disable

@@ -21,7 +21,7 @@ _Arguments = dict[str, Any]
 _Kind = Literal["uniform", "normal", "exponential", "integer"]
 
 
-class Draw(NamedTuple):
+class NoiseSpec(NamedTuple):
     """One tensor of standard noise that a policy needs at each step."""
 
     kind: _Kind
@@ -42,10 +42,10 @@ class Draw(NamedTuple):
         return noise.exponential_(generator=generator).clamp_(min=torch.finfo(self.dtype).tiny)
 
 
-class NoiseSupply:
+class NoiseBuffer:
     """Draws from torch's global stream, many steps at a time, whatever the length of a batch."""
 
-    def __init__(self, draws: Sequence[Draw], buffers: Sequence[Array]) -> None:
+    def __init__(self, draws: Sequence[NoiseSpec], buffers: Sequence[Array]) -> None:
         self._pairs = list(zip(draws, buffers, strict=True))
         size = sum(math.prod(draw.shape) for draw in draws)
         self._ahead = max(1, min(_STEPS_AHEAD, _VALUES_AHEAD // max(1, size)))
@@ -76,7 +76,7 @@ class Mode(TorchDispatchMode):
         return False  # or the first use imports dynamo, which takes seconds
 
 
-class FedNoise(Mode):
+class InjectedNoise(Mode):
     """Runs random operations on noise from `source`. Those without a rule are left alone.
 
     Args:
@@ -85,7 +85,7 @@ class FedNoise(Mode):
 
     def __init__(
         self,
-        source: Callable[[Draw], Tensor],
+        source: Callable[[NoiseSpec], Tensor],
         on_probabilities: Callable[[Tensor], None] = lambda _: None,
     ) -> None:
         super().__init__()
@@ -110,7 +110,7 @@ class FedNoise(Mode):
         if not isinstance(dtype, torch.dtype):  # a schema gives its default as a number
             dtype = default if like is None else like.dtype
         shape = given["size"] if "size" in given else given["self"].shape
-        return self._source(Draw(kind, tuple(shape), dtype, bounds))
+        return self._source(NoiseSpec(kind, tuple(shape), dtype, bounds))
 
     def _rand(self, given: _Arguments) -> Tensor:
         low, high = given.get("from", 0), given.get("to", 1)
@@ -139,7 +139,7 @@ class FedNoise(Mode):
         dtype = torch.promote_types(like.dtype, torch.float32)
         if isinstance(chance, Tensor):
             self._on_probabilities(chance)
-        hits: Tensor = self._source(Draw("uniform", tuple(like.shape), dtype)) < chance
+        hits: Tensor = self._source(NoiseSpec("uniform", tuple(like.shape), dtype)) < chance
         return hits.to(like.dtype)
 
     def _dropout(self, given: _Arguments) -> Tensor:
@@ -163,17 +163,17 @@ class FedNoise(Mode):
         return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
 
 
-_RULES: dict[str, Callable[[FedNoise, _Arguments], Tensor]] = {
-    "rand": FedNoise._rand,
-    "uniform": FedNoise._rand,
-    "randn": FedNoise._randn,
-    "normal": FedNoise._randn,
-    "exponential": FedNoise._exponential,
-    "randint": FedNoise._randint,
-    "random": FedNoise._randint,
-    "bernoulli": FedNoise._bernoulli,
-    "dropout": FedNoise._dropout,
-    "multinomial": FedNoise._multinomial,
+_RULES: dict[str, Callable[[InjectedNoise, _Arguments], Tensor]] = {
+    "rand": InjectedNoise._rand,
+    "uniform": InjectedNoise._rand,
+    "randn": InjectedNoise._randn,
+    "normal": InjectedNoise._randn,
+    "exponential": InjectedNoise._exponential,
+    "randint": InjectedNoise._randint,
+    "random": InjectedNoise._randint,
+    "bernoulli": InjectedNoise._bernoulli,
+    "dropout": InjectedNoise._dropout,
+    "multinomial": InjectedNoise._multinomial,
 }
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rollstream.policies.calling import Caller, Values
-from rollstream.policies.compiled.noise import NoiseSupply
+from rollstream.policies.compiled.noise import NoiseBuffer
 from rollstream.policies.compiled.tracing import Trace
 
 #: `Engine.bind` with the trace and the export given.
@@ -45,7 +45,7 @@ class Program:
         self._outputs = {key: t[real] for key, t in zip(trace.outputs, outputs, strict=True)}
         self._checks: Any = checks.numpy().data
         self.noise = self._feeds[len(trace.inputs) :]
-        self.supply = NoiseSupply(trace.draws, feeds[len(trace.inputs) :])
+        self.noise_buffer = NoiseBuffer(trace.draws, feeds[len(trace.inputs) :])
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         arguments = self._feeds, self.trace.fixed(weights), self._results
@@ -54,7 +54,7 @@ class Program:
     def __call__(self, inputs: Values) -> Values:
         if len(inputs) == self._input_count:
             if self.noise:
-                self.supply.advance()
+                self.noise_buffer.advance()
             if (outputs := self.run(inputs)) is not None:
                 return outputs
         return self.eager(inputs)

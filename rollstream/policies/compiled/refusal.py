@@ -16,7 +16,7 @@ class NotCompilable(BaseException):
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
+def refusing_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -44,10 +44,10 @@ _RNG_TYPES = (
 )
 
 #: An object's attributes, and the name of one of them.
-Note = tuple[dict[str, Any], str]
+Attribute = tuple[dict[str, Any], str]
 
 
-class _Cell(NamedTuple):
+class _Mutable(NamedTuple):
     """One mutable thing: how to copy its contents out, and how to put them back."""
 
     name: str
@@ -56,18 +56,20 @@ class _Cell(NamedTuple):
     attributes: dict[str, Any] | None = None
 
 
-class Memento:
+class SavedState:
     """The present state of all that a policy can reach, and of the global random streams."""
 
-    def __init__(self, policy: object, streams: bool = True) -> None:
-        shared = [_rng_cell(name, rng) for name, rng in _GLOBAL_RNGS.items()] if streams else []
-        cells = [*shared, *_cells(policy)]
-        self._saved = [(cell, cell.read()) for cell in cells]
+    def __init__(self, policy: object, global_rngs: bool = True) -> None:
+        shared = (
+            [_mutable_rng(name, rng) for name, rng in _GLOBAL_RNGS.items()] if global_rngs else []
+        )
+        mutables = [*shared, *_mutables(policy)]
+        self._saved = [(mutable, mutable.read()) for mutable in mutables]
 
     def require_unchanged(self) -> None:
-        for cell, saved in self._saved:
-            if not _same_contents(saved, now := cell.read()):
-                name = cell.name
+        for mutable, saved in self._saved:
+            if not _same_contents(saved, now := mutable.read()):
+                name = mutable.name
                 if isinstance(saved, dict) and name.startswith("policy"):
                     keys = (
                         key
@@ -77,30 +79,30 @@ class Memento:
                     name = _member_name(name, next(keys))
                 raise NotCompilable(f"it changes {name} at each call")
 
-    def notes(self) -> list[Note]:
+    def cached_attributes(self) -> list[Attribute]:
         """The attributes that have since been set to a tensor or a distribution."""
         return [
-            (cell.attributes, name)
-            for cell, saved in self._saved
-            if cell.attributes is not None
-            for name, value in cell.attributes.items()
+            (mutable.attributes, name)
+            for mutable, saved in self._saved
+            if mutable.attributes is not None
+            for name, value in mutable.attributes.items()
             if isinstance(value, (torch.Tensor, Distribution)) and value is not saved.get(name)
         ]
 
-    def iterators(self) -> list[Note]:
+    def iterators(self) -> list[Attribute]:
         """The attributes that hold one. It cannot be rewound, so it must be kept from use."""
         return [
-            (cell.attributes, name)
-            for cell, saved in self._saved
-            if cell.attributes is not None
+            (mutable.attributes, name)
+            for mutable, saved in self._saved
+            if mutable.attributes is not None
             for name, value in saved.items()
             if _is_iterator(value)
         ]
 
     def restore(self) -> None:
-        for cell, saved in self._saved:
-            if not _same_contents(saved, cell.read()):
-                cell.write(saved)
+        for mutable, saved in self._saved:
+            if not _same_contents(saved, mutable.read()):
+                mutable.write(saved)
 
 
 class _Unreadable:
@@ -120,24 +122,24 @@ class _Unreadable:
 
 
 @contextlib.contextmanager
-def write_only(notes: list[Note]) -> Iterator[None]:
+def write_only(names: list[Attribute]) -> Iterator[None]:
     """Lets a policy set `self.distribution` and the like, unless it reads the previous call's."""
-    previous = [attributes.get(name, _UNSET) for attributes, name in notes]
-    for attributes, name in notes:
+    previous = [attributes.get(name, _UNSET) for attributes, name in names]
+    for attributes, name in names:
         attributes[name] = _Unreadable(name)
     try:
         yield
     finally:
-        for (attributes, name), value in zip(notes, previous, strict=True):
+        for (attributes, name), value in zip(names, previous, strict=True):
             attributes[name] = value
             if value is _UNSET:
                 del attributes[name]
 
 
 @contextlib.contextmanager
-def off_the_record(policy: object) -> Iterator[None]:
+def undoing_side_effects(policy: object) -> Iterator[None]:
     """Undoes whatever is done to a policy, or by it, and to the random streams."""
-    original = Memento(policy)
+    original = SavedState(policy)
     try:
         with write_only(original.iterators()):
             yield
@@ -146,7 +148,7 @@ def off_the_record(policy: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def keeping_stream(device: torch.device) -> Iterator[None]:
+def restoring_rng(device: torch.device) -> Iterator[None]:
     """Restores one device's default RNG afterwards. The use of any other can still be detected."""
     on_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
@@ -212,7 +214,7 @@ def _same(old: Any, new: Any) -> bool:
     return isinstance(old, _PLAIN) and bool(old == new)
 
 
-def _cells(policy: object) -> Iterator[_Cell]:
+def _mutables(policy: object) -> Iterator[_Mutable]:
     seen: dict[int, object] = {}
     queue = deque([("policy", policy)])
     while queue:
@@ -222,22 +224,22 @@ def _cells(policy: object) -> Iterator[_Cell]:
         seen[id(value)] = value
         if _is_iterator(value):
             raise NotCompilable(f"it holds an iterator, {name}, whose advance cannot be followed")
-        if cell := _leaf_cell(name, value):
-            yield cell
+        if mutable := _mutable_leaf(name, value):
+            yield mutable
             continue
-        for cell in _container_cells(name, value):
-            yield cell
-            contents = cell.read()
+        for mutable in _mutable_containers(name, value):
+            yield mutable
+            contents = mutable.read()
             if len(contents) <= members.LONGEST_CONTAINER:  # a longer one is watched, not entered
                 queue.extend(
                     (_member_name(name, key), member)
                     for key, member in members.items(contents)
-                    if cell.attributes is None or not _is_iterator(member)
+                    if mutable.attributes is None or not _is_iterator(member)
                 )
         queue.extend((name, member) for member in _fixed_members(value))
     for name, weight in read_weights(policy).items():  # the check perturbs every one of them
-        if id(weight) not in seen and (cell := _leaf_cell(f"policy.{name}", weight)):
-            yield cell
+        if id(weight) not in seen and (mutable := _mutable_leaf(f"policy.{name}", weight)):
+            yield mutable
 
 
 def _is_iterator(value: object) -> bool:
@@ -255,26 +257,26 @@ def _member_name(owner: str, key: object) -> str:
     return owner if key in ("_modules", "_buffers", "_parameters") else f"{owner}.{key}"
 
 
-def _leaf_cell(name: str, value: Any) -> _Cell | None:
+def _mutable_leaf(name: str, value: Any) -> _Mutable | None:
     if isinstance(value, torch.Tensor):
-        return _Cell(name, lambda: value.detach().clone(), functools.partial(_put_tensor, value))
+        return _Mutable(name, lambda: value.detach().clone(), functools.partial(_put_tensor, value))
     if isinstance(value, np.ndarray):
-        return _Cell(name, value.copy, functools.partial(np.copyto, value))
+        return _Mutable(name, value.copy, functools.partial(np.copyto, value))
     if isinstance(value, _RNG_TYPES) and not isinstance(value, random.SystemRandom):
-        return _rng_cell(name, value)
+        return _mutable_rng(name, value)
     return None
 
 
-def _rng_cell(name: str, rng: Any) -> _Cell:
+def _mutable_rng(name: str, rng: Any) -> _Mutable:
     """For an RNG object, or for the module `random` or `numpy.random`."""
     if isinstance(rng, (np.random.Generator, np.random.BitGenerator)):
         bits: Any = getattr(rng, "bit_generator", rng)
-        return _Cell(name, lambda: (bits.state,), lambda saved: setattr(bits, "state", saved[0]))
+        return _Mutable(name, lambda: (bits.state,), lambda saved: setattr(bits, "state", saved[0]))
     if isinstance(rng, torch.Generator):
-        return _Cell(name, rng.get_state, rng.set_state)
+        return _Mutable(name, rng.get_state, rng.set_state)
     if rng is random or isinstance(rng, random.Random):
-        return _Cell(name, rng.getstate, rng.setstate)
-    return _Cell(name, functools.partial(rng.get_state, legacy=False), rng.set_state)
+        return _Mutable(name, rng.getstate, rng.setstate)
+    return _Mutable(name, functools.partial(rng.get_state, legacy=False), rng.set_state)
 
 
 def _put_tensor(tensor: torch.Tensor, saved: torch.Tensor) -> None:
@@ -289,7 +291,7 @@ def _is_users(value: Any) -> bool:
     return members.package_of(module) not in _LIBRARIES
 
 
-def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
+def _mutable_containers(name: str, value: Any) -> Iterator[_Mutable]:
     if isinstance(value, (dict, list, set, deque)):
         yield _contents(name, value)
     if isinstance(value, FunctionType):
@@ -309,7 +311,7 @@ def _container_cells(name: str, value: Any) -> Iterator[_Cell]:
             yield _attributes(name, value, slots)
 
 
-def _contents(name: str, container: Any) -> _Cell:
+def _contents(name: str, container: Any) -> _Mutable:
     def write(saved: Any) -> None:
         container.clear()
         if isinstance(container, dict):
@@ -318,10 +320,10 @@ def _contents(name: str, container: Any) -> _Cell:
         else:
             (container.update if isinstance(container, set) else container.extend)(saved)
 
-    return _Cell(name, lambda: (dict if isinstance(container, dict) else list)(container), write)
+    return _Mutable(name, lambda: (dict if isinstance(container, dict) else list)(container), write)
 
 
-def _attributes(name: str, owner: Any, names: list[str]) -> _Cell:
+def _attributes(name: str, owner: Any, names: list[str]) -> _Mutable:
     def read() -> dict[str, Any]:
         if isinstance(owner, type):
             return {each: vars(owner).get(each) for each in names}
@@ -334,14 +336,14 @@ def _attributes(name: str, owner: Any, names: list[str]) -> _Cell:
             if now is not saved.get(each):
                 setattr(owner, each, saved.get(each))
 
-    return _Cell(name, read, write)
+    return _Mutable(name, read, write)
 
 
-def _globals(name: str, function: FunctionType) -> _Cell:
+def _globals(name: str, function: FunctionType) -> _Mutable:
     scope = function.__globals__
     used = members.names_in(function.__code__).read_or_written_globals
     names = [each for each in used if each in scope]
-    return _Cell(name, lambda: {each: scope.get(each) for each in names}, scope.update)
+    return _Mutable(name, lambda: {each: scope.get(each) for each in names}, scope.update)
 
 
 def _fixed_members(value: Any) -> list[Any]:

@@ -17,13 +17,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rollstream.common.keys import ACTION, Key, is_under, show
 from rollstream.policies.calling import Values
-from rollstream.policies.compiled.noise import Draw, FedNoise, Mode, named_arguments
+from rollstream.policies.compiled.noise import InjectedNoise, Mode, NoiseSpec, named_arguments
 from rollstream.policies.compiled.refusal import NotCompilable
 
 aten = torch.ops.aten
 
 READS = {"item", "is_nonzero", "_local_scalar_dense", "equal", "allclose"}
-_EXITS = {"numpy", "tolist", "__array__", "__dlpack__"}
+_ESCAPES = {"numpy", "tolist", "__array__", "__dlpack__"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
 
 # Masked logits are -inf or the least float, and a sum of either is not finite.
@@ -55,7 +55,7 @@ class Trace:
 
     module: fx.GraphModule
     inputs: dict[Key, Tensor]
-    draws: list[Draw]
+    draws: list[NoiseSpec]
     weights: dict[str, Tensor]
     constants: list[Tensor]
     outputs: dict[Key, Tensor]
@@ -96,7 +96,11 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
                 raise NotCompilable(f"its input {show(key)} is not a tensor")
             given[key] = value.clone()
             recorder.declare(given[key], "input", key)
-        with _Exits(recorder), recorder, FedNoise(recorder.draw, recorder.watch_probabilities):
+        with (
+            _RefuseEscapes(recorder),
+            recorder,
+            InjectedNoise(recorder.draw, recorder.watch_probabilities),
+        ):
             outputs = call(dict(given))
             for key, value in outputs.items():
                 if not isinstance(value, Tensor):
@@ -162,7 +166,7 @@ class _Recorder(Mode):
         elif role == "input":  # the policy may edit its inputs, but the graph must not
             self.nodes[id(tensor)] = self._graph.call_function(aten.clone.default, (node,))
 
-    def draw(self, draw: Draw) -> Tensor:
+    def draw(self, draw: NoiseSpec) -> Tensor:
         with _disable_current_modes():
             noise = draw.sample(generator=self._generator)
         self.declare(noise, "noise", draw)
@@ -214,9 +218,9 @@ class _Recorder(Mode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         level = max(map(self.level, tensors), default=_FIXED)
         self._require_pure(func, named_arguments(func, args, kwargs), level)
-        stream = torch.get_rng_state()
+        rng_state = torch.get_rng_state()
         result = func(*args, **kwargs)
-        if not torch.equal(stream, torch.get_rng_state()):
+        if not torch.equal(rng_state, torch.get_rng_state()):
             raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
         # What is picked from masked logits, such as a log-probability, should be finite again.
         if name != "gather" and any(map(self._is_mask, tree_leaves((args, kwargs)))):
@@ -308,7 +312,7 @@ def _lift_float(func: Any, args: Any) -> tuple[Any, Any]:
     return func, args
 
 
-class _Exits(TorchFunctionMode):
+class _RefuseEscapes(TorchFunctionMode):
     """Catches the ways out of torch that no operator shows."""
 
     def __init__(self, recorder: _Recorder) -> None:
@@ -317,7 +321,7 @@ class _Exits(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _EXITS and self._recorder.level(args[0]) != _FIXED:
+        if name in _ESCAPES and self._recorder.level(args[0]) != _FIXED:
             raise NotCompilable(f"it takes values out of torch, with {name}()")
         if name in ("tensor", "as_tensor", "new_tensor", "asarray"):
             listed = tree_leaves([each for each in args if isinstance(each, (list, tuple))])

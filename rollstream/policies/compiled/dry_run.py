@@ -13,45 +13,45 @@ from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import check, cloned, varied
 from rollstream.policies.compiled.cudagraph import Call, Replay, capturable
-from rollstream.policies.compiled.noise import FedNoise
+from rollstream.policies.compiled.noise import InjectedNoise
 from rollstream.policies.compiled.program import Bind, Program, interpret
-from rollstream.policies.compiled.refusal import NotCompilable, blaming
+from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
 from rollstream.policies.compiled.side_effects import (
-    Memento,
-    keeping_stream,
+    SavedState,
     no_clock_or_entropy,
+    restoring_rng,
     write_only,
 )
 from rollstream.policies.compiled.tracing import Trace, trace
 from rollstream.policies.weights import read_weights
 
 
-def _really_eager() -> Any:
+def _force_eager() -> Any:
     """Sees through the parts that the user has given to `torch.compile`."""
     if "torch._dynamo" not in sys.modules:  # then there are none, and importing it takes seconds
         return contextlib.nullcontext()
     return torch.compiler.set_stance("force_eager")
 
 
-class Rehearsal:
-    """Leaves the agent as it was, but not the policy: use it `off_the_record`.
+class DryRun:
+    """Leaves the agent as it was, but not the policy: use it `undoing_side_effects`.
 
     Attributes:
-        understudy: A copy of the agent that has learned its memory, at the start of an episode.
+        agent_copy: A copy of the agent that has learned its memory, at the start of an episode.
     """
 
     def __init__(self, policy: Any, agent: Agent, observed: Values) -> None:
         self._policy, self._eager = policy, copy.copy(agent.caller)
         self._batch_size = agent.batch_size
-        self.understudy = understudy = agent.twin()
-        understudy.caller = self._eager
-        weights = Memento(read_weights(policy), streams=False)
-        with blaming("it failed"), _really_eager():
-            self._needed = set(understudy.act(cloned(observed)))
+        self.agent_copy = agent_copy = agent.twin()
+        agent_copy.caller = self._eager
+        weights = SavedState(read_weights(policy), global_rngs=False)
+        with refusing_on_error("it failed"), _force_eager():
+            self._needed = set(agent_copy.act(cloned(observed)))
         weights.require_unchanged()
-        later = understudy.inputs(cloned(observed))
-        understudy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
-        self._examples = [later, understudy.inputs(cloned(observed))]
+        later = agent_copy.inputs(cloned(observed))
+        agent_copy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
+        self._examples = [later, agent_copy.inputs(cloned(observed))]
         self._real_rows: int | None = None
 
     def trace(self, rows: int) -> Trace:
@@ -76,21 +76,21 @@ class Rehearsal:
         """A checked CUDA graph, in place of a trace."""
 
         # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
-        before, examples = Memento(self._policy), self._examples
-        with blaming("capturing it failed"), _really_eager():
+        before, examples = SavedState(self._policy), self._examples
+        with refusing_on_error("capturing it failed"), _force_eager():
             pure = capturable(self._stateless(self._eager, examples[0], before), device)
             for inputs in examples:
-                with no_clock_or_entropy(), keeping_stream(device):
+                with no_clock_or_entropy(), restoring_rng(device):
                     pure(cloned(inputs))
                 before.require_unchanged()
             replay = Replay(pure, self._eager, examples[0], read_weights(self._policy), device)
             replay.check(pure, examples)
         return replay
 
-    def _stateless(self, caller: Caller, inputs: Values, before: Memento) -> Call:
+    def _stateless(self, caller: Caller, inputs: Values, before: SavedState) -> Call:
         """The policy, returning only the outputs in use, and unable to read what it last cached."""
         caller(cloned(inputs))
-        cached = before.notes()
+        cached = before.cached_attributes()
         before.restore()
 
         def call(given: Values) -> Values:
@@ -101,15 +101,15 @@ class Rehearsal:
         return call
 
     def _trace(self, caller: Caller, inputs: Values) -> Trace:
-        before, generator = Memento(self._policy), torch.Generator().manual_seed(0)
+        before, generator = SavedState(self._policy), torch.Generator().manual_seed(0)
         try:
-            with blaming("tracing it failed"), _really_eager():
+            with refusing_on_error("tracing it failed"), _force_eager():
                 call = self._stateless(caller, inputs, before)
                 traced = trace(call, inputs, read_weights(self._policy))
                 before.require_unchanged()
                 # State that only mirrors the last input shows with other inputs.
                 others = varied(inputs, generator)
-                noise = FedNoise(lambda draw: draw.sample(generator=generator))
+                noise = InjectedNoise(lambda draw: draw.sample(generator=generator))
                 with noise, no_clock_or_entropy(), contextlib.suppress(ValueError):
                     call(others)
                 before.require_unchanged()
