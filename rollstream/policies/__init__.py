@@ -1,4 +1,4 @@
-"""Policies and parts for building them."""
+"""Modules to build a policy from, and the code that calls, copies and updates a policy."""
 
 from rollstream.policies.exploration import EGreedyModule, OrnsteinUhlenbeckProcessModule
 from rollstream.policies.normalization import ObservationNorm

@@ -1,4 +1,4 @@
-"""A policy together with what it carries from one step to the next, for each env."""
+"""A policy together with each env's recurrent state."""
 
 from __future__ import annotations
 
@@ -23,15 +23,15 @@ from rollstream.policies.calling import Caller, Values, flatten_outputs
 
 
 class Agent:
-    """Feeds a policy its memory, `is_init` and `step_count`, and says what is to be stored.
+    """Gives a policy its recurrent state, `is_init` and `step_count`, and returns what to store.
 
-    Which of these it needs is learned from its first call. A policy that needs none is then called
-    with nothing in between.
+    The first call shows which of these the policy needs: it keeps an input `k` as recurrent state
+    by writing `("next", k)`. A policy that needs none of them is called directly from then on.
 
     Args:
         caller: The policy. It may be replaced by an equivalent between steps.
         batch_size: The leading dimensions of every input and output.
-        initial_state: One env's memory at the start of an episode, by key.
+        initial_state: One env's recurrent state at the start of an episode, by key.
         keep_private: Return private outputs too, for an env that reads or carries them.
     """
 
@@ -73,13 +73,13 @@ class Agent:
         self._learned = twin._learned
 
     def begin_episodes(self, mask: torch.Tensor) -> None:
-        """Forgets the past in the envs that a boolean mask of `batch_size` marks."""
+        """Resets the recurrent state of the envs that a boolean mask of `batch_size` marks."""
         for key, value in self._state.items():
             rows = mask.to(value.device).reshape(mask.shape + (1,) * (value.ndim - mask.ndim))
             self._state[key] = torch.where(rows, self._initial[key], value)
 
     def act(self, observed: Values) -> Values:
-        """Calls the policy. Returns its public outputs, and the inputs that came from here."""
+        """Calls the policy. Returns its public outputs, and the recurrent state it was given."""
         if not self._learned:
             outputs = self._first_call(observed)
         elif self._state:
@@ -147,7 +147,7 @@ class Agent:
         return outputs
 
     def _learn_recurrent_keys(self, outputs: Values, taken: Collection[Key]) -> None:
-        """An env that provides a key also carries it, so only the others become memory."""
+        """Leaves out the keys that the env provides, since it carries those itself."""
         written = {key[1:]: value for key, value in outputs.items() if key[0] == "next"}
         self._recurrent_keys = [key for key in written if key not in taken]
         for key in self._initial.keys() - {IS_INIT, STEP_COUNT} - set(self._recurrent_keys):
@@ -170,7 +170,7 @@ class Agent:
 
     def _check_inputs(self, provided: Collection[Key]) -> None:
         caller = self.caller
-        # A default is no excuse beside memory that is never read: the names were meant to match.
+        # If some recurrent state is never read, an unfilled optional input is probably misspelt.
         unread = any(
             not any(_serves(key, read) for read in caller.in_keys) for key in self._recurrent_keys
         )
@@ -190,7 +190,7 @@ class Agent:
 
 
 def _refuse_state_at_root(outputs: Values) -> None:
-    """Only a TorchRL env carries it. Without it, the noise would start afresh at every step."""
+    """Only a TorchRL env carries this noise. With any other, it would restart at every step."""
     if any(key[-1] == "_ou_prev_noise" for key in outputs):
         raise ValueError(
             "TorchRL's OrnsteinUhlenbeckProcessModule keeps its noise in the env's TensorDict, so "
@@ -199,6 +199,7 @@ def _refuse_state_at_root(outputs: Values) -> None:
 
 
 def _serves(have: Key, read: Key) -> bool:
+    """Whether an available key is the input that a policy reads, or lies under it."""
     return is_under(have, read) or is_under(unstacked(have), read)
 
 

@@ -20,7 +20,7 @@ Values = dict[Key, Any]
 
 
 class Caller(Protocol):
-    """A policy behind the one convention.
+    """A policy, wrapped to take and return flat dicts of tensors.
 
     Attributes:
         in_keys: The inputs that it is known to read, each a leaf or a branch.
@@ -37,7 +37,7 @@ class Caller(Protocol):
 
 
 class LocalDDP(nn.Module):
-    """A copy's `DistributedDataParallel`: the same names for weights, and no process group."""
+    """Replaces `DistributedDataParallel` in a copy: the same weight names, but no process group."""
 
     def __init__(self, module: nn.Module, training: bool) -> None:
         super().__init__()
@@ -50,6 +50,7 @@ class LocalDDP(nn.Module):
 def make_caller(
     policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False, forms: Forms | None = None
 ) -> Caller:
+    """Wraps a policy according to whether it takes a TensorDict or plain tensors."""
     if isinstance(policy, (DistributedDataParallel, LocalDDP)):
         policy = policy.module  # the wrapper hides the signature, and may wait for other ranks
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
@@ -205,7 +206,7 @@ class TensorDictCaller:
         return result
 
 
-# Not an attribute, because the policy may read from a copy, which keeps only the class.
+# Not an attribute of `_Watched`: the policy may read from a copy, which keeps only the class.
 _names_read: ContextVar[set[str]] = ContextVar("names_read")
 
 

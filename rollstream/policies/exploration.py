@@ -42,8 +42,12 @@ class _Annealed(TensorDictModuleBase):
         self.register_buffer("frames", torch.tensor(0))
 
     def step(self, frames: int = 1) -> None:
-        """Moves `eps` along its schedule. Workers see it after `update_policy_weights_()`."""
-        # From a count, since on a long schedule one frame's change is lost in float32.
+        """Moves `eps` along its schedule. Workers see it after `update_policy_weights_()`.
+
+        Args:
+            frames: How many frames have been collected since the last call.
+        """
+        # Computed from a count: on a long schedule, one frame's change is too small for float32.
         self.frames.add_(integer(0)("frames", frames))
         done = min(1.0, int(self.frames) / self.annealing_num_steps)
         self.eps.fill_((1 - done) * self.eps_init + done * self.eps_end)
@@ -57,10 +61,22 @@ class EGreedyModule(_Annealed):
 
     Args:
         spec: One env's action space. All parts of a `Dict` or `Tuple` are replaced together.
-        eps_init: `eps` at first.
-        eps_end: `eps` after `step` has counted `annealing_num_steps` frames. It falls linearly.
+        eps_init: The first value of `eps`.
+        eps_end: Its last value.
+        annealing_num_steps: The number of frames, counted by `step`, over which it falls linearly.
         action_key: Where a TensorDict holds the action.
         action_mask_key: Where it holds a `Discrete` space's allowed actions, `[..., n]`.
+
+    Example:
+        >>> import torch
+        >>> from gymnasium.spaces import Discrete
+        >>> explore = EGreedyModule(Discrete(4), eps_end=0.0, annealing_num_steps=100)
+        >>> explore.step(50)
+        >>> explore.eps
+        tensor(0.5000)
+        >>> explore.step(50)
+        >>> explore(torch.tensor([3, 1]))
+        tensor([3, 1])
     """
 
     def __init__(
@@ -82,6 +98,16 @@ class EGreedyModule(_Annealed):
         self.in_keys = self.out_keys + ([] if action_mask_key is None else [action_mask_key])
 
     def forward(self, action: Any, mask: Tensor | None = None) -> Any:
+        """Replaces some of the actions.
+
+        Args:
+            action: A tensor of shape `[..., *action_shape]`, a dict or tuple of those for a nested
+                space, or a TensorDict that holds `action_key`.
+            mask: For a `Discrete` space, the allowed actions, `[..., n]`.
+
+        Returns:
+            The actions, in the form that they were given in. A TensorDict is changed in place.
+        """
         if not _exploring():
             return action
         if not isinstance(action, TensorDictBase):
@@ -160,19 +186,34 @@ def _bounds(leaf: Leaf) -> tuple[Any, Any]:
 class OrnsteinUhlenbeckProcessModule(_Annealed):
     """Adds `eps` times a noise that drifts: `x += theta (mu - x) dt + sigma sqrt(dt) N(0, 1)`.
 
-    The noise is private memory: each env has its own, every episode starts it at `x0`, and it is
-    not stored. Call the module on a TensorDict, or as `action, state = module(action, state)` with
-    `state` kept as the policy's memory. It changes nothing under an exploration type other than
-    random.
+    The noise is private recurrent state: each env has its own, every episode starts it at `x0`,
+    and batches do not hold it. Call the module on a TensorDict, or as
+    `action, state = module(action, state)` and keep `state` as the policy's recurrent state. It
+    changes nothing under an exploration type other than random.
 
     Args:
         spec: One env's action space, a floating-point `Box`.
-        eps_init: `eps` at first.
-        eps_end: `eps` after `step` has counted `annealing_num_steps` frames. It falls linearly.
-        x0: A number or an array. Zero by default.
-        sigma_min: If given, `sigma` falls to it over each episode's first `n_steps_annealing`.
+        eps_init: The first value of `eps`.
+        eps_end: Its last value.
+        annealing_num_steps: The number of frames, counted by `step`, over which it falls linearly.
+        theta: How strongly the noise is pulled towards `mu`.
+        mu: The long-run mean of the noise.
+        sigma: The scale of its random part.
+        dt: The time that one env step stands for.
+        x0: The noise at the start of an episode: a number or an array. Zero by default.
+        sigma_min: If given, `sigma` falls linearly to this value within each episode.
+        n_steps_annealing: The number of an episode's steps over which `sigma` falls.
         action_key: Where a TensorDict holds the action.
         safe: Clip the result to the space's bounds.
+
+    Example:
+        >>> import torch
+        >>> from gymnasium.spaces import Box
+        >>> explore = OrnsteinUhlenbeckProcessModule(Box(-1, 1, (3,)))
+        >>> action, state = explore(torch.zeros(8, 3), None)
+        >>> action, state = explore(torch.zeros(8, 3), state)
+        >>> action.shape, state.shape
+        (torch.Size([8, 3]), torch.Size([8, 3, 2]))
     """
 
     low: Tensor
@@ -220,6 +261,17 @@ class OrnsteinUhlenbeckProcessModule(_Annealed):
         self.out_keys = [action_key, ("next", self._state_key)]
 
     def forward(self, action: Any, state: Tensor | None = _NOT_GIVEN) -> Any:
+        """Advances the noise by one step, and adds it to the actions.
+
+        Args:
+            action: A tensor of shape `[..., *action_shape]`, or a TensorDict with `action_key`.
+            state: Needed with a tensor: what the last call returned, `[..., *action_shape, 2]`.
+                `None` or zeros start an episode.
+
+        Returns:
+            For a tensor, the noisy actions and the next state. A TensorDict is changed in place
+            and returned.
+        """
         if isinstance(action, TensorDictBase):
             tensordict = action
             results = self._drift(
@@ -236,7 +288,7 @@ class OrnsteinUhlenbeckProcessModule(_Annealed):
         return self._drift(action, state)
 
     def _drift(self, action: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The state is `x - x0` beside the episode's steps, so that zeros are a fresh start."""
+        """The state holds `x - x0` and the episode's step count, so zeros start an episode."""
         leading_shape(self._leaf, action)
         if state is None:
             state = torch.zeros((*action.shape, 2), device=action.device)
@@ -255,7 +307,7 @@ class OrnsteinUhlenbeckProcessModule(_Annealed):
 
 
 def _exploring() -> bool:
-    """Outside a collector there is no exploration type, and then TorchRL's modules explore too."""
+    """Outside a collector no exploration type is set. It explores then, as TorchRL's modules do."""
     return interaction_type() in (InteractionType.RANDOM, None)
 
 

@@ -1,7 +1,7 @@
 """What a module's `state_dict()` holds besides parameters and buffers.
 
-That is extra state, the entries of state-dict hooks, and packed weights. Each module's share is
-serialised into one tensor of bytes, which then travels like a buffer.
+That is extra state, the entries of state-dict hooks, and packed weights. Each module's entries are
+serialised into one tensor of bytes, which is then sent and stored like a buffer.
 """
 
 from __future__ import annotations
@@ -62,6 +62,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def read_entries(module: nn.Module) -> dict[str, Any]:
+    """The entries of a module's state dict that are neither parameters nor buffers."""
     registered = set(map(_identity, chain(module.parameters(), module.buffers())))
     return {
         key: value

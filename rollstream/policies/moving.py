@@ -1,4 +1,4 @@
-"""A policy on another device than its learner's, or than its env's."""
+"""Runs a policy on a different device from its learner or its env."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def move_policy(policy: object, device: torch.device) -> None:
 
 
 def flatten_rnns(policy: object) -> None:
-    """A copy's weights lie apart, so cuDNN would gather them at each call. Never the learner's."""
+    """Packs a copy's RNN weights, or cuDNN would at each call. Not for the learner's policy."""
     for root in find_modules(policy):
         for module in root.modules():
             if isinstance(module, nn.RNNBase):
@@ -43,9 +43,9 @@ def flatten_rnns(policy: object) -> None:
 
 
 class DistantAgent(Agent):
-    """An agent on another device than its env's. Its memory stays on its own.
+    """An agent on a different device from its env. Recurrent state stays on the policy's device.
 
-    The policy gets only copies of the host's tensors, which are free to change once `act` returns.
+    The policy gets copies of the CPU's tensors, so those may be overwritten once `act` returns.
     """
 
     def __init__(self, *args: Any, device: torch.device, env_device: torch.device) -> None:

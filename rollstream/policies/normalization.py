@@ -1,4 +1,4 @@
-"""Observation normalisation whose statistics are weights: the learner updates, workers read."""
+"""Observation normalisation. The learner updates its statistics, and sends them as weights."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ELEMENTS_AT_ONCE = 1 << 22  # bounds the float64 copy of a batch of images
 
 
 class ObservationNorm(nn.Module):
-    """A layer that maps an observation to `(observation - loc) / scale`, and never edits it.
+    """A layer that returns `(observation - loc) / scale`, and leaves its input unchanged.
 
     Only `update` changes the statistics, which start as the identity. They are buffers, so
     `update_policy_weights_()` and `state_dict()` carry them.
@@ -33,6 +33,16 @@ class ObservationNorm(nn.Module):
         key: Where `update` finds the observation in a batch.
         eps: Added to the variance.
         clip: The largest magnitude of a result, or `None` for no limit.
+
+    Example:
+        >>> import torch
+        >>> from gymnasium.spaces import Box
+        >>> norm = ObservationNorm(Box(-100, 100, (1,)))
+        >>> norm.update(torch.tensor([[10.0], [30.0]]))
+        >>> norm.count, norm.loc, norm.scale
+        (2, tensor([20.]), tensor([10.]))
+        >>> norm(torch.tensor([[40.0]]))
+        tensor([[2.]])
     """
 
     def __init__(
@@ -57,12 +67,12 @@ class ObservationNorm(nn.Module):
 
     @property
     def loc(self) -> Any:
-        """The mean. For a nested space, a dict by batch key."""
+        """The mean, shaped like one observation. For a nested space, a dict by batch key."""
         return self._by_key("loc")
 
     @property
     def scale(self) -> Any:
-        """`sqrt(variance + eps)`. For a nested space, a dict by batch key."""
+        """`sqrt(variance + eps)`, in the same form as `loc`."""
         return self._by_key("scale")
 
     @property
@@ -78,7 +88,15 @@ class ObservationNorm(nn.Module):
         return values.get(self._key, values)
 
     def forward(self, observation: Any) -> Any:
-        """Takes any leading dimensions. A nested observation comes back nested in the same way."""
+        """Normalises observations with the current statistics.
+
+        Args:
+            observation: A tensor of shape `[..., *observation_shape]`. For a nested space, a
+                TensorDict, dict or tuple of those.
+
+        Returns:
+            Floating-point values of the same shape, nested in the same way.
+        """
         if isinstance(self._space, Box):
             return self.statistics[0](observation, self.clip)
         if isinstance(observation, TensorDictBase):
@@ -97,7 +115,8 @@ class ObservationNorm(nn.Module):
         """Adds a batch's observations to the statistics, without padding rows or absent agents.
 
         Args:
-            batch: From a collector or a replay buffer. For a `Box`, a plain tensor will do.
+            batch: From a collector or a replay buffer. For a `Box`, it may also be a tensor of
+                shape `[..., *observation_shape]`.
 
         Raises:
             ValueError: An observation is not finite. The statistics are left as they were.
@@ -175,7 +194,7 @@ class _Statistics(nn.Module):
 
 
 def _is_normalised(leaf: Leaf) -> bool:
-    """Whole numbers beside other entries are usually masks, ids or pixels."""
+    """In a nested space, integer entries are usually masks, ids or pixels, so they are left out."""
     return isinstance(leaf.space, Box) and (not leaf.path or np.issubdtype(leaf.dtype, np.floating))
 
 

@@ -1,4 +1,4 @@
-"""Makes sure that a copy of a policy, in a worker or in this process, can follow its weights."""
+"""Makes sure that weight updates reach a copy of a policy, in a worker or in this process."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ from rollstream.workers.pickling import Parcel
 
 
 class CopyRules:
-    """Says how to rebuild those members of a policy whose plain copy would be wrong."""
+    """Says how to rebuild the members of a policy whose ordinary copy would be wrong.
+
+    A view of a weight must stay a view, a cached result must not become a weight, and
+    `DistributedDataParallel` must lose its process group.
+    """
 
     def __init__(self, policy: object) -> None:
         self._whole = {id(weight): weight for weight in read_weights(policy).values()}
@@ -31,7 +35,7 @@ class CopyRules:
             self._by_storage.setdefault(weight.untyped_storage().data_ptr(), []).append(weight)
 
     def reduce(self, value: object) -> tuple[Any, tuple[Any, ...]] | None:
-        """A function and its arguments, which are to be copied in turn."""
+        """A function and arguments that rebuild the value, or `None` to copy it as usual."""
         if isinstance(value, DistributedDataParallel):
             return LocalDDP, (value.module, value.training)
         if not isinstance(value, Tensor):
@@ -46,7 +50,7 @@ class CopyRules:
         return Tensor.detach, (detached,)
 
     def reduce_parameter(self, parameter: nn.Parameter) -> Any:
-        """As pickle would. It passes on `.data`, which is not to be rebuilt as a view of itself."""
+        """Reduces it as pickle would, and keeps its `.data` from being taken for a view of it."""
         reduced = parameter.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
         self._whole.update((id(each), each) for each in reduced[1] if isinstance(each, Tensor))
         return reduced
@@ -71,7 +75,7 @@ def _view(weight: Tensor, shape: tuple[int, ...], stride: tuple[int, ...], offse
 
 
 def unreachable_weight(policy: object, copied: Iterable[object]) -> str | None:
-    """Describes a weight, among all the objects that a copy took, which no update would reach."""
+    """Describes a weight among the copied objects that no update would reach, if there is one."""
     copied = list(copied)
     optimizers = [each for each in copied if isinstance(each, torch.optim.Optimizer)]
     optimized = {id(p) for each in optimizers for g in each.param_groups for p in g["params"]}
@@ -103,7 +107,7 @@ def _has_weights(value: object, reached: dict[int, object]) -> bool:
 
 
 def pack_policy(policy: object) -> Parcel:
-    """The pickler sees all that is sent, so the search for weights is checked against it."""
+    """Pickles a policy for workers. Warns if the pickle holds weights that the search missed."""
     rules, sent = CopyRules(policy), []
 
     def reduce(value: object) -> Any:

@@ -1,7 +1,7 @@
 """Weights as immutable snapshots in shared memory.
 
-A task names the snapshot that it acts on, and the learner writes only slots that no task names.
-So no worker ever sees half an update, and an update needs no answer from any worker.
+Each request to a worker says which snapshot to use, and that snapshot is not overwritten until the
+request ends. So no worker ever sees half an update, and an update never waits for a worker.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _Entries = tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
 
 @dataclass(frozen=True)
 class Snapshot(Edition):
-    """Names one set of weights. `stamp` is never reused, which the user's version may be."""
+    """Identifies one set of weights. Unlike the user's policy version, `stamp` is never reused."""
 
     entries: _Entries
 
@@ -53,7 +53,7 @@ def _view(arena: Arena, region: Region, entries: _Entries) -> Weights:
 
 
 class SnapshotWriter:
-    """The learner's side. Safe to use from several threads."""
+    """Publishes snapshots in the learner's process. Safe to use from several threads."""
 
     def __init__(self) -> None:
         self.arena = Arena()
@@ -107,7 +107,7 @@ class SnapshotWriter:
                     slot.leases -= 1
 
     def copy_latest(self) -> Weights:
-        """Works after `close` too."""
+        """A copy of the latest weights. It works after `close` too."""
         with self._lock:
             tensors = self._latest.tensors if self._latest else {}
             return {name: tensor.clone() for name, tensor in tensors.items()}
@@ -122,14 +122,14 @@ class SnapshotWriter:
 
 
 class SnapshotReader:
-    """A worker's side."""
+    """Reads snapshots in a worker."""
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
         self._views: dict[int, tuple[_Entries, Weights]] = {}
 
     def read(self, snapshot: Snapshot) -> Weights:
-        """Views that are valid only until the task that named the snapshot is answered."""
+        """Views that are valid only until the request that named the snapshot is answered."""
         region, entries = snapshot.region, snapshot.entries
         if region.offset not in self._views or self._views[region.offset][0] != entries:
             self._views[region.offset] = entries, _view(self._arena, region, entries)

@@ -20,13 +20,20 @@ _BYTES_AHEAD = 1 << 14  # for each env
 
 
 class RandomPolicy:
-    """A policy that writes uniformly random actions, drawn from numpy's global stream.
+    """A policy that takes uniformly random actions, drawn from numpy's global RNG.
 
-    `policy=None` does the same faster, and with a stream for each env. Use this class where a
+    `policy=None` does the same faster, and with a separate RNG for each env. Use this class where a
     policy object is needed.
 
     Args:
         action_space: One env's Gymnasium action space.
+
+    Example:
+        >>> from gymnasium.spaces import Box
+        >>> from tensordict import TensorDict
+        >>> policy = RandomPolicy(Box(-1, 1, (2,)))
+        >>> policy(TensorDict(batch_size=[8]))["action"].shape
+        torch.Size([8, 2])
     """
 
     in_keys: tuple[str, ...] = ()
@@ -40,6 +47,14 @@ class RandomPolicy:
         self._leaves = leaves(action_space, ACTION)
 
     def __call__(self, tensordict: TensorDictBase) -> TensorDictBase:
+        """Writes an action for each row.
+
+        Args:
+            tensordict: Of any batch size. None of its entries is read.
+
+        Returns:
+            The same TensorDict, with `"action"` of shape `[*batch_size, *action_shape]`.
+        """
         rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
         for leaf in self._leaves:
             values = sample(leaf, tensordict.numel(), rng)
@@ -49,7 +64,7 @@ class RandomPolicy:
 
 
 class UniformActions:
-    """Random actions from a stream for each env, so they do not depend on how envs are grouped.
+    """Random actions from an RNG for each env, so they do not depend on how envs are grouped.
 
     Args:
         leaves: For each env, its action space's leaves.
@@ -74,7 +89,7 @@ class UniformActions:
         return {key: values[step] for key, values in self._drawn.items()}
 
     def allowed(self, observed: Mapping[Key, Array]) -> dict[Key, Array]:
-        """The same for groups of agents: a `Discrete` action obeys its group's `action_mask`."""
+        """One step's actions for groups of agents. `Discrete` ones obey the `action_mask`."""
         drawn = self()
         for position, own in enumerate(self._leaves):
             for leaf in own:
@@ -84,7 +99,7 @@ class UniformActions:
         return drawn
 
     def _redraw(self, actions: Array, masks: Array, space: MultiDiscrete, position: int) -> None:
-        """Replacing only the forbidden ones leaves the result uniform over the others."""
+        """Redraws only forbidden actions, which leaves the result uniform over the allowed ones."""
         if masks.shape[:-1] != space.shape or (space.nvec != masks.shape[-1]).any():
             return
         for agent in np.ndindex(space.shape):

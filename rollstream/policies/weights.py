@@ -72,7 +72,7 @@ def write_weights(policy: object, weights: Weights, device: torch.device) -> boo
     """Copies values into a policy. Returns whether its extra state has changed.
 
     Args:
-        device: The policy's, for what has no tensor there to be copied into.
+        device: The policy's device, for values that have no existing tensor to be copied into.
     """
     found = Discovery(policy)
     tensors = {name: t for name, t in weights.items() if not name.endswith(extra_state.SUFFIX)}
@@ -91,7 +91,7 @@ def write_weights(policy: object, weights: Weights, device: torch.device) -> boo
 
 
 def _write_tensors(roots: _Roots, weights: Weights, device: torch.device) -> None:
-    """In place wherever the shape allows."""
+    """Writes in place wherever the shape allows."""
     places = _places(roots)
     for name, value in weights.items():
         owner, local, tensor = places[name]
@@ -115,15 +115,15 @@ def _fits(buffer: torch.Tensor, value: torch.Tensor) -> bool:
 
 @dataclass(frozen=True)
 class WeightSpec:
-    """What a policy holds, so that weights for it can be checked where it is not.
+    """The names and shapes of a policy's weights, to check an update without the policy itself.
 
     Attributes:
-        shapes: Of each parameter.
-        buffers: All of them. They may change shape, or be `None` at first.
+        shapes: The shape of each parameter.
+        buffers: The names of all buffers. They may change shape, or be `None` at first.
         optional: What a state dict leaves out: non-persistent buffers, and those that are `None`.
-        ties: For a parameter that has several names, each later name's first.
+        ties: For a parameter that has several names, the first name by each of the others.
         lazy: Parameters and buffers that have no shape yet.
-        prefix: Leads to the one module that has all the weights, if the policy is not that module.
+        prefix: The path to the one module that has all the weights, if that is not the policy.
         indirect: Weights that are found only by indirect members. Older stored states lack them.
         extras: For each module's serialised extra state, the keys that it has in a state dict.
     """
@@ -179,7 +179,7 @@ class WeightSpec:
         """The weights in a policy, state dict or TensorDict, if they fit. Nothing is copied.
 
         Args:
-            own: The source is the policy that was copied, so what it has gained since is not used.
+            own: The source is the policy that was copied. Weights added since are left out.
         """
         given = self._given(source)
         if not (own or any(name.startswith(self.prefix) for name in given)):

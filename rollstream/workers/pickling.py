@@ -1,4 +1,4 @@
-"""Copies user objects into workers, and names the culprit when that cannot be done."""
+"""Copies user objects into workers, and names the member that prevents it if that fails."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _Reduce = Callable[[object], Any]
 
 
 class Parcel:
-    """An object packed by value, so lambdas and classes from `__main__` travel too.
+    """An object pickled by value, so that lambdas and classes from `__main__` work in a worker.
 
     Args:
-        value: What to pack. Later changes to it do not reach the parcel.
+        value: What to pickle. Later changes to it have no effect.
         name: What the user calls it, for errors.
-        remedy: What to do if it cannot be packed.
-        reduce: Sees each object that is packed, and may answer for it as `__reduce__` would.
+        remedy: What to do if it cannot be pickled.
+        reduce: Sees each object that is pickled, and may return what its `__reduce__` would.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Parcel:
         return pickle.loads(self._bytes)
 
     def open_on(self, device: object | None) -> Any:
-        """The same, but tensors that were on a GPU arrive on this device, never touching theirs."""
+        """A new copy whose GPU tensors are loaded straight onto this device."""
         return self.open() if device is None else _Relocating(self._bytes, str(device)).load()
 
 

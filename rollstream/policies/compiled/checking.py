@@ -16,7 +16,7 @@ from rollstream.policies.compiled.program import Program
 from rollstream.policies.compiled.refusal import NotCompilable
 
 _TOLERANCE = 1e-3
-# Rounding is blown up here and there, as in the log-probability of a saturated tanh.
+# Rounding errors are amplified in a few values, as in the log-probability of a saturated tanh.
 _OUTLIER_SHARE, _OUTLIER_TOLERANCE = 0.1, 0.05
 
 
@@ -25,7 +25,7 @@ def cloned(inputs: Values) -> Values:
 
 
 def varied(inputs: Values, generator: torch.Generator) -> Values:
-    """Inputs near real ones, since the first observations are often all alike, or all zero."""
+    """Perturbed inputs, since the first real observations are often all alike, or all zero."""
     return {
         key: _perturbed(value, generator) if isinstance(value, Tensor) else value
         for key, value in inputs.items()
@@ -33,7 +33,7 @@ def varied(inputs: Values, generator: torch.Generator) -> Values:
 
 
 def _perturbed(value: Tensor, generator: torch.Generator) -> Tensor:
-    """Moves zeros too, and keeps variances positive."""
+    """A small random change that also moves zeros, and keeps variances positive."""
     if not value.is_floating_point():
         return value.clone()
     scale, shift = torch.rand((2, *value.shape), generator=generator).to(value)
@@ -47,7 +47,7 @@ def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Te
     pairs: list[tuple[Values, Values]] = []
     program.load(weights)
     for inputs in examples:
-        if (pair := _both(program, inputs, generator)) is None:
+        if (pair := _run_both(program, inputs, generator)) is None:
             raise NotCompilable("its probabilities or actions are NaN")
         pairs.append(pair)
     parameters = [weight for weight in weights.values() if isinstance(weight, nn.Parameter)]
@@ -58,7 +58,7 @@ def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Te
         if changed:
             program.load(weights)
         for inputs in examples:
-            if pair := _both(program, varied(inputs, generator), generator, made_up=True):
+            if pair := _run_both(program, varied(inputs, generator), generator, made_up=True):
                 pairs.append(pair)
     for compiled, eager in pairs:
         if any(key not in eager for key in compiled) or any(
@@ -69,14 +69,15 @@ def check(program: Program, examples: Sequence[Values], weights: Mapping[str, Te
         require_close(key, [(compiled[key], eager[key]) for compiled, eager in pairs])
 
 
-def _both(
+def _run_both(
     program: Program, inputs: Values, generator: torch.Generator, made_up: bool = False
 ) -> tuple[Values, Values] | None:
+    """The compiled and the eager outputs on the same noise, or `None` for invalid inputs."""
     for draw, buffer in zip(program.trace.draws, program.noise, strict=True):
         buffer.copy_(draw.sample(generator=generator))
     remaining = list(zip(program.trace.draws, program.noise, strict=True))
 
-    def replay(wanted: NoiseSpec) -> Tensor:
+    def same_noise(wanted: NoiseSpec) -> Tensor:
         if not remaining or remaining[0][0].kind != wanted.kind:
             raise NotCompilable("it does not draw the same noise at each call")
         with _disable_current_modes():  # a padded trace has noise for more rows
@@ -85,7 +86,7 @@ def _both(
     if (compiled := program.run(inputs)) is None:
         return None
     try:
-        with InjectedNoise(replay):
+        with InjectedNoise(same_noise):
             # An eager output may be a view of a weight, which the check goes on to change.
             return cloned(compiled), cloned(program.eager(cloned(inputs)))
     except (ValueError, AssertionError):

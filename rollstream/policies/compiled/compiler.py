@@ -1,4 +1,4 @@
-"""Puts a checked program in the place of an agent's policy, or says why it cannot."""
+"""Replaces an agent's policy by a checked, compiled one, or says why it cannot."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ def explain(choice: bool | str, refusal: NotCompilable) -> str:
 
 
 class Compiler:
-    """Use it with the policy in the modes of a rollout. No method changes the policy or a stream.
+    """Compiles one agent's policy, and keeps the result up to date with its weights.
+
+    Call it with the policy in the modes of a rollout. No method changes the policy or any RNG.
 
     Attributes:
         observed: Real observations, which must be set before `compile`.
@@ -135,7 +137,7 @@ class Compiler:
 
     def _adopt(self, program: Program | Replay, dry_run: DryRun) -> None:
         if not self._has_acted:
-            # Memory is then there from the first step, as it is after set_seed.
+            # Recurrent state is then a tensor from the first step on, as it is after set_seed.
             self._agent.adopt(dry_run.agent_copy)
         self._agent.caller = self._program = program
         self._weights_changed = False

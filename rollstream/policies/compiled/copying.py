@@ -50,7 +50,7 @@ def copy_policy(policy: Any, device: torch.device | None = None) -> Any:
 
 
 class _Replacing(TorchFunctionMode):
-    """Has `deepcopy` use stand-ins, however deep a tensor lies."""
+    """Makes `deepcopy` follow the `CopyRules` for every tensor, however deeply nested."""
 
     def __init__(self, rules: CopyRules, memo: dict[int, Any]) -> None:
         super().__init__()
@@ -88,6 +88,8 @@ def _weights_on(policy: Any, device: torch.device) -> dict[int, Any]:
 
 
 class _Pickler(pickle.Pickler):
+    """Rebuilds functions that use weights, deep-copies modules and tensors, and shares classes."""
+
     def __init__(self, file: io.BytesIO, memo: dict[int, Any]) -> None:
         super().__init__(file)
         self.by_reference: list[Any] = []
@@ -111,7 +113,7 @@ class _Pickler(pickle.Pickler):
         return len(self.by_reference) - 1
 
     def _copy_functions(self, duplicate: nn.Module) -> None:
-        """`deepcopy` shares them, as in `TensorDictModule(lambda x: net(x), ...)`."""
+        """Copies the functions that `deepcopy` shares, as in `self.act = lambda x: net(x)`."""
         for module in duplicate.modules():
             holders: list[dict[Any, Any]] = [module._forward_pre_hooks, module._forward_hooks]
             for holder in (vars(module), *holders):

@@ -1,4 +1,4 @@
-"""Calls a policy off the record, to learn what it takes and to trace it."""
+"""Calls a policy without stepping any env, to learn its inputs and to trace it."""
 
 from __future__ import annotations
 
@@ -27,17 +27,18 @@ from rollstream.policies.weights import read_weights
 
 
 def _force_eager() -> Any:
-    """Sees through the parts that the user has given to `torch.compile`."""
+    """Runs eagerly whatever the user has wrapped in `torch.compile`."""
     if "torch._dynamo" not in sys.modules:  # then there are none, and importing it takes seconds
         return contextlib.nullcontext()
     return torch.compiler.set_stance("force_eager")
 
 
 class DryRun:
-    """Leaves the agent as it was, but not the policy: use it `undoing_side_effects`.
+    """Trial calls of a policy. They may change it, so make them under `undoing_side_effects`.
 
     Attributes:
-        agent_copy: A copy of the agent that has learned its memory, at the start of an episode.
+        agent_copy: A copy of the agent that knows the policy's recurrent state, and is at the start
+            of an episode. The agent itself is left unchanged.
     """
 
     def __init__(self, policy: Any, agent: Agent, observed: Values) -> None:
@@ -57,7 +58,7 @@ class DryRun:
     def trace(self, rows: int) -> Trace:
         """A checked trace, padded to `rows` if that is right and at most doubles the work."""
         if len(self._batch_size) == 1 and (own := self._batch_size[0]) < rows <= 2 * own:
-            # Where rows affect one another, padding shows, and this worker needs its own export.
+            # If rows affect one another, the padded check fails and this worker gets its own trace.
             with contextlib.suppress(NotCompilable, Exception):
                 filler = torch.arange(rows) % own
                 wider: Any = copy.copy(self._eager)
@@ -107,7 +108,7 @@ class DryRun:
                 call = self._stateless(caller, inputs, before)
                 traced = trace(call, inputs, read_weights(self._policy))
                 before.require_unchanged()
-                # State that only mirrors the last input shows with other inputs.
+                # State that is a copy of the last input changes only when the inputs do.
                 others = varied(inputs, generator)
                 noise = InjectedNoise(lambda draw: draw.sample(generator=generator))
                 with noise, no_clock_or_entropy(), contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What an engine does with a trace, and which engines there are."""
+"""The engines that can run a trace, and the interface that they share."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def load_engine(name: str) -> Engine:
 
 @contextlib.contextmanager
 def quiet_compilers() -> Iterator[None]:
-    """Silences compilers, and takes back the global settings that they and their imports make."""
+    """Silences compilers, and undoes the global settings that they and their imports make."""
     variables, validates = set(os.environ), Distribution._validate_args
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)

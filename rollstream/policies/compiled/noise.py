@@ -43,7 +43,7 @@ class NoiseSpec(NamedTuple):
 
 
 class NoiseBuffer:
-    """Draws from torch's global stream, many steps at a time, whatever the length of a batch."""
+    """Draws from torch's global RNG for many steps at once, independently of the batch length."""
 
     def __init__(self, draws: Sequence[NoiseSpec], buffers: Sequence[Array]) -> None:
         self._pairs = list(zip(draws, buffers, strict=True))
@@ -68,6 +68,8 @@ class NoiseBuffer:
 
 
 class Mode(TorchDispatchMode):
+    """A dispatch mode that does not import dynamo."""
+
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
 
@@ -80,7 +82,8 @@ class InjectedNoise(Mode):
     """Runs random operations on noise from `source`. Those without a rule are left alone.
 
     Args:
-        on_probabilities: Shown what eager sampling would have checked for NaN and negatives.
+        source: Returns the noise for each random operation.
+        on_probabilities: Called with what eager sampling would have checked for NaN and negatives.
     """
 
     def __init__(
@@ -152,7 +155,7 @@ class InjectedNoise(Mode):
         return values * self._bernoulli({"self": values, "p": kept}) / kept
 
     def _multinomial(self, given: _Arguments) -> Tensor:
-        """An exponential race: category i arrives first with a chance in proportion to its rate."""
+        """The argmax of `p / Exponential(1)` is category i with a chance in proportion to p[i]."""
         rates: Tensor = given["self"]
         count = given["num_samples"]
         self._on_probabilities(rates)

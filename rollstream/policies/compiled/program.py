@@ -1,4 +1,4 @@
-"""A trace with its buffers: what takes the policy's place at each step."""
+"""A trace with its input and output buffers, which runs at each step in place of the policy."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class Program:
     Each call overwrites the tensors that the last one returned, as any policy may.
 
     Args:
-        eager: The policy itself, for the steps that the trace cannot answer for.
-        example: Inputs as they will come. Rows that the trace has beyond these keep their examples.
+        eager: The policy itself, for the steps where the trace does not apply.
+        example: Inputs like those of a real step. The trace's padding rows keep their examples.
         rows: How many rows are real, if the trace has more.
     """
 
@@ -60,7 +60,7 @@ class Program:
         return self.eager(inputs)
 
     def run(self, inputs: Values) -> Values | None:
-        """The outputs for the noise that is in place, or `None` if only the policy can tell."""
+        """The outputs for the current noise, or `None` if the eager policy must run instead."""
         for key, buffer in self._inputs:
             array = inputs[key].numpy()
             if array.shape != buffer.shape:  # numpy might broadcast it

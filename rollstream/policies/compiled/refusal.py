@@ -1,4 +1,4 @@
-"""Why a policy stays eager."""
+"""The reason why a policy cannot be compiled, and so runs eagerly."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ class NotCompilable(BaseException):
 
 @contextlib.contextmanager
 def refusing_on_error(what: str) -> Iterator[None]:
+    """Turns any error into `NotCompilable`, with `what` as the start of the reason."""
     try:
         yield
     except Exception as error:

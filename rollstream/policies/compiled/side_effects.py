@@ -1,4 +1,4 @@
-"""Notices what a call of a policy does besides computing, and undoes it."""
+"""Detects and undoes the side effects of calling a policy, which a graph would not repeat."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class _Mutable(NamedTuple):
 
 
 class SavedState:
-    """The present state of all that a policy can reach, and of the global random streams."""
+    """The current state of every object that a policy can reach, and of the global RNGs."""
 
     def __init__(self, policy: object, global_rngs: bool = True) -> None:
         shared = (
@@ -90,7 +90,7 @@ class SavedState:
         ]
 
     def iterators(self) -> list[Attribute]:
-        """The attributes that hold one. It cannot be rewound, so it must be kept from use."""
+        """The attributes that hold an iterator, which cannot be rewound and so must not be used."""
         return [
             (mutable.attributes, name)
             for mutable, saved in self._saved
@@ -106,6 +106,8 @@ class SavedState:
 
 
 class _Unreadable:
+    """Takes the place of an attribute's value, and refuses compilation if it is used."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -138,7 +140,7 @@ def write_only(names: list[Attribute]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def undoing_side_effects(policy: object) -> Iterator[None]:
-    """Undoes whatever is done to a policy, or by it, and to the random streams."""
+    """Restores a policy, all that it can reach and the global RNGs afterwards."""
     original = SavedState(policy)
     try:
         with write_only(original.iterators()):
@@ -200,7 +202,7 @@ def _same_contents(old: Any, new: Any) -> bool:
 
 
 def _same(old: Any, new: Any) -> bool:
-    """Another tensor is never the same: a running maximum, say, is equal only until it moves."""
+    """Compares tensors by identity: a rebound running maximum, say, is equal only for a while."""
     if old is new:
         return True
     if type(old) is not type(new):
@@ -347,7 +349,7 @@ def _globals(name: str, function: FunctionType) -> _Mutable:
 
 
 def _fixed_members(value: Any) -> list[Any]:
-    """What a value leads to, other than through something that a call could replace."""
+    """The members of a value that a call cannot replace."""
     if isinstance(value, (tuple, frozenset, functools.partial)):
         return [member for _, member in members.members(value)]
     if isinstance(value, FunctionType):

@@ -44,7 +44,7 @@ class Trace:
 
     Attributes:
         inputs: Examples of those that it reads. `weights` and `outputs` are examples too.
-        layout: Of all weights, since Python code may have looked at those that no operator reads.
+        layout: Every weight's shape and dtype. Python code may read those that no operator does.
         constants: Its other tensors and floats. As arguments, they can change with no new export.
         check_count: How many checks there are.
         eager_checks: The checks that are NaN when only the eager policy can tell what happens: its
@@ -84,6 +84,7 @@ class Trace:
 
 
 def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str, Tensor]) -> Trace:
+    """Records one call. Raises `NotCompilable` if a graph could not repeat it."""
     recorder = _Recorder()
     for name, weight in weights.items():
         if id(weight) not in recorder.nodes:  # a tied weight keeps its first name
@@ -138,7 +139,7 @@ def _storage(tensor: Tensor) -> int:
 
 
 class _Recorder(Mode):
-    """Notes each operator as it runs. Views share a storage, so facts are kept by storage."""
+    """Records each operator as it runs. Views share a storage, so facts are kept by storage."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -313,7 +314,7 @@ def _lift_float(func: Any, args: Any) -> tuple[Any, Any]:
 
 
 class _RefuseEscapes(TorchFunctionMode):
-    """Catches the ways out of torch that no operator shows."""
+    """Refuses calls that take values out of torch without running an operator."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
