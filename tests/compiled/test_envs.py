@@ -20,7 +20,9 @@ def assert_as_eager(env, policy, **options):
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_envs": 2}])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=pytest.mark.exhaustive), {"num_envs": 2}]
+)
 def test_a_torchrl_env_that_carries_the_memory(options):
     from torchrl.envs import GymEnv, InitTracker, StepCounter
     from torchrl.modules import GRUModule

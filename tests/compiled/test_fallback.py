@@ -186,7 +186,7 @@ def test_a_policy_that_cannot_be_copied():
     assert "cannot be copied" in warning
 
 
-def test_a_clock_that_garbage_collection_reads_is_not_the_policys():
+def test_a_clock_that_garbage_collection_reads_is_not_the_policys(exports):
     class Litters(zoo.Dice):
         def forward(self, observation):
             [[] for _ in range(5000)]
@@ -194,7 +194,7 @@ def test_a_clock_that_garbage_collection_reads_is_not_the_policys():
 
     gc.callbacks.append(lambda *_: time.perf_counter())
     try:
-        assert collect(Litters(), compile_policy=True)[1] == []
+        assert collect(Litters(), compile_policy=True, num_envs=4)[1] == []
     finally:
         gc.callbacks.pop()
 

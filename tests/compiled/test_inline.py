@@ -129,7 +129,10 @@ def test_nan_weights_raise_as_they_do_eagerly(monkeypatch):
             collector.next()
 
 
-@pytest.mark.parametrize("options", [{}, {"initial_state": {"hidden": torch.ones(4)}}])
+@pytest.mark.parametrize(
+    "options",
+    [{}, pytest.param({"initial_state": {"hidden": torch.ones(4)}}, marks=pytest.mark.exhaustive)],
+)
 def test_memory_and_env_streams_match_eager(options):
     policy, options = zoo.Recurrent(), {"env": lambda: CountingEnv((2, 6)), **options}
     with (
@@ -143,7 +146,9 @@ def test_memory_and_env_streams_match_eager(options):
             ours.update_policy_weights_()
 
 
-@pytest.mark.parametrize("build", [zoo.Recurrent, zoo.categorical_actor])
+@pytest.mark.parametrize(
+    "build", [zoo.Recurrent, pytest.param(zoo.categorical_actor, marks=pytest.mark.exhaustive)]
+)
 def test_a_smaller_share_of_envs_is_padded_to_the_same_export(build, exports):
     policy, options = build(), {"exploration_type": "deterministic"}
     with (
@@ -173,7 +178,9 @@ def test_a_convolution_on_bytes():
             collector.update_policy_weights_()
 
 
-@pytest.mark.parametrize("exploration", ["random", "deterministic"])
+@pytest.mark.parametrize(
+    "exploration", ["random", pytest.param("deterministic", marks=pytest.mark.exhaustive)]
+)
 def test_a_tensordict_actor_follows_exploration_type(exploration):
     policy = zoo.categorical_actor()
     with compiled(policy, steps=500, exploration_type=exploration) as collector:
@@ -186,6 +193,7 @@ def test_a_tensordict_actor_follows_exploration_type(exploration):
     assert greedy == (pytest.approx(expected, abs=0.04) if exploration == "random" else 1)
 
 
+@pytest.mark.exhaustive
 def test_torchrl_tanh_normal():
     policy = zoo.tanh_normal_actor()
     with compiled(policy, "Pendulum-v1", steps=500) as collector:
@@ -197,6 +205,7 @@ def test_torchrl_tanh_normal():
     assert standard.std() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.exhaustive
 def test_torchrl_q_values_with_an_annealed_epsilon():
     from torchrl import data, modules
 
@@ -290,6 +299,7 @@ def test_a_buffer_that_appears_is_not_ignored():
             collector.next()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
 def test_the_torch_engine():
     policy = zoo.categorical_actor()

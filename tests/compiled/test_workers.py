@@ -77,7 +77,8 @@ def test_uneven_workers_updates_and_a_restart_share_one_export(tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-@pytest.mark.parametrize("kind", [MultiAsync, pytest.param(Async, marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
+@over(MultiAsync, Async)
 def test_async_batches_follow_updates_and_a_slow_export_is_no_timeout(kind, tmp_path):
     policy, log = zoo.Sampler(), tmp_path / "log"
     versions = [copy.deepcopy(policy)]
@@ -133,7 +134,14 @@ def test_workers_keep_their_own_constants_and_rows_that_mix_are_not_padded():
     assert batches[0]["offset"].unique().numel() == 2
 
 
-@over(MultiSync, MultiAsync, Async)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(MultiSync, marks=pytest.mark.exhaustive),
+        MultiAsync,
+        pytest.param(Async, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_one_warning_comes_in_the_users_process(kind, capfd):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -191,6 +199,7 @@ assert after == before, [key for key in after if after[key] != before[key]]
 """
 
 
+@pytest.mark.exhaustive
 def test_a_first_import_and_export_leave_no_mark():
     environ = {k: v for k, v in os.environ.items() if not k.startswith("TORCHINDUCTOR")}
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, env=environ)

@@ -9,7 +9,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 from rollstream.testing import CountingEnv
-from tests.support.collectors import MultiSync, Sync, make, over
+from tests.support.collectors import MultiSync, Sync, make
 
 
 class Drops(nn.Module):
@@ -56,7 +56,7 @@ def test_kept_modes_follow_the_policys_at_each_update(kind, compiled):
     assert [module.training for module in policy.modules()] == [True, False, True]
 
 
-@over(Sync, MultiSync)
+@pytest.mark.parametrize("kind", [Sync, pytest.param(MultiSync, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("exploration", ["random", "deterministic"])
 def test_consistent_dropout_acts_while_exploring(kind, exploration):
     from torchrl.envs import GymEnv
