@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 #: After a signal, a batch or an evaluation gets this many seconds to finish. The wait is worth it,
 #: since a collector that has been aborted can no longer be asked for its envs' state.
 PATIENCE = 2.0
@@ -56,7 +58,7 @@ class Signals:
             yield
             return
         self.received, self._from_timer, self._previous = None, False, {}
-        self._owner = os.getpid()
+        self._owner, grad_enabled = os.getpid(), torch.is_grad_enabled()
         try:
             self._deferring = True
             for number in (signal.SIGTERM, signal.SIGINT):
@@ -76,6 +78,7 @@ class Signals:
             raise
         finally:
             self._deferring = False  # from here on, a signal is only noted
+            torch.set_grad_enabled(grad_enabled)  # a second Ctrl-C can cut `no_grad` short
             if self._timer is not None:
                 self._timer.cancel()
                 if self._timer.is_alive():  # a second Ctrl-C may have kept it from starting

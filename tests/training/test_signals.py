@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import torch
 
 from rollstream import MultiSyncDataCollector, SyncDataCollector, aSyncDataCollector
 from rollstream.loggers import CSVLogger
@@ -91,6 +92,23 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
     with pytest.warns(RuntimeWarning, match="cut short"), pytest.raises(KeyboardInterrupt):
         trainer.train()
     assert saved_steps(trainer) == 2
+
+
+def test_a_second_ctrl_c_at_the_end_of_no_grad_leaves_gradients_on():
+    class Interrupted(torch.no_grad):
+        def __exit__(self, *error):
+            for _ in range(2):
+                signal.raise_signal(signal.SIGINT)
+
+    def hook():
+        with Interrupted():
+            pass
+
+    at_step(trainer := make(), 1, hook)
+    with torch.enable_grad():  # for the other tests, should this one fail
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        assert torch.is_grad_enabled()
 
 
 @pytest.mark.filterwarnings("ignore:At shutdown")
@@ -287,6 +305,7 @@ def test_ctrl_c_at_a_random_moment(tmp_path, action, presses, trials):
             interrupted(call, (first, first + chance.randrange(1, 300))[:presses])
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
         assert signal.getsignal(signal.SIGTERM) is handler
+        assert torch.is_grad_enabled()
         assert not any(isinstance(each, threading.Timer) for each in threading.enumerate())
         if presses == 1:
             assert_whole(trainer)
