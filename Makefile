@@ -1,27 +1,37 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-TEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+TEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 VERSIONS ?= .versions
 UV := $(VERSIONS)/uv/bin/uv
+ON_RAY := collectors compiled devices envs faults policies promises ray_backend torch_envs
 
-.PHONY: run test test-all test-ray test-gpu test-versions lint bench
+.PHONY: run install test test-all test-simulated test-ray test-gpu test-versions lint docs bench
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
 
+install: $(VENV)/.dev
+
+# With ARGS, which choose among the ordinary tests, the simulated device is left out.
 test: $(VENV)/.dev
 	$(TEST) $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-simulated)
 
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.dev $(VENV)/.video
 	$(TEST) -m "" $(ARGS)
-	$(MAKE) test-ray
+	$(MAKE) test-simulated test-ray docs ARGS=
+
+# The simulated device changes torch for good, so it takes processes of its own.
+test-simulated: $(VENV)/.dev
+	ROLLSTREAM_TEST_SIMULATOR=1 $(TEST) \
+		tests/devices/test_collectors.py tests/devices/simulated_traffic.py $(ARGS)
 
 test-ray: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.offline $(BIN)/python -m pytest --backend ray \
-		$(addprefix tests/,collectors compiled devices envs faults policies ray_backend torch_envs) \
-		$(ARGS)
+	$(BIN)/python -m tests.support.offline $(BIN)/python -m pytest --backend ray \
+		-m "" --timeout 900 --durations 15 $(addprefix tests/,$(ON_RAY)) $(ARGS)
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
@@ -61,6 +71,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict $(ARGS)
+
 bench: $(VENV)/.dev
 	$(PIP) stable-baselines3
 	$(BIN)/python -m benchmarks.throughput
@@ -78,9 +91,25 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable ".[dev]"
+# uv is several times as fast as pip, but only pip finds a build of torch that pip's settings name.
+$(VENV)/.uv: constraints.txt | $(BIN)/python
+	$(PIP) --no-compile --no-deps torch uv
+	touch $@
+
+# Neither writes bytecode here, so it is made on all cores. Some packages ship files that do not parse.
+$(VENV)/.dev: pyproject.toml $(VENV)/.uv
+	$(INSTALL) --editable ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib rollstream tests || true
 	touch $@ $(VENV)/.core
+
+$(VENV)/.docs: pyproject.toml $(VENV)/.uv
+	$(INSTALL) --editable ".[docs]"
+	touch $@
+
+# Gymnasium's RecordVideo needs it, in one slow test.
+$(VENV)/.video: $(VENV)/.uv
+	$(INSTALL) moviepy
+	touch $@
 
 $(UV):
 	$(PYTHON) -m venv $(VERSIONS)/uv

@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from tensordict.nn import TensorDictModule
 
-from benchmarks import offline
 from benchmarks.factories import ENVS, WORKERS, torchrl_env
 from benchmarks.workloads import CASES
 from rollstream import MultiAsyncCollector
 from rollstream.cli.bench.contenders import Ours, plain_rate
 from rollstream.cli.bench.race import race, summarise
 from rollstream.cli.bench.workload import Setup, Workload
+from tests.support import offline
 
 #: The share of one of the driver's cores that the estimates give to collecting.
 DRIVER_SHARE = 0.5

@@ -4,8 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks import offline
-from tests.support import leftovers
+from tests.support import leftovers, offline
 
 pytest_plugins = ["tests.support.backends", "tests.support.core"]
 
@@ -25,9 +24,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The longest test goes first, so that it does not run alone at the end."""
-    items.sort(key=lambda item: item.path.name != "test_ray.py")
+def pytest_collection_finish():
+    """Otherwise each garbage collection walks every library that the tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_test_leaves_grad_mode_off():
+    import torch  # not above: OpenMP reads OMP_WAIT_POLICY as it loads
+
+    yield
+    was_on = torch.is_grad_enabled()
+    torch.set_grad_enabled(True)  # or every later test that learns would fail too
+    assert was_on, "This test left torch's grad mode off."
 
 
 @pytest.fixture(autouse=True)

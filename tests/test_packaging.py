@@ -13,11 +13,11 @@ from packaging.version import Version
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from benchmarks import offline
 from rollstream import SyncDataCollector
+from rollstream.cli import main
 from rollstream.cli.app import app
 from tests.support import core
-from tests.support.scripts import ROOT, run
+from tests.support.scripts import ROOT
 
 
 def shell(*command, cwd):
@@ -29,13 +29,27 @@ def shell(*command, cwd):
     return result.stdout
 
 
+def build_wheel(folder):
+    shell(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT, cwd=folder)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_the_wheel_holds_the_whole_package_and_the_command(tmp_path):
+    wheel = str(build_wheel(tmp_path))
+    (built,) = metadata.distributions(path=[wheel])
+    packed = {str(file) for file in built.files if not file.parts[0].endswith(".dist-info")}
+    sources = {str(path.relative_to(ROOT)) for path in (ROOT / "rollstream").rglob("*.py")}
+    assert packed == sources | {"rollstream/py.typed"}
+    (command,) = built.entry_points
+    assert (command.group, command.name, command.load()) == ("console_scripts", "rollstream", main)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install_and_bench(source, tmp_path):
-    requirement = f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        shell(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT, cwd=tmp_path)
-        (requirement,) = tmp_path.glob("*.whl")
+    requirement = build_wheel(tmp_path) if source == "wheel" else f"git+{ROOT.as_uri()}"
     shell(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     install = ["venv/bin/pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt"]
     shell(*install, requirement, cwd=tmp_path)
@@ -86,18 +100,3 @@ def test_atari_frames_are_preprocessed():
     with SyncDataCollector(env, frames_per_batch=4) as collector:
         frames = collector.next()["observation"]
     assert frames.shape[-2:] == (84, 84) and len(frames.unique()) > 2
-
-
-@pytest.mark.exhaustive
-@pytest.mark.versions
-def test_a_batch_comes_from_ray(tmp_path):
-    source = """
-from rollstream import MultiSyncCollector
-from rollstream.testing import CountingEnv, check_batch
-
-with MultiSyncCollector(CountingEnv, frames_per_batch=8, num_workers=1, backend="ray") as collector:
-    check_batch(batch := collector.next())
-print("rows:", batch.numel())
-"""
-    _, *arguments = offline.wrapped(sys.executable, "-c", source)
-    assert "rows: 8" in run(arguments, tmp_path).stdout

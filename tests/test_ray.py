@@ -1,23 +1,25 @@
-"""Ray's tests run in a process of their own, which can reach loopback only."""
+"""Ray works, in a process that can reach loopback only. `make test-ray` tests it in full."""
 
-import subprocess
 import sys
 
 import pytest
 
-from benchmarks import offline
 from rollstream import MultiSyncCollector
-from tests.support.scripts import ROOT, environment
+from tests.support import offline
+from tests.support.scripts import run
 
 
-@pytest.mark.timeout(1500)
-def test_the_selection_on_ray():
-    options = "--backend", "ray", "--selection", "-q", "-p", "no:cacheprovider"
-    folders = "tests/collectors", "tests/faults", "tests/ray_backend"
-    command = offline.wrapped(sys.executable, "-m", "pytest", *options, *folders)
-    env = {name: value for name, value in environment().items() if not name.startswith("PYTEST")}
-    result = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_a_batch_comes_from_ray(tmp_path):
+    source = """
+from rollstream import MultiSyncCollector
+from rollstream.testing import CountingEnv, check_batch
+
+with MultiSyncCollector(CountingEnv, frames_per_batch=8, num_workers=1, backend="ray") as collector:
+    check_batch(batch := collector.next())
+print("rows:", batch.numel())
+"""
+    _, *arguments = offline.wrapped(sys.executable, "-c", source)
+    assert "rows: 8" in run(arguments, tmp_path).stdout
 
 
 def test_without_ray_the_extra_is_named(monkeypatch):

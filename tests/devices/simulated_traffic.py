@@ -1,4 +1,4 @@
-"""What crosses to and from the simulated device, and who waits. Run by test_simulated.py."""
+"""What crosses to and from the simulated device, and who waits. See `make test-simulated`."""
 
 import contextlib
 import gc

@@ -63,6 +63,7 @@ def bench(*flags):
 
 
 @on_each_device
+@pytest.mark.exhaustive
 def test_bench_takes_devices(device):
     result = bench("--policy-device", str(device), "--storing-device", str(device))
     assert result.returncode == 0, result.stderr

@@ -34,7 +34,14 @@ def collect(kind, policy, processes, **options):
     [
         (Sync, None, 2, {"info_keys": ["steps"], "set_truncated": True}),
         (Sync, Recurrent(), 4, {"max_frames_per_traj": 4, "init_random_frames": 24}),
-        (Sync, Recurrent(), 2, {"reset_at_each_iter": True, "compile_policy": "onnx"}),
+        (Sync, Recurrent(), 2, {"reset_at_each_iter": True}),
+        pytest.param(
+            Sync,
+            Recurrent(),
+            2,
+            {"reset_at_each_iter": True, "compile_policy": "onnx"},
+            marks=pytest.mark.exhaustive,
+        ),
         (MultiSync, Recurrent(), 2, {}),
     ],
 )

@@ -61,6 +61,7 @@ def test_it_holds_vector_envs_and_is_joined_with_others(many):
     assert_same_story(found, story(uneven, 8, 8))
 
 
+@pytest.mark.exhaustive
 def test_it_runs_inside_workers():
     found = story(lambda: parallel(2, uneven), 1, 2, MultiSync, num_workers=1)
     assert_same_story(found, story(uneven, 2, 2))

@@ -24,16 +24,16 @@ OUTCOMES = {
     "freeze_in_c": (WorkerTimeout, "(?s) seconds.*in fail"),
 }
 PLACES = ["init", "reset", "step", "policy", "close", "idle"]
+FREEZES = {("freeze", "init", MultiSync), ("freeze_in_c", "reset", MultiAsync)}
 MARKED_LENGTH = 7
 
 
 def cells():
-    """A freeze takes seconds, so by default each place gets one kind of it, on one collector."""
+    """A freeze takes seconds, so by default only those in FREEZES run."""
     for how in OUTCOMES:
-        for number, place in enumerate(PLACES):
+        for place in PLACES:
             for kind in (MultiSync, MultiAsync):
-                chosen = [("freeze", MultiSync), ("freeze_in_c", MultiAsync)][number % 2]
-                slow = how.startswith("freeze") and (how, kind) != chosen
+                slow = how.startswith("freeze") and (how, place, kind) not in FREEZES
                 marks = [pytest.mark.exhaustive] * slow
                 yield pytest.param(
                     how, place, kind, marks=marks, id=f"{how}-{place}-{kind.__name__}"
@@ -272,6 +272,7 @@ def test_a_signal_handler_can_save_and_shut_down(background):
 
 
 @pytest.mark.process_only
+@pytest.mark.exhaustive
 def test_a_killed_template_is_reported_and_replaced():
     collector = make(MultiSync, CountingEnv, steps=2)
     pids = collector.worker_pids

@@ -15,16 +15,19 @@ from tests.support.collectors import (
     Sync,
     assert_counting,
     make,
-    over,
     take,
 )
 from tests.support.scripts import run_python
 
 one_second_a_step = partial(CountingEnv, step_seconds=1)
+# These tests wait for seconds, and the two kinds share their limits.
+over_both = pytest.mark.parametrize(
+    "kind", [MultiSync, pytest.param(MultiAsync, marks=pytest.mark.exhaustive)]
+)
 IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
 
 
-@over(MultiSync, MultiAsync)
+@over_both
 @pytest.mark.on_ray("MultiSyncDataCollector")
 def test_max_idle_count_of_3_fails(kind, monkeypatch):
     monkeypatch.setenv("MAX_IDLE_COUNT", "3")
@@ -35,6 +38,7 @@ def test_max_idle_count_of_3_fails(kind, monkeypatch):
         collector.next()
 
 
+@pytest.mark.exhaustive
 def test_max_idle_count_of_10_passes_and_the_option_beats_the_variable(monkeypatch):
     monkeypatch.setenv("MAX_IDLE_COUNT", "3")
     with make(MultiSync, one_second_a_step, steps=5, max_idle_count=10) as collector:
@@ -48,7 +52,7 @@ def test_a_bad_variable_is_refused_only_where_it_applies(monkeypatch):
     make(Sync, CountingEnv, steps=1).shutdown()
 
 
-@over(MultiSync, MultiAsync)
+@over_both
 def test_slow_start_up_and_a_pausing_learner_are_no_fault(kind):
     def slow_to_build():
         time.sleep(2.5)
@@ -82,7 +86,7 @@ def test_a_healthy_worker_does_not_hide_a_frozen_one():
     assert delivered > 2
 
 
-@over(MultiSync, MultiAsync)
+@over_both
 def test_a_stopped_worker_times_out(kind):
     collector = make(kind, CountingEnv, steps=2, step_timeout=2)
     os.kill(collector.worker_pids[1], signal.SIGSTOP)
@@ -91,6 +95,7 @@ def test_a_stopped_worker_times_out(kind):
     assert caught.value.worker == 1
 
 
+@pytest.mark.exhaustive
 def test_a_worker_stuck_with_no_limit_is_killed_at_shutdown():
     envs = [CountingEnv, partial(FailingEnv, "freeze_in_c")]
     with pytest.warns(RuntimeWarning, match="Worker 1 did not stop within 5 seconds"):

@@ -2,16 +2,9 @@
 
 import pytest
 
-from benchmarks.orphans import ENDINGS, STATES, scenario
+from tests.support.orphans import ENDINGS, STATES, scenario
 
-DEFAULT = {
-    ("exception", "idle"),
-    ("end", "stuck"),
-    ("SIGINT", "stuck"),
-    ("SIGTERM", "idle"),
-    ("SIGKILL", "stuck"),
-    ("SIGKILL", "starting"),
-}
+DEFAULT = {("exception", "idle"), ("SIGKILL", "stuck")}
 
 
 def cells():

@@ -10,6 +10,7 @@ from rollstream.testing import CountingEnv, FailingEnv, check_batch
 from tests.support import leftovers
 from tests.support.collectors import Async, MultiAsync, MultiSync, assert_counting, make, over, take
 from tests.support.models import Stamped, stamps
+from tests.support.soak import soak
 
 IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
 
@@ -129,7 +130,5 @@ def test_an_episode_cut_by_a_restart_is_never_delivered_or_counted():
 @pytest.mark.filterwarnings("ignore:Restarting")
 @pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_the_soak(kills):
-    from benchmarks.faults import soak
-
     for kind in (MultiSync, MultiAsync):
         assert soak(kind, kills)["restarts"] == kills

@@ -55,6 +55,7 @@ def test_a_script_with_no_main_guard_runs_once(method, tmp_path):
 
 
 @pytest.mark.process_only
+@pytest.mark.exhaustive
 def test_spawned_workers(monkeypatch):
     monkeypatch.setenv("ROLLSTREAM_START_METHOD", "spawn")
     with MultiSync([CountingEnv], Sampling(), frames_per_batch=9) as collector:
@@ -87,6 +88,7 @@ def test_importing_changes_no_global_state(tmp_path):
 
 
 @pytest.mark.process_only
+@pytest.mark.exhaustive
 def test_a_real_ipython_kernel(tmp_path):
     script = f"""
         from jupyter_client import KernelManager
@@ -119,6 +121,7 @@ def test_several_at_once_after_torch_has_used_its_threads():
 
 
 @pytest.mark.process_only
+@pytest.mark.exhaustive
 def test_a_collector_outlives_the_thread_that_made_it():
     (template,) = leftovers.templates()
     template.terminate()  # so that the thread starts the template too

@@ -18,12 +18,11 @@ from ray._private import worker as ray_worker
 from ray.cluster_utils import Cluster
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from benchmarks import offline
 from rollstream import WorkerDied, WorkerTimeout
 from rollstream.testing import CountingEnv
 from rollstream.workers import ray_cluster
 from tests.faults.test_restarts import assert_one_history
-from tests.support import leftovers
+from tests.support import leftovers, offline
 from tests.support.backends import live_actors
 from tests.support.collectors import MultiSync, assert_counting, make, take
 from tests.support.models import Stamped, stamps
@@ -126,7 +125,7 @@ def test_outside_the_wrapper_no_test_can_start_ray(monkeypatch):
     with mock.patch.dict(os.environ):
         offline.forbid_ray()
         for start in (ray.init, partial(make, MultiSync, CountingEnv, steps=1)):
-            with pytest.raises(ValueError, match="only-under-benchmarks"):
+            with pytest.raises(ValueError, match="only-under-tests"):
                 start()
     assert not ray.is_initialized()
 

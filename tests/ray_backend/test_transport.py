@@ -2,9 +2,11 @@
 
 import _thread
 import gc
+import json
 import os
 import queue
 import signal
+import sys
 import threading
 from concurrent.futures import Future
 from functools import partial
@@ -14,11 +16,12 @@ import pytest
 import ray
 import torch
 from torchrl.envs import EnvCreator
+from typer.testing import CliRunner
 
 from rollstream import WorkerDied, WorkerError
+from rollstream.cli.app import app
 from rollstream.cli.bench import compare
 from rollstream.cli.bench.workload import Request, Workload
-from rollstream.cli.train import run as training
 from rollstream.collectors import base
 from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
@@ -205,8 +208,10 @@ def test_train_passes_its_backend_on(monkeypatch):
     monkeypatch.setattr(PPOTrainer, "train", lambda it: actors.extend(live_actors()) or train(it))
     monkeypatch.setattr(base, "resolve", resolve)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    result = training.run(training.Run("ppo", "CartPole-v1", 1, 0, 1, "ray", None), None, False)
-    assert (len(actors), result["frames"]) == (1, 2048)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    command = "train ppo CartPole-v1 --total-frames 1 --workers 1 --backend ray --json"
+    result = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert (len(actors), json.loads(result.stdout)["frames"]) == (1, 2048)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

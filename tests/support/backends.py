@@ -10,32 +10,31 @@ from unittest import mock
 
 import pytest
 
-from benchmarks import offline
-from tests.support import leftovers, ray_forks
+from tests.support import leftovers, offline, ray_forks
 
 TESTS = Path(__file__).parents[1]
-# Two of these start a pytest of their own, and VecNorm's shared memory is refused on Ray.
+# test_ray.py starts a Ray of its own, and VecNorm's shared memory is refused on Ray.
 LEFT_OUT = {
     "process": ["ray_backend"],
-    "ray": ["test_ray.py", "devices/test_simulated.py", "torch_envs/test_vecnorm.py"],
+    "ray": ["test_ray.py", "torch_envs/test_vecnorm.py"],
 }
 MARKERS = {
     "process_only": "is about local processes or shared memory, so `--backend ray` leaves it out",
     "own_ray": "starts or joins a Ray itself, so the shared one is not running",
-    "on_ray(*ids)": "`make test` runs it on Ray too; if ids are given, only those cases",
+    "on_ray(*ids)": "`--selection` runs it on Ray; if ids are given, only those cases",
 }
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=["process", "ray"], default="process")
-    parser.addoption("--selection", action="store_true", help="on Ray, only what `make test` runs")
+    parser.addoption("--selection", action="store_true", help="on Ray, only a short selection")
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.option.backend == "ray" and not offline.is_active():
-        raise pytest.UsageError("Ray runs only under `python -m benchmarks.offline pytest ...`.")
+        raise pytest.UsageError("Ray runs only under `python -m tests.support.offline pytest ...`.")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -49,8 +48,11 @@ def pytest_collection_modifyitems(config, items):
         if config.option.backend == "process":
             return True
         if not config.option.selection:
-            kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
-            return not (getattr(kind, "_inline", False) or item.get_closest_marker("process_only"))
+            params = item.callspec.params if hasattr(item, "callspec") else {}
+            if item.path.parent.name == "promises" and params.get("path") != "workers":
+                return False
+            is_inline = getattr(params.get("kind"), "_inline", False)
+            return not (is_inline or item.get_closest_marker("process_only"))
         chosen = item.get_closest_marker("on_ray")
         return chosen and (not chosen.args or item.callspec.id in chosen.args)
 

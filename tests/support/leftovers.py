@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import offline
+from tests.support import offline
 
 
 def is_alive(pid):

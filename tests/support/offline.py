@@ -1,7 +1,7 @@
 """Runs a command so that any Ray that it starts reaches loopback only, and leaves no files.
 
 Left alone, Ray finds its own address by way of a public one, asks cloud metadata services where it
-is, and reports usage. Run as `python -m benchmarks.offline COMMAND...`.
+is, and reports usage. Run as `python -m tests.support.offline COMMAND...`.
 """
 
 import fcntl
@@ -31,7 +31,7 @@ def is_active():
 def forbid_ray():
     """Makes `ray.init` fail, here and in every child, unless this wrapper is around it."""
     if not is_active():
-        os.environ.update(SETTINGS, RAY_ADDRESS="only-under-benchmarks.offline")
+        os.environ.update(SETTINGS, RAY_ADDRESS="only-under-tests.support.offline")
 
 
 def wrapped(*command):

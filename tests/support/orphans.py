@@ -83,7 +83,7 @@ def scenario(ending, state, folder):
     folder = Path(folder)
     (folder / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", ending, state]
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     with open(folder / "stderr", "w") as log:
         parent = psutil.Popen(
             command, cwd=folder, env=env, stdin=subprocess.PIPE, stderr=log, start_new_session=True
