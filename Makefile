@@ -96,7 +96,7 @@ $(VENV)/.uv: constraints.txt | $(BIN)/python
 	$(PIP) --no-compile --no-deps torch uv
 	touch $@
 
-# Neither writes bytecode here, so it is made on all cores. Some packages ship files that do not parse.
+# Bytecode is made on all cores. Some packages ship files that do not parse, which does no harm.
 $(VENV)/.dev: pyproject.toml $(VENV)/.uv
 	$(INSTALL) --editable ".[dev]"
 	$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib rollstream tests || true
