@@ -15,7 +15,8 @@ from tests.devices import simulator
 from tests.devices.support import CPU, Echo, Summing, assert_on, on_each_device, on_host
 from tests.support.collectors import ALL, MultiAsync, MultiSync, Sync, assert_same, make, over, take
 
-pytestmark = on_each_device
+# `make test` runs them on the simulated device, which shows more than the CPU does.
+pytestmark = [on_each_device] + [pytest.mark.exhaustive] * (not simulator.ENABLED)
 
 
 def collect(kind, env, policy, steps=7, **options):
