@@ -155,6 +155,14 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, _PLAIN)
 
 
+def _is_floats(value: Any) -> bool:
+    if isinstance(value, (dict, list, tuple)):
+        return all(map(_is_floats, value.values() if isinstance(value, dict) else value))
+    return (
+        isinstance(value, (float, np.generic, np.ndarray)) and np.asarray(value).dtype.kind == "f"
+    )
+
+
 def _ale_settings(env: Any) -> dict[str, Any]:
     if not is_instance_of(env, "ale_py", "AtariEnv"):
         return {}
@@ -221,12 +229,14 @@ def _apply_edits(
         return changed  # the parts that stay would go on using those that are replaced
     lost: list[Path] = []
     if not all(isinstance(values[path], (Space, EnvSpec)) for path in changed):
-        # What differs between two new envs, such as a port or a folder, is not copied.
+        # What differs between two new envs, such as a port or a folder, is not copied. A float is,
+        # since it names no such resource, and the user may have set it.
         with contextlib.closing(construct()) as second:
             again, _ = _digest_attributes(second)
         lost = [path for path in changed if again.get(path) != fresh.get(path)]
-        if linked and lost:
+        if not set(lost).isdisjoint(linked):
             return changed
+        lost = [path for path in lost if not _is_floats(values[path])]
     for path in values if linked else standalone:
         if path not in lost:
             _assign(functools.reduce(getattr, path[:-1], env), path[-1], values[path])

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import warnings
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -141,3 +142,16 @@ def test_a_view_of_the_simulation_is_never_replaced_by_a_copy():
     env.angles = env.data.qpos[1:]
     with pytest.warns(RuntimeWarning, match=r"angles.*pass a factory"):
         sent(env)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_float_that_the_constructor_draws_is_copied_and_blocks_no_edit():
+    class Goal(PendulumWithEzPickle):
+        def __init__(self):
+            super().__init__()
+            self.goal, self.physics = np.random.default_rng().random(), SimpleNamespace(wind=0)
+
+    env = Goal()
+    assert sent(env).goal == env.goal
+    env.physics.wind = 2
+    assert sent(env).physics.wind == 2
