@@ -19,7 +19,7 @@ from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.source import RolloutState, Source
 from rollstream.envs.global_settings import Ambient
 from rollstream.policies.compiled.compiler import Exports, require_compilable
-from rollstream.policies.sending import pack_policy
+from rollstream.policies.sending import UnsentTensorDicts, pack_policy
 from rollstream.policies.snapshots import Snapshot, SnapshotWriter
 from rollstream.policies.weights import Weights, WeightSpec
 from rollstream.workers.pickling import Parcel
@@ -54,6 +54,7 @@ class Fleet(RemoteObjects, Source):
         if settings["backend"] == "ray":
             for blueprint in self._blueprints:
                 require_portable(blueprint.recipe)
+        self._unsent = UnsentTensorDicts(policy)
         self._snapshots = SnapshotWriter()
         pool = make_pool(settings, len(shares), PRELOAD, self._snapshots.arena)
         super().__init__(pool, settings["max_restarts"])
@@ -127,6 +128,7 @@ class Fleet(RemoteObjects, Source):
     def publish(self, weights: Any) -> None:
         source = self._policy if weights is None else weights
         values = self.descriptions[0].weights.resolve(source, own=source is self._policy)
+        self._unsent.warn_if_changed()
         values = with_modes(values, self._policy, self._settings)
         self._snapshots.publish(values, self.policy_version + 1)
         self.policy_version += 1

@@ -21,6 +21,7 @@ from rollstream.policies.compiled.compiler import explain, require_compilable
 from rollstream.policies.compiled.copying import copy_policy
 from rollstream.policies.compiled.refusal import NotCompilable
 from rollstream.policies.moving import weight_devices
+from rollstream.policies.sending import UnsentTensorDicts
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights
 from rollstream.workers.pulse import Pulse
 
@@ -48,6 +49,8 @@ class InlineSource(Source):
                 self._policy = build_policy(factory)
             self.rollout.acting = self._acting_policy()
             self.descriptions = [self.rollout.build(*self._share, self._policy, self._wanted)]
+        is_copy = self.rollout.acting is not self._policy
+        self._unsent = UnsentTensorDicts(self._policy if is_copy else None)
         self.env_states = [{}]
         self.episode_counts = [[0] * self.sizes[0]]
 
@@ -86,6 +89,7 @@ class InlineSource(Source):
         source, acting = self._policy if weights is None else weights, self.rollout.acting
         if source is not acting:
             values = WeightSpec.of(acting).resolve(source, own=source is self._policy)
+            self._unsent.warn_if_changed()
             self.rollout.use_weights(with_modes(values, self._policy, self._settings))
         self.policy_version += 1
 

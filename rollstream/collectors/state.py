@@ -146,7 +146,7 @@ def _read_rollout(
         )
     if weights or not from_factory:  # a factory's own weights may never have left its worker
         try:
-            weights = description.weights.resolve(weights)
+            weights = description.weights.resolve(description.weights.without_views(weights))
         except (TypeError, ValueError) as error:
             raise ValueError(f"This collector state's policy_state_dict: {error}") from None
     return weights, env_state

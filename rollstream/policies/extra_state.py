@@ -7,6 +7,7 @@ serialised into one tensor of bytes, which is then sent and stored like a buffer
 from __future__ import annotations
 
 import functools
+import inspect
 import io
 import pickle
 from collections.abc import Mapping
@@ -18,12 +19,14 @@ import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from rollstream.policies.parts import Discovery
 
 #: Follows a module's own prefix in the name of its serialised entries.
 SUFFIX = "<extra state>"
 
+_WHOLE = "<whole>"  # the key of a state that is not a dict
 _SAVING_METHODS = "get_extra_state", "_save_to_state_dict", "state_dict"
 
 
@@ -35,7 +38,16 @@ def _saves_more(kind: type) -> bool:
 
 def _has_extra_state(module: nn.Module) -> bool:
     kind: type = type(module)
-    return _saves_more(kind) or bool(module._state_dict_hooks)
+    return (_saves_more(kind) or bool(module._state_dict_hooks)) and _accepts(module.state_dict)
+
+
+def _accepts(method: Any, *args: Any, **kwargs: Any) -> bool:
+    """Users override `state_dict` and `load_state_dict` with signatures of their own."""
+    try:
+        inspect.signature(method).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def owners(found: Discovery) -> dict[str, nn.Module]:
@@ -64,17 +76,28 @@ def _identity(tensor: Tensor) -> object:
 def read_entries(module: nn.Module) -> dict[str, Any]:
     """The entries of a module's state dict that are neither parameters nor buffers."""
     registered = set(map(_identity, chain(module.parameters(), module.buffers())))
-    return {
-        key: value
-        for key, value in module.state_dict().items()
-        if not (isinstance(value, Tensor) and _identity(value) in registered)
-    }
+
+    def is_registered(value: object) -> bool:  # or is a submodule's state dict, nested whole
+        leaves = tree_leaves(value)
+        return bool(leaves) and all(
+            isinstance(leaf, Tensor) and _identity(leaf) in registered for leaf in leaves
+        )
+
+    state: Any = module.state_dict()
+    entries = state if isinstance(state, Mapping) else {_WHOLE: state}
+    return {key: value for key, value in entries.items() if not is_registered(value)}
 
 
 def write_entries(module: nn.Module, entries: dict[str, Any]) -> None:
     state = module.state_dict()  # for its version metadata, and for loaders that need every key
-    state.update(entries)
-    module.load_state_dict(state, strict=False)
+    if _WHOLE in entries:
+        state = entries[_WHOLE]
+    else:
+        state.update(entries)
+    if _accepts(module.load_state_dict, state, strict=False):
+        module.load_state_dict(state, strict=False)
+    else:
+        module.load_state_dict(state)
 
 
 def serialise(value: object) -> Tensor:

@@ -13,6 +13,7 @@ import abc
 import enum
 import functools
 import inspect
+import re
 import sys
 from collections import deque
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
@@ -20,10 +21,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import nn
 
-from rollstream.common.keys import flatten
 from rollstream.workers import members
 from rollstream.workers.members import LONGEST_CONTAINER, Members, names_in, package_of
 
@@ -38,6 +38,7 @@ _LIBRARIES = {"builtins", "gymnasium", "numpy", "rollstream", "tensordict", "tor
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _DEAD_ENDS = (str, int, float, type(None), torch.optim.Optimizer)
 _METHOD_TYPES = frozenset({FunctionType, staticmethod, classmethod, property})
+_WEIGHT_NAME = re.compile(r"(^|\.)(weight(_\w+)?|\w+_proj_weight|kernel|[wW]\d*)$")
 
 
 class _ClassInfo(NamedTuple):
@@ -110,12 +111,19 @@ def direct_members(value: Any) -> Members:
     return _attributes(value)
 
 
+def _attribute(value: object, name: str, default: Any = None) -> Any:
+    try:
+        return getattr(value, name, default)
+    except Exception:  # a user's `__getattr__` may raise anything, such as a dict's KeyError
+        return default
+
+
 def _attributes(value: Any) -> Members:
     """An object's attributes, and what the methods that run when it is called use."""
     kind: type = type(value)
-    held, (_, slots, methods) = getattr(value, "__dict__", {}), class_info(kind)
+    held, (_, slots, methods) = _attribute(value, "__dict__", {}), class_info(kind)
     if slots:
-        held = {**held, **{name: getattr(value, name, None) for name in slots}}
+        held = {**held, **{name: _attribute(value, name) for name in slots}}
     found = [
         (name, member)
         for name, member in held.items()
@@ -151,7 +159,9 @@ def _methods(kind: type, entry: str) -> list[FunctionType]:
     """A user's method, and the methods of the same class that it may call."""
     names, methods = [entry], []
     for name in names:
-        method = inspect.unwrap(getattr(kind, name, int))
+        method = _attribute(kind, name)
+        if callable(method) and _attribute(method, "__wrapped__") is not None:
+            method = inspect.unwrap(method)
         if isinstance(method, FunctionType) and not _in_library(method.__module__):
             methods.append(method)
             named = names_in(method.__code__).globals_and_attributes
@@ -175,7 +185,7 @@ def indirect_members(value: Any) -> Members:
             found = [(f"hooks.{position}", hook) for position, hook in enumerate(hooks)]
     elif isinstance(value, (dict, MappingProxyType, deque)):
         if len(value) <= LONGEST_CONTAINER:
-            is_state_dict = hasattr(value, "_metadata")
+            is_state_dict = "_metadata" in (_attribute(value, "__dict__") or ())
             found = [
                 (_key_name(key, position), item)
                 for position, (key, item) in enumerate(list(members.items(value)))
@@ -185,9 +195,9 @@ def indirect_members(value: Any) -> Members:
         return _functional_weights(value)
     kind: type = type(value)
     if class_info(kind).users_classes:
-        held = members.slots(value)
+        held = [(name, _attribute(value, name)) for name in members.slot_names(kind)]
         if isinstance(value, (dict, list, tuple)):
-            held += getattr(value, "__dict__", {}).items()
+            held += (_attribute(value, "__dict__") or {}).items()
         found += [("", kind), *_followed(held)]
     return found
 
@@ -225,13 +235,29 @@ def _key_name(key: object, position: int) -> str:
     return str(key) if isinstance(key, (str, int, float, type(None))) else f"#{position}"
 
 
+def tensors_in(tensordict: TensorDictBase, prefix: str = "") -> dict[str, torch.Tensor]:
+    """Skips lazy stacks, whose entries would have to be built, and may differ in shape."""
+    found: dict[str, torch.Tensor] = {}
+    for name, value in () if isinstance(tensordict, LazyStackedTensorDict) else tensordict.items():
+        if isinstance(value, TensorDictBase):
+            found |= tensors_in(value, f"{prefix}{name}.")
+        elif isinstance(value, torch.Tensor):
+            found[prefix + name] = value
+    return found
+
+
 def _functional_weights(tensordict: TensorDictBase) -> Members:
-    """All tensors of a `TensorDict.from_module`, detached or not, but none of a batch of data."""
-    if not isinstance(tensordict, TensorDict):  # a lazy stack would build its entries
+    """All tensors of a network or an ensemble, detached or not, but none of a batch of data."""
+    if not isinstance(tensordict, TensorDict):
         return []
-    leaves = {".".join(key): leaf for key, leaf in flatten(tensordict).items()}
-    tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
-    has_layer = not tensordict.batch_dims and any(name.endswith("weight") for name in tensors)
-    if has_layer or any(isinstance(leaf, nn.Parameter) for leaf in tensors.values()):
+    tensors = tensors_in(tensordict)
+    # A batch may hold a "weight" for each row, but an ensemble has a matrix for each member.
+    least_dims = tensordict.batch_dims + 2
+    if any(
+        isinstance(leaf, nn.Parameter)
+        or (not tensordict.batch_dims and name.endswith("weight"))
+        or (leaf.ndim >= least_dims and _WEIGHT_NAME.search(name))
+        for name, leaf in tensors.items()
+    ):
         return sorted(tensors.items())
     return _followed(list(tensors.items()))

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
@@ -16,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from rollstream.policies import extra_state
 from rollstream.policies.calling import LocalDDP
 from rollstream.policies.parts import Discovery
-from rollstream.policies.references import is_result
+from rollstream.policies.references import is_result, tensors_in
 from rollstream.policies.weights import read_weights
 from rollstream.workers.pickling import Parcel
 
@@ -104,6 +105,46 @@ def _has_weights(value: object, reached: dict[int, object]) -> bool:
     return isinstance(value, nn.Module) and any(
         id(weight) not in reached for weight in chain(value.parameters(), value.buffers())
     )
+
+
+def holds_any(policy: object, parameters: Iterable[Tensor]) -> bool:
+    """Whether a policy has any of these parameters, or a tensor that shares memory with one."""
+
+    def memory(tensor: Tensor) -> int:
+        return tensor.untyped_storage().data_ptr() if _is_dense(tensor) else id(tensor)
+
+    return not set(map(memory, read_weights(policy).values())).isdisjoint(map(memory, parameters))
+
+
+class UnsentTensorDicts:
+    """Watches a copied policy's TensorDicts that could be weights, but were not taken for them.
+
+    One with a batch size is data, unless it is locked, as `TensorDict.from_modules` leaves it.
+    """
+
+    def __init__(self, policy: object) -> None:
+        seen = Discovery(policy).seen
+        self._watched = [
+            (each, name, tensor.detach().clone())
+            for each in seen.values()
+            if isinstance(each, TensorDict) and (each.is_locked or not each.batch_dims)
+            for name, tensor in tensors_in(each).items()
+            if id(tensor) not in seen and _is_dense(tensor) and tensor.is_floating_point()
+        ]
+
+    def warn_if_changed(self) -> None:
+        for tensordict, name, sent in self._watched:
+            now = tensors_in(tensordict).get(name, sent).to(sent)
+            if now.shape != sent.shape or not torch.allclose(now, sent, 0, 0, equal_nan=True):
+                self._watched = []
+                warnings.warn(
+                    f"{name!r} has changed in a TensorDict that the policy holds, but it is taken "
+                    "for data, so update_policy_weights_() does not send it. If it is a weight, "
+                    "make it an nn.Parameter, or keep the TensorDict in a TensorDictParams.",
+                    RuntimeWarning,
+                    2,
+                )
+                return
 
 
 def pack_policy(policy: object) -> Parcel:

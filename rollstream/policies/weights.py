@@ -214,6 +214,9 @@ class WeightSpec:
                 "copy has no place for them. If the policy acts with them, load them into a module "
                 "that it had from the start, or make a new collector."
             )
+        if missing and not own:  # a kept copy of a state dict is in no state dict itself
+            endings = tuple(f".{name.removeprefix(self.prefix)}" for name in given)
+            missing -= {name for name in missing & self.buffers if name.endswith(endings)}
         if missing:
             _warn(
                 f"These weights lack {_some(missing)}, which the collector's policy holds, so "
@@ -221,6 +224,19 @@ class WeightSpec:
                 "argument, on a policy that still has them."
             )
         return given
+
+    def without_views(self, stored: Weights) -> Weights:
+        """Drops the views of parameters that older states hold, as in a kept `Normal`'s scale.
+
+        They were stored as copies, so only their values tell them from another policy's weights.
+        """
+        known = {*self.shapes, *self.buffers, *self.ties, *self.lazy, *self.extras}
+        tensors = {n: t for n, t in stored.items() if isinstance(t, torch.Tensor)}
+        parameters = {n: t for n, t in tensors.items() if n in known and n not in self.buffers}
+        others = tensors.keys() - known
+        if all(_is_view(name, tensors[name], parameters) for name in others):
+            return {name: value for name, value in stored.items() if name not in others}
+        return stored
 
     def _given(self, source: Any) -> Weights:
         if source is None or (callable(source) and not is_branch(source)):
@@ -267,6 +283,16 @@ class WeightSpec:
                 f"The policy has lazy parameters with no shape yet ({', '.join(self.lazy[:3])}), "
                 "which each worker would fill differently. Call it once on an observation first."
             )
+
+
+def _is_view(name: str, value: torch.Tensor, parameters: Weights) -> bool:
+    """A parameter's namesake of the same shape belongs to another module, such as a target."""
+    local = str(name).rpartition(".")[2]
+    return value.is_floating_point() and any(
+        (other.rpartition(".")[2], parameter.shape) != (local, value.shape)
+        and bool(torch.isin(value.double(), parameter.double()).all())
+        for other, parameter in parameters.items()
+    )
 
 
 def _unsafe(weights: Mapping[str, torch.Tensor]) -> list[str]:

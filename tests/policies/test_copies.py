@@ -1,5 +1,6 @@
 """What acts in a worker, or as a copy in this process, is what the user holds."""
 
+import copy
 import enum
 import io
 import types
@@ -10,7 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, lazy_stack
 from torch import nn
 from torch.distributions import Normal
 from torch.nn.parallel import DistributedDataParallel
@@ -78,6 +79,20 @@ def in_tensordict(net, detach=False):
     return lambda x: torch.func.functional_call(shell, dict(params.items()), (x,))
 
 
+def in_ensemble(net):
+    params = TensorDict.from_modules(net, net).data
+    net.weight.data, net.bias.data = params["weight"][0], params["bias"][0]
+    return lambda x: x @ params["weight"].mean(0).T + params["bias"].mean(0)
+
+
+def under_keys(weight, bias):
+    def hide(net):
+        params = TensorDict({weight: net.weight.data, bias: net.bias.data})
+        return lambda x: x @ params[weight].T + params[bias]
+
+    return hide
+
+
 def in_state_dict(net):
     state = net.state_dict()
     return lambda x: nn.functional.linear(x, state["weight"], state["bias"])
@@ -134,6 +149,9 @@ COPIED_ANYWHERE = {
     "deque": in_deque,
     "tensordict": in_tensordict,
     "detached_tensordict": lambda net: in_tensordict(net, detach=True),
+    "ensemble": in_ensemble,
+    "short_keys": under_keys("w", "b"),
+    "recurrent_keys": under_keys("weight_ih_l0", "bias_ih_l0"),
     "state": in_state_dict,
     "inherited_slot": InheritsSlot,
     "hook": in_hook,
@@ -210,6 +228,70 @@ def test_weights_that_come_or_go_later_are_reported():
         policy.pool.clear()
         with pytest.warns(RuntimeWarning, match=r"lack 'pool\.0\.bias' and 1 more"):
             collector.update_policy_weights_()
+
+
+@over(Sync, MultiSync)
+def test_only_a_change_that_is_not_sent_is_reported(kind):
+    policy = Each({"net": nn.Linear(3, 2)})
+    policy.best, policy.gains = copy.deepcopy(policy.state_dict()), TensorDict(gain=torch.ones(2))
+    with running(kind, policy) as collector:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            collector.update_policy_weights_(policy.state_dict())
+        policy.gains["gain"] += 1
+        with pytest.warns(RuntimeWarning, match="'gain' has changed in a TensorDict"):
+            collector.update_policy_weights_()
+
+
+def test_the_search_passes_over_data_and_settings():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class SlottedSettings(dict):
+        __slots__ = ("unset",)
+        __getattr__ = dict.__getitem__
+
+    class Policy(nn.Linear):
+        defaults = Settings(rate=1)
+
+        def forward(self, x):
+            return x * self.defaults.rate
+
+    policy = Policy(3, 2)
+    policy.settings = [Settings(rate=1), SlottedSettings(rate=1)]
+    ragged = lazy_stack([TensorDict(seen=torch.ones(n)) for n in (1, 2)])
+    policy.batch = TensorDict({"agents": ragged, "weight": torch.ones(2, 1)}, [2])
+    assert set(read_weights(policy)) == {"weight", "bias"}
+
+
+class OwnSignatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.steps = nn.Linear(3, 2), 0
+
+    def state_dict(self):
+        return {"net": self.net.state_dict(), "steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.net.load_state_dict(state["net"])
+        self.steps = state["steps"]
+
+    def forward(self, observation):
+        return {"action": observation[:, 0].long() * 0, "out": self.net(observation) + self.steps}
+
+
+@over(Sync, MultiSync)
+def test_a_module_with_its_own_pair_of_state_methods(kind):
+    policy, other = OwnSignatures(), OwnSignatures()
+    with make(kind, CountingEnv, policy, steps=1) as collector:
+        policy.steps = 5
+        collector.update_policy_weights_()
+        assert_acts_as(collector, policy)
+        state, before = collector.state_dict(), copy.deepcopy(policy)
+        collector.update_policy_weights_(other.state_dict())
+        assert_acts_as(collector, other)
+        collector.load_state_dict(state)
+        assert_acts_as(collector, before)
 
 
 class Scaled(nn.Module):
@@ -289,6 +371,19 @@ class Keeps(nn.Linear):
     def forward(self, x):
         self.distribution = Normal(super().forward(x), self.spread)
         return self.distribution.mean + self.distribution.stddev
+
+
+def test_an_older_state_with_a_view_of_a_weight_opens():
+    saved, policy = Each({"net": Keeps()}), Each({"net": Keeps()})
+    train(saved)
+    with make(Sync, CountingEnv, policy, steps=1) as collector:
+        state, weights = collector.state_dict(), saved.state_dict()
+        for name, value in (("critic.bias", torch.rand(2)), ("target.bias", weights["net.bias"])):
+            with pytest.raises(ValueError, match=f"'{name}' is not in the policy"):
+                collector.load_state_dict({**state, "policy_state_dict": {**weights, name: value}})
+        weights["net.distribution.scale"] = weights["net.spread"].repeat(4, 1)
+        collector.load_state_dict({**state, "policy_state_dict": weights})
+        assert_acts_as(collector, saved)
 
 
 def keeps_in_closure(net):
