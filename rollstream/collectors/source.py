@@ -30,6 +30,7 @@ class Source(ABC):
     policy_version = 0
     restarts = 0
     _has_warned = False
+    _policy: Any
 
     @property
     def sizes(self) -> list[int]:

@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.state import read_state
 from rollstream.common.collector_view import EpisodeListener, view_of
+from rollstream.policies.sending import holds_any
 
 
 class View:
@@ -36,6 +37,8 @@ class View:
         source = self._collector._source
         if source.acts_with_users_own(parameters):
             return False
+        if self.options["policy_factory"] is None:
+            return holds_any(source._policy, parameters)
         # Judged by shapes, since a factory's policy has nothing else in common with its model.
         shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
         return not shapes.isdisjoint(source.descriptions[0].weights.shapes.values())

@@ -30,7 +30,8 @@ _ATTRIBUTES = {
     "return_rms": (wrappers.NormalizeReward, wrappers.vector.NormalizeReward),
 }
 
-#: One wrapper's `name`, `mean`, `var`, `count`, `epsilon` and whether it is `updating`.
+#: One wrapper's `name`, `mean`, `var`, `count`, `epsilon`, whether it is `updating`, and whether
+#: the user has set and frozen it `by_hand`.
 Row = Mapping[str, Any]
 #: `mean`, `var` and `count` over all envs, by a wrapper's name.
 Statistics = Mapping[str, Row]
@@ -107,6 +108,9 @@ def read_statistics(env: Any) -> dict[str, list[Row]]:
             "epsilon": float(getattr(holder, "epsilon", 0)),
             "updating": getattr(holder, "update_running_mean", True)
             and type(each) is not _FrozenMeanStd,
+            "by_hand": not getattr(holder, "update_running_mean", True)
+            and type(each) is not _FrozenMeanStd
+            and bool(np.any(each.mean != 0) or np.any(each.var != 1)),
         }
         for holder, _, name, found in _find_statistics(env)
         for each in found
@@ -213,6 +217,8 @@ def _rewrite(env: Any, change: Callable[[Row], Row]) -> list[Row]:
 def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
     """Makes the envs use these statistics without updating them. `None` leaves them alone.
 
+    A wrapper whose statistics the user has set and frozen keeps those.
+
     Returns:
         The number by which the envs now divide their rewards.
     """
@@ -221,7 +227,9 @@ def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
 
     def change(row: Row) -> Row:
         known = statistics.get(row["name"])
-        return {**row, "action": "skip"} if known is None else {**row, **known, "action": "freeze"}
+        if known is None or row["by_hand"]:
+            return {**row, "action": "skip"}
+        return {**row, **known, "action": "freeze"}
 
     rows = {row["name"]: row for env in envs for row in _rewrite(env, change)}
     for name in statistics.keys() ^ rows.keys():
@@ -239,11 +247,18 @@ def freeze(envs: Sequence[Any], statistics: Statistics | None) -> float:
         else:
             continue
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return math.prod(
-        math.sqrt(statistics[name]["var"] + rows[name]["epsilon"])
-        for name in statistics.keys() & rows.keys()
-        if name.startswith("return_rms")
-    )
+    scale = 1.0
+    for name in sorted(statistics.keys() & rows.keys()):
+        used = rows[name] if rows[name]["by_hand"] else statistics[name]
+        if name.startswith("return_rms"):
+            scale *= math.sqrt(float(used["var"]) + rows[name]["epsilon"])
+        elif not all(np.allclose(used[key], statistics[name][key]) for key in ("mean", "var")):
+            message = (
+                "This env's NormalizeObservation keeps the statistics that you set and froze, "
+                "which differ from those of training. To use the latter, leave obs_rms as it is."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return scale
 
 
 @contextlib.contextmanager
