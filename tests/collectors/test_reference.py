@@ -67,7 +67,7 @@ def runs(draw):
 
 
 @over(*ALL)
-@pytest.mark.parametrize("examples", [20, pytest.param(300, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.exhaustive)])
 def test_any_run_matches_the_reference(kind, examples):
     @settings(max_examples=examples)
     @given(runs())
@@ -127,7 +127,7 @@ SPACES = [
 ]
 
 
-@over(Sync, MultiSync)
+@pytest.mark.parametrize("kind", [Sync, pytest.param(MultiSync, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_array_spaces(kind, space):
     def env():

@@ -75,6 +75,10 @@ def _runnable():
     return set(" ".join(installed).split())
 
 
+def _is_quick(item):
+    return item.get_closest_marker("versions") or not item.get_closest_marker("exhaustive")
+
+
 def pytest_addoption(parser):
     parser.addoption("--core", action="store_true", help="only what `make test-versions` runs")
     parser.addoption("--floors", action="store_true", help="require the lowest declared versions")
@@ -97,11 +101,11 @@ def pytest_collection_modifyitems(config, items):
         return
     names, cases = _runnable(), defaultdict(list)
     for item in items:
-        is_named = item.path.name == WHOLE_FILE or item.originalname.removeprefix("test_") in names
-        is_quick = item.get_closest_marker("versions") or not item.get_closest_marker("exhaustive")
-        if is_named and is_quick:
+        if item.path.name == WHOLE_FILE or item.originalname.removeprefix("test_") in names:
             cases[item.path, item.originalname].append(item)
-    spread = (each[:: math.ceil(len(each) / MOST_CASES)] for each in cases.values())
+    # A named test always runs, even if all its cases are exhaustive.
+    chosen = (list(filter(_is_quick, each)) or each for each in cases.values())
+    spread = (each[:: math.ceil(len(each) / MOST_CASES)] for each in chosen)
     wanted = [item for each in spread for item in each]
     config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
     items[:] = wanted
