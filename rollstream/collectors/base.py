@@ -70,6 +70,7 @@ class BaseCollector(ABC):
         if settings["backend"] == "ray":  # and before Ray's own exit handler
             atexit.register(finalizer)
         self._resets_due = True
+        self._env_states_are_current = False
         self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
         per_batch = settings["trajs_per_batch"]
         self._queue = EpisodeQueue(per_batch, sum(source.sizes)) if per_batch else None
@@ -157,6 +158,7 @@ class BaseCollector(ABC):
     def _step(self) -> tuple[Rows, int, set[int]]:
         """One round of rollouts: the rows, how many are real, and the ids that ended."""
         asked_at, self._resets_due = monotonic(), False
+        self._env_states_are_current = False
         chunks = self._source.collect(self._progress)
         rows = self._batches.join(chunks)
         finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
@@ -209,6 +211,7 @@ class BaseCollector(ABC):
         return following
 
     def _begin(self, starts: list[Start]) -> None:
+        self._env_states_are_current = False
         self._source.begin(starts)
         self._resets_due = True
         if self._queue is not None:
@@ -240,9 +243,12 @@ class BaseCollector(ABC):
         # The user should see the new episodes, but what they set should reach those too.
         with self._lifecycle.working():
             if self._resets_due and verb in ("call", "get_attr"):
+                self._env_states_are_current = False
                 self._source.call("reset_now")
                 self._resets_due = False
         with self._lifecycle.working(tolerant=True):
+            if verb in ("call", "set_attr"):
+                self._env_states_are_current = False
             return self._source.control(verb, name, args, kwargs)
 
     @aborts_on_interrupt
@@ -271,12 +277,13 @@ class BaseCollector(ABC):
                 with lifecycle.working(tolerant=True):
                     rollouts = source.call("state")
                     source.env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
+                    self._env_states_are_current = True
                     return write_state(source, self._progress, self._seeds, rollouts, self._inline)
             except Exception as error:
                 if lifecycle.can_ask:
                     raise
                 lifecycle.postpone(error)  # now, it would cost the user the checkpoint
-        if source.descriptions[0].loads_state:
+        if source.descriptions[0].loads_state and not self._env_states_are_current:
             message = "The envs cannot be asked now, so their state is the last that was saved."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         weights = source.known_weights()

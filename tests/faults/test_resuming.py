@@ -145,6 +145,7 @@ def test_an_envs_own_state_comes_back_as_it_was(kind, num_envs):
             collector.state_dict()
         collector.set_attr("state", own)
         collector.state_dict()
+        collector.next()
     with make(kind, Curriculum, steps=1, num_envs=num_envs) as resumed:
         with pytest.warns(RuntimeWarning, match="last that was saved"):
             resumed.load_state_dict(stored(collector.state_dict()))

@@ -9,7 +9,7 @@ import torch
 from gymnasium.wrappers import NormalizeObservation
 from torch import nn
 
-from rollstream import MultiSyncDataCollector
+from rollstream import MultiSyncDataCollector, SyncDataCollector
 from rollstream.envs.normalization import frozen
 from rollstream.training import Trainer
 
@@ -30,6 +30,17 @@ def test_statistics_that_were_set_and_frozen_by_hand_are_kept():
     env.obs_rms.mean[:] = 7
     with pytest.warns(RuntimeWarning, match="that you set and froze"), frozen([env], TRAINED):
         assert env.obs_rms.mean.tolist() == [7] * 4
+
+
+@pytest.mark.parametrize("steps_on", [False, True])
+def test_a_state_after_shutdown_warns_only_if_it_is_out_of_date(steps_on, recwarn):
+    with SyncDataCollector(normalised, frames_per_batch=2) as collector:
+        collector.next()
+        collector.state_dict()
+        if steps_on:
+            collector.next()
+    collector.state_dict()
+    assert any("cannot be asked" in str(each.message) for each in recwarn) == steps_on
 
 
 class Teacher(nn.Linear):
