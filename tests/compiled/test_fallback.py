@@ -108,8 +108,8 @@ class Quirky(nn.Module):
 
 
 REASONS = {
-    "python_random": "Python's random stream",
-    "numpy_random": "numpy's random stream",
+    "python_random": "Python's global RNG",
+    "numpy_random": "numpy's global RNG",
     "own_numpy_generator": "policy.rng",
     "fresh_generator": "the system's randomness",
     "own_torch_generator": "torch.Generator of its own",

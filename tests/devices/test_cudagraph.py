@@ -122,7 +122,7 @@ class Faulty(nn.Module):
         ("counts", "changes policy.calls"),
         ("branches", "waits for the device"),
         ("masks", "waits for the device"),
-        ("draws", "Python's random stream"),
+        ("draws", "Python's global RNG"),
     ],
 )
 def test_what_a_graph_would_freeze_stays_eager(fault, reason, device):
@@ -180,7 +180,7 @@ def test_a_scalar_left_on_the_cpu_is_refused():
     """A kernel takes it by value, so replays would keep exploring at the first epsilon."""
     weights, gpu = {"eps": torch.tensor(1.0)}, torch.device("cuda", 0)
     with pytest.raises(NotCompilable, match=r"'eps' is on cpu.*Move the whole policy to cuda:0"):
-        cudagraph.Replay(dict, dict, {}, weights, gpu)
+        cudagraph.CudaGraphCaller(dict, dict, {}, weights, gpu)
 
 
 def test_a_graph_keeps_what_it_reads_and_nothing_that_it_makes(device, monkeypatch):
@@ -192,7 +192,7 @@ def test_a_graph_keeps_what_it_reads_and_nothing_that_it_makes(device, monkeypat
         return {("action",): scaled + 1}
 
     example = {("x",): torch.ones(3, device=device)}
-    replay = cudagraph.Replay(call, make_caller(Summing(), (3,)), example, {}, device)
+    replay = cudagraph.CudaGraphCaller(call, make_caller(Summing(), (3,)), example, {}, device)
     table = weakref.ref(cache.pop("table"))
     assert table() is not None
     assert made[0]() is None
@@ -210,7 +210,7 @@ class Caching(nn.Module):
         return {"action": observation[:, 0].long() % 2, "one": self.table * 1}
 
 
-def test_a_tensor_built_at_the_first_call_outlives_the_rehearsal(device):
+def test_a_tensor_built_at_the_first_call_outlives_the_dry_run(device):
     options = {"steps": 2, "policy_device": device, "cudagraph_policy": True}
     with make(Sync, CountingEnv, Caching(), **options) as collector:
         collector.next()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from rollstream.common.extras import MissingExtra
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Values
-from rollstream.policies.compiled.cudagraph import Replay
+from rollstream.policies.compiled.cudagraph import CudaGraphCaller
 from rollstream.policies.compiled.dry_run import DryRun
 from rollstream.policies.compiled.engines import (
     Engine,
@@ -37,7 +38,7 @@ def require_compilable(choice: bool | str, policy: Any, factory: Any) -> None:
         try:
             require_installed(choice)
         except NotCompilable as refusal:
-            raise ImportError(f"compile_policy={choice!r} cannot be used: {refusal}") from None
+            raise MissingExtra(f"compile_policy={choice!r} cannot be used: {refusal}") from None
 
 
 def explain(choice: bool | str, refusal: NotCompilable) -> str:
@@ -67,7 +68,7 @@ class Compiler:
         self._engine, self._device = engine, device
         self._choice, self._policy, self._agent = choice, policy, agent
         self._eager = agent.caller
-        self._program: Program | Replay | None = None
+        self._program: Program | CudaGraphCaller | None = None
         self._exports: Exports = {}
         self._weights_changed = self._has_acted = False
         self.observed: Values | None = None
@@ -135,7 +136,7 @@ class Compiler:
             replay = dry_run.captured(self._device)
         self._adopt(replay, dry_run)
 
-    def _adopt(self, program: Program | Replay, dry_run: DryRun) -> None:
+    def _adopt(self, program: Program | CudaGraphCaller, dry_run: DryRun) -> None:
         if not self._has_acted:
             # Recurrent state is then a tensor from the first step on, as it is after set_seed.
             self._agent.adopt(dry_run.agent_copy)

@@ -110,7 +110,7 @@ def _addresses(weights: Mapping[str, Tensor]) -> set[tuple[str, int, torch.Size]
     return {(name, weight.data_ptr(), weight.shape) for name, weight in weights.items()}
 
 
-class Replay:
+class CudaGraphCaller:
     """A `Caller` that replays a graph. Each call overwrites the tensors that the last returned.
 
     Args:

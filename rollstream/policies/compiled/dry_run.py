@@ -12,7 +12,7 @@ import torch
 from rollstream.policies.agent import Agent
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import check, cloned, varied
-from rollstream.policies.compiled.cudagraph import Call, Replay, capturable
+from rollstream.policies.compiled.cudagraph import Call, CudaGraphCaller, capturable
 from rollstream.policies.compiled.noise import InjectedNoise
 from rollstream.policies.compiled.program import Bind, Program, interpret
 from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
@@ -73,7 +73,7 @@ class DryRun:
         check(program, self._examples, read_weights(self._policy))
         return program
 
-    def captured(self, device: torch.device) -> Replay:
+    def captured(self, device: torch.device) -> CudaGraphCaller:
         """A checked CUDA graph, in place of a trace."""
 
         # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
@@ -84,7 +84,9 @@ class DryRun:
                 with no_clock_or_entropy(), restoring_rng(device):
                     pure(cloned(inputs))
                 before.require_unchanged()
-            replay = Replay(pure, self._eager, examples[0], read_weights(self._policy), device)
+            replay = CudaGraphCaller(
+                pure, self._eager, examples[0], read_weights(self._policy), device
+            )
             replay.check(pure, examples)
         return replay
 

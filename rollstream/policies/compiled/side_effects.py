@@ -31,9 +31,9 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic)
 _UNPREDICTABLE = (os.urandom, time.time, time.time_ns, time.monotonic, time.perf_counter)
 _UNSET = object()
 _GLOBAL_RNGS = {
-    "Python's random stream": random,
-    "numpy's random stream": np.random,
-    "torch's random stream": torch.default_generator,
+    "Python's global RNG": random,
+    "numpy's global RNG": np.random,
+    "torch's global RNG": torch.default_generator,
 }
 _RNG_TYPES = (
     random.Random,
