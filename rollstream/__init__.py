@@ -13,15 +13,16 @@ if TYPE_CHECKING:
     from rollstream import replay as replay
     from rollstream import training as training
     from rollstream.collectors.evaluation import evaluate
-    from rollstream.collectors.multi import (
+    from rollstream.collectors.presets import (
         AsyncCollector,
+        Collector,
         MultiAsyncCollector,
         MultiaSyncDataCollector,
         MultiSyncCollector,
         MultiSyncDataCollector,
+        SyncDataCollector,
         aSyncDataCollector,
     )
-    from rollstream.collectors.sync import Collector, SyncDataCollector
     from rollstream.collectors.trajectories import split_trajectories
     from rollstream.common.seeding import seed_generator
     from rollstream.policies.uniform import RandomPolicy
@@ -47,7 +48,7 @@ __all__ = [
     "split_trajectories",
 ]
 
-# Names load on first use: the command line and the template process start before torch does.
+# Names load on first use: the command line and the fork server start before torch does.
 _HOMES = ("workers.errors", "common.seeding", "policies", "collectors")
 _PACKAGES = (
     "collectors",

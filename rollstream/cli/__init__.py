@@ -8,6 +8,7 @@ import sys
 import typer
 
 from rollstream.cli.app import app
+from rollstream.common.extras import MissingExtra
 from rollstream.common.text import printable
 
 
@@ -28,7 +29,6 @@ def _one_line(error: Exception) -> str:
     if hasattr(error, "format_message"):  # Typer's usage errors
         return " ".join(str(error.format_message()).split())
     text = " ".join(str(error).partition("\n\n")[0].split())
-    lacks_extra = isinstance(error, ImportError) and "Install rollstream's" in text
-    if isinstance(error, ValueError) or lacks_extra:
+    if isinstance(error, (ValueError, MissingExtra)):
         return text
     return f"{type(error).__name__}: {text} (ROLLSTREAM_TRACEBACK=1 shows where)"

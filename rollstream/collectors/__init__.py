@@ -1,19 +1,25 @@
 """The collectors. Each is only a choice of where rollouts run and of when they are asked."""
 
+import sys
+
 from rollstream.collectors import view as _view  # noqa: F401 (it registers itself)
 from rollstream.collectors.evaluation import Evaluation, evaluate
-from rollstream.collectors.ledger import Episode
-from rollstream.collectors.multi import (
+from rollstream.collectors.presets import (
     AsyncCollector,
+    Collector,
     MultiAsyncCollector,
     MultiaSyncDataCollector,
     MultiSyncCollector,
     MultiSyncDataCollector,
+    SyncDataCollector,
     aSyncDataCollector,
 )
-from rollstream.collectors.progress import Stats
-from rollstream.collectors.sync import Collector, SyncDataCollector
+from rollstream.collectors.stats import Stats
 from rollstream.collectors.trajectories import split_trajectories
+from rollstream.rollout.episodes import Episode
+
+# Where the first release kept `Episode`, for the lists of them that users have pickled.
+sys.modules[f"{__name__}.ledger"] = sys.modules[Episode.__module__]
 
 __all__ = [
     "AsyncCollector",

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollstream.common.checks import Check, refuse, such_that
-from rollstream.workers.pickling import Parcel
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import Pool, Supervisor
-from rollstream.workers.shared import Arena
+from rollstream.workers.shared_memory import SharedArrays
 
 
 def _amount(name: str, value: Any) -> float:
@@ -68,10 +68,10 @@ def check_backend_options(name: str, value: Any) -> dict[str, Any]:
     return checked
 
 
-def require_portable(recipe: Parcel) -> None:
-    """Only a channel to a process on this machine can carry a parcel's shared memory."""
+def require_portable(env_factory: Pickled) -> None:
+    """Only a channel to a process on this machine can carry a pickle's shared memory."""
     try:
-        pickle.dumps(recipe)
+        pickle.dumps(env_factory)
     except TypeError:
         raise ValueError(
             "create_env_fn holds shared memory, such as the VecNorm statistics of an EnvCreator, "
@@ -81,9 +81,9 @@ def require_portable(recipe: Parcel) -> None:
 
 
 def make_pool(
-    settings: Mapping[str, Any], workers: int, preload: Sequence[str], editions: Arena
+    settings: Mapping[str, Any], workers: int, preload: Sequence[str], snapshot_memory: SharedArrays
 ) -> Supervisor[Any]:
-    """Starts nothing yet. `editions` is the arena that we write and the workers read."""
+    """Starts nothing yet. We write `snapshot_memory`, and the workers read it."""
     limits = settings["step_timeout"], settings["startup_timeout"]
     if settings["backend"] == "process":
         return Pool(*limits, preload)
@@ -100,6 +100,6 @@ def make_pool(
         for need, value in zip(needs, column, strict=True):
             if value is not None:
                 need[key] = value
-    from rollstream.workers.ray_pool import RayPool
+    from rollstream.workers.ray.pool import RayPool
 
-    return RayPool(*limits, preload, editions, address, needs)
+    return RayPool(*limits, preload, snapshot_memory, address, needs)

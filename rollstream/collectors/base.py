@@ -16,21 +16,21 @@ import numpy as np
 from tensordict import TensorDictBase
 from typing_extensions import Self
 
-from rollstream.collectors.batches import BatchMaker, Rows
+from rollstream.collectors.batching import BatchArrays, BatchMaker
 from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
-from rollstream.collectors.ledger import Episode
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
-from rollstream.collectors.plan import Share, arrange, check_devices, require_possible, share_out
-from rollstream.collectors.progress import Progress, Stats
-from rollstream.collectors.rollout import Start
+from rollstream.collectors.plan import EnvShare, arrange, check_devices, require_possible, share_out
+from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
-from rollstream.collectors.source import Source
 from rollstream.collectors.state import read_state, write_state
+from rollstream.collectors.stats import Progress, Stats
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer
 from rollstream.common.interrupts import aborts_on_interrupt
 from rollstream.common.keys import MASK
+from rollstream.rollout.episodes import Episode
+from rollstream.rollout.runner import ResetPlan
 from rollstream.workers.pool import GRACE, SHORT_GRACE
 
 
@@ -56,27 +56,29 @@ class BaseCollector(ABC):
         require_possible(settings, frames_per_batch)
         shares = share_out(create_env_fn, settings, self._fixed_workers)
         self._seeds = Seeds(settings["seed"])
-        self._source = source = self._make_source(shares, policy)
-        self._lifecycle = Lifecycle(source)
+        self._runners = runners = self._make_source(shares, policy)
+        self._lifecycle = Lifecycle(runners)
         with self._lifecycle.working():
-            source.build()
-            check_devices(source.descriptions, settings)
-            geometry = arrange(source.descriptions, settings, frames_per_batch, self._joins_workers)
-            source.place(geometry.placements)
-            source.begin(self._seeds.initial(source.sizes, _copies(shares)))
-            self._batches = BatchMaker(geometry, settings, source.descriptions)
-        # Made after the template process's finalizer, so that at exit it runs before that one.
+            runners.build()
+            check_devices(runners.descriptions, settings)
+            batch_layout = arrange(
+                runners.descriptions, settings, frames_per_batch, self._joins_workers
+            )
+            runners.place(batch_layout.placements)
+            runners.begin(self._seeds.initial(runners.sizes, _copies(shares)))
+            self._batches = BatchMaker(batch_layout, settings, runners.descriptions)
+        # Made after the fork server's finalizer, so that at exit it runs before that one.
         finalizer = weakref.finalize(self, self._lifecycle.close)
         if settings["backend"] == "ray":  # and before Ray's own exit handler
             atexit.register(finalizer)
         self._resets_due = True
         self._env_states_are_current = False
-        self._progress = Progress(settings, geometry.rows * geometry.steps, len(shares))
+        self._progress = Progress(settings, batch_layout.rows * batch_layout.steps, len(shares))
         per_batch = settings["trajs_per_batch"]
-        self._queue = EpisodeQueue(per_batch, sum(source.sizes)) if per_batch else None
+        self._queue = EpisodeQueue(per_batch, sum(runners.sizes)) if per_batch else None
 
     @abstractmethod
-    def _make_source(self, shares: list[Share], policy: Any) -> Source: ...
+    def _make_source(self, shares: list[EnvShare], policy: Any) -> Runners: ...
 
     def _stop_soon(self) -> None:
         if hasattr(self, "_lifecycle"):
@@ -144,25 +146,25 @@ class BaseCollector(ABC):
         if self._queue is None:
             rows, frames, _ = self._step()
             self._progress.record_batch(frames)
-            self._source.collect_ahead(self._progress)
+            self._runners.collect_ahead(self._progress)
             return self._batches.shape(rows)
         while (episodes := self._queue.pop()) is None:
             rows, _, finished_ids = self._step()
-            self._source.collect_ahead(self._progress)
+            self._runners.collect_ahead(self._progress)
             self._queue.add(rows, finished_ids)
         self._progress.record_batch(int(episodes.arrays[MASK].sum()))
         if self._settings["set_truncated"]:
             flag_last_steps(episodes)
         return episodes.to_batch(episodes.arrays[MASK].shape)
 
-    def _step(self) -> tuple[Rows, int, set[int]]:
+    def _step(self) -> tuple[BatchArrays, int, set[int]]:
         """One round of rollouts: the rows, how many are real, and the ids that ended."""
         asked_at, self._resets_due = monotonic(), False
         self._env_states_are_current = False
-        chunks = self._source.collect(self._progress)
-        rows = self._batches.join(chunks)
-        finished_ids = {episode[3] for chunk in chunks for episode in chunk.episodes}
-        frames = self._progress.record_rollouts(chunks, asked_at, self._source.policy_version)
+        rollouts = self._runners.collect(self._progress)
+        rows = self._batches.join(rollouts)
+        finished_ids = {episode[3] for rollout in rollouts for episode in rollout.episodes}
+        frames = self._progress.record_rollouts(rollouts, asked_at, self._runners.policy_version)
         return rows, frames, finished_ids
 
     @aborts_on_interrupt
@@ -178,7 +180,7 @@ class BaseCollector(ABC):
                 "update_policy_weights_(module)."
             )
         self._lifecycle.check()
-        self._source.publish(weights)
+        self._runners.publish(weights)
         if self._queue is not None and self._queue.is_far_ahead():
             warnings.warn(
                 "Many batches of episodes from older weights are still queued, because each "
@@ -191,7 +193,7 @@ class BaseCollector(ABC):
     def reset(self) -> None:
         """Starts new episodes in every env. Batches that were collected ahead are dropped."""
         with self._lifecycle.working():
-            self._begin([Start()] * len(self._source.sizes))
+            self._begin([ResetPlan()] * len(self._runners.sizes))
 
     @aborts_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
@@ -206,13 +208,13 @@ class BaseCollector(ABC):
         """
         seed, static = integer(0)("seed", seed), flag("static_seed", static_seed)
         with self._lifecycle.working():
-            starts, following = self._seeds.set(seed, self._source.sizes, static)
+            starts, following = self._seeds.set(seed, self._runners.sizes, static)
             self._begin(starts)
         return following
 
-    def _begin(self, starts: list[Start]) -> None:
+    def _begin(self, starts: list[ResetPlan]) -> None:
         self._env_states_are_current = False
-        self._source.begin(starts)
+        self._runners.begin(starts)
         self._resets_due = True
         if self._queue is not None:
             self._queue.clear()
@@ -244,12 +246,12 @@ class BaseCollector(ABC):
         with self._lifecycle.working():
             if self._resets_due and verb in ("call", "get_attr"):
                 self._env_states_are_current = False
-                self._source.call("reset_now")
+                self._runners.call("reset_now")
                 self._resets_due = False
         with self._lifecycle.working(tolerant=True):
             if verb in ("call", "set_attr"):
                 self._env_states_are_current = False
-            return self._source.control(verb, name, args, kwargs)
+            return self._runners.control(verb, name, args, kwargs)
 
     @aborts_on_interrupt
     def pop_episodes(self) -> list[Episode]:
@@ -261,34 +263,38 @@ class BaseCollector(ABC):
     def stats(self) -> Stats:
         """Frames, speed, recent return, restarts, and where the time went."""
         self._lifecycle.check(closed_is_fine=True)
-        return self._progress.stats(self._source.restarts, self._source.policy_version)
+        return self._progress.stats(self._runners.restarts, self._runners.policy_version)
 
     @property
     def worker_pids(self) -> list[int]:
         """The workers' process ids, in worker order. Empty for `SyncDataCollector`."""
-        return self._source.pids()
+        return self._runners.pids()
 
     @aborts_on_interrupt
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
-        source, lifecycle = self._source, self._lifecycle
+        runners, lifecycle = self._runners, self._lifecycle
         if lifecycle.can_ask:
             try:
                 with lifecycle.working(tolerant=True):
-                    rollouts = source.call("state")
-                    source.env_states = [copy.deepcopy(env_state) for _, env_state in rollouts]
+                    runner_states = runners.call("state")
+                    runners.env_states = [
+                        copy.deepcopy(env_state) for _, env_state in runner_states
+                    ]
                     self._env_states_are_current = True
-                    return write_state(source, self._progress, self._seeds, rollouts, self._inline)
+                    return write_state(
+                        runners, self._progress, self._seeds, runner_states, self._inline
+                    )
             except Exception as error:
                 if lifecycle.can_ask:
                     raise
                 lifecycle.postpone(error)  # now, it would cost the user the checkpoint
-        if source.descriptions[0].loads_state and not self._env_states_are_current:
+        if runners.descriptions[0].loads_state and not self._env_states_are_current:
             message = "The envs cannot be asked now, so their state is the last that was saved."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
-        weights = source.known_weights()
-        known = [(weights, copy.deepcopy(env_state)) for env_state in source.env_states]
-        return write_state(source, self._progress, self._seeds, known, self._inline)
+        weights = runners.known_weights()
+        known = [(weights, copy.deepcopy(env_state)) for env_state in runners.env_states]
+        return write_state(runners, self._progress, self._seeds, known, self._inline)
 
     @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -299,19 +305,19 @@ class BaseCollector(ABC):
         Raises:
             ValueError: The state does not fit this collector, which is left as it was.
         """
-        source, progress = self._source, self._progress
+        runners, progress = self._runners, self._progress
         loaded = read_state(
-            state_dict, source, self._inline, bool(self._settings["policy_factory"])
+            state_dict, runners, self._inline, bool(self._settings["policy_factory"])
         )
         with self._lifecycle.working():
             self._seeds.continue_from(loaded.seeds)
-            source.load_states(loaded.rollouts, loaded.policy_version)
-            source.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.rollouts]
+            runners.load_states(loaded.runner_states, loaded.policy_version)
+            runners.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.runner_states]
             # Never backwards: ids that this collector has handed out stay used.
-            pairs = zip(source.episode_counts, loaded.episode_counts, strict=True)
-            source.episode_counts = [np.maximum(*pair).tolist() for pair in pairs]
-            starts = self._seeds.fresh(source.sizes, salt=loaded.frames_stepped)
-            counted = zip(starts, source.episode_counts, strict=True)
+            pairs = zip(runners.episode_counts, loaded.episode_counts, strict=True)
+            runners.episode_counts = [np.maximum(*pair).tolist() for pair in pairs]
+            starts = self._seeds.fresh(runners.sizes, salt=loaded.frames_stepped)
+            counted = zip(starts, runners.episode_counts, strict=True)
             self._begin([start._replace(episode_counts=counts) for start, counts in counted])
             progress.frames, progress.batches = loaded.frames, loaded.batches
             progress.frames_stepped = loaded.frames_stepped
@@ -371,10 +377,10 @@ def _require_consistent(policy: Any, settings: Settings) -> None:
         )
 
 
-def _copies(shares: list[Share]) -> list[bool]:
+def _copies(shares: list[EnvShare]) -> list[bool]:
     """Which workers get a copy of an env that an earlier worker gets too."""
     firsts: dict[int, int] = {}
     return [
-        recipe.is_instance and firsts.setdefault(id(recipe.source), worker) != worker
-        for worker, (recipe, _) in enumerate(shares)
+        env_factory.is_instance and firsts.setdefault(id(env_factory.source), worker) != worker
+        for worker, (env_factory, _) in enumerate(shares)
     ]

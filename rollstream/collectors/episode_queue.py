@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rollstream.collectors.batches import Rows
+from rollstream.collectors.batching import BatchArrays
 from rollstream.common.arrays import blank
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 
@@ -31,13 +31,13 @@ class EpisodeQueue:
         self._per_batch, self._total_envs = per_batch, total_envs
         self._episodes: dict[int, _Episode] = {}  # by id, in order of beginning
         self._running: dict[int, int] = {}  # each env's latest id
-        self._latest: Rows
+        self._latest: BatchArrays
 
     def clear(self) -> None:
         self._episodes.clear()
         self._running.clear()
 
-    def add(self, rows: Rows, finished_ids: Collection[int]) -> None:
+    def add(self, rows: BatchArrays, finished_ids: Collection[int]) -> None:
         ids = rows.arrays[TRAJ_IDS]
         edges = np.ones((len(ids), ids.shape[1] + 1), bool)
         edges[:, 1:-1] = ids[:, 1:] != ids[:, :-1]
@@ -70,7 +70,7 @@ class EpisodeQueue:
     def is_far_ahead(self) -> bool:
         return len(self._episodes) - len(self._running) > _FAR_AHEAD * self._per_batch
 
-    def pop(self) -> Rows | None:
+    def pop(self) -> BatchArrays | None:
         """The next `per_batch` episodes, padded, if they are all finished."""
         oldest = list(islice(self._episodes, self._per_batch))
         if len(oldest) < self._per_batch or not all(self._episodes[i].finished for i in oldest):
@@ -99,7 +99,7 @@ def _blank(like: Any, shape: tuple[int, ...]) -> Any:
     return like.new_zeros(shape) if isinstance(like, Tensor) else blank(shape, like.dtype)
 
 
-def flag_last_steps(episodes: Rows) -> None:
+def flag_last_steps(episodes: BatchArrays) -> None:
     """`set_truncated`, for a batch whose rows each have their own last step."""
     mask = episodes.arrays[MASK]
     if (truncated := episodes.arrays.get(("next", "truncated"))) is not None:

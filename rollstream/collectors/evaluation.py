@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from tensordict.nn import InteractionType
 
-from rollstream.collectors.filming import FilmCrew, saving_recordings
-from rollstream.collectors.ledger import Episode
-from rollstream.collectors.sync import SyncDataCollector
+from rollstream.collectors.presets import SyncDataCollector
+from rollstream.collectors.video import VideoRecorder, saving_recordings
 from rollstream.common.checks import flag, integer
-from rollstream.common.seeding import PrivateStreams, fresh_entropy, seed_streams
-from rollstream.envs.freezing import carried_by, frozen
-from rollstream.envs.recipes import EnvRecipe
-from rollstream.policies.parts import find_modules
+from rollstream.common.seeding import PrivateRNGs, fresh_entropy, seed_rngs
+from rollstream.envs.factory import EnvFactory
+from rollstream.envs.normalization import frozen, statistics_of_policy
+from rollstream.policies.discovery import find_modules
+from rollstream.rollout.episodes import Episode
 
 # Enough to hide the cost of a batch, and few to waste after the last episode.
 _STEPS_AT_ONCE = 32
@@ -74,7 +74,7 @@ def evaluate(
     render: bool = False,
     **options: Any,
 ) -> Evaluation:
-    """Runs whole episodes in this process, leaving your module and random streams as they were.
+    """Runs whole episodes in this process, leaving your module and RNGs as they were.
 
     Each env's share of the episodes is fixed beforehand, so short ones are not favoured. A policy
     of PPO or SAC brings the statistics of `NormalizeObservation` and `NormalizeReward` from its
@@ -100,8 +100,8 @@ def evaluate(
 
     @contextlib.contextmanager
     def setup(envs: Sequence[Any], acting: Any) -> Iterator[float]:
-        closed_here = [] if EnvRecipe(env).is_instance else envs
-        statistics = carried_by(find_modules(acting))
+        closed_here = [] if EnvFactory(env).is_instance else envs
+        statistics = statistics_of_policy(find_modules(acting))
         with saving_recordings(closed_here, None), frozen(envs, statistics) as scale:
             yield scale
 
@@ -135,13 +135,15 @@ def run_episodes(
         num_envs = min(episodes, integer(1)("num_envs", num_envs))
     if isinstance(env, (list, tuple)):
         raise TypeError("evaluate takes one env, id or factory. For several envs, give num_envs.")
-    crew = None
+    recorder = None
     if flag("render", render):
-        crew = FilmCrew(env, options.pop("create_env_kwargs", None), episodes, num_envs or 1)
-        env = crew.create_env_fn()
+        recorder = VideoRecorder(
+            env, options.pop("create_env_kwargs", None), episodes, num_envs or 1
+        )
+        env = recorder.create_env_fn()
     options.update(num_envs=num_envs, frames_per_batch=_STEPS_AT_ONCE * (num_envs or 1))
-    with PrivateStreams().active():
-        seed_streams(fresh_entropy())  # or unseeded calls would all replay the user's next draws
+    with PrivateRNGs().active():
+        seed_rngs(fresh_entropy())  # or unseeded calls would all replay the user's next draws
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "frames_per_batch=")  # a vector env's size is unknown
             collector = SyncDataCollector(env, policy, **options)
@@ -151,7 +153,7 @@ def run_episodes(
     return Evaluation(
         torch.tensor([episode.episode_return * scale for episode in finished], dtype=torch.float64),
         torch.tensor([episode.length for episode in finished]),
-        None if crew is None else crew.films(),
+        None if recorder is None else recorder.videos(),
     )
 
 

@@ -8,9 +8,9 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 
-from rollstream.collectors.source import Source
+from rollstream.collectors.runners import Runners
+from rollstream.workers.heartbeat import Stopped
 from rollstream.workers.pool import GRACE, SHORT_GRACE, Interrupted
-from rollstream.workers.pulse import Stopped
 
 _LOCK_POLL = 0.1  # seconds between looks at whether a collector that is in use has been shut down
 
@@ -18,8 +18,8 @@ _LOCK_POLL = 0.1  # seconds between looks at whether a collector that is in use 
 class Lifecycle:
     """Holds no reference to its collector, so that it can be that collector's finalizer."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, runners: Runners) -> None:
+        self._runners = runners
         self._owner = os.getpid()
         self._lock = threading.RLock()
         # Held while waiting for the lock, so the background thread cannot keep retaking it.
@@ -88,7 +88,7 @@ class Lifecycle:
             except (Stopped, Interrupted):
                 raise RuntimeError("The collector was shut down during this call.") from None
             except BaseException as error:
-                if not (tolerant and isinstance(error, Exception) and not self._source.broken):
+                if not (tolerant and isinstance(error, Exception) and not self._runners.broken):
                     self._fail(error)
                 raise
         finally:
@@ -129,7 +129,7 @@ class Lifecycle:
             with self._calling():
                 if self._lock.acquire(blocking=False):
                     with self._holding(tolerant=False):
-                        self._source.check()
+                        self._runners.check()
 
     def _fail(self, error: BaseException) -> None:
         if self._closed_because is None:
@@ -144,7 +144,7 @@ class Lifecycle:
             return
         try:
             self._released = True
-            self._source.close(grace, strict)
+            self._runners.close(grace, strict)
         except BaseException as error:
             self._released = isinstance(error, Exception)  # Ctrl-C leaves the rest to do
             raise
@@ -167,7 +167,7 @@ class Lifecycle:
     def interrupt(self) -> None:
         """Makes the call that is under way fail soon. Safe in a signal handler."""
         if os.getpid() == self._owner and not self._released:
-            self._source.interrupt()
+            self._runners.interrupt()
 
     def abort(self, error: BaseException) -> None:
         """Shuts down after Ctrl-C or the like, which may have struck anywhere in a call."""

@@ -16,9 +16,7 @@ from tensordict.nn import InteractionType
 from typing_extensions import TypedDict
 
 from rollstream.collectors.backends import check_backend_options
-from rollstream.collectors.devices import require_present
-from rollstream.collectors.foreign_options import REMEDIES
-from rollstream.collectors.infos import check_info_keys
+from rollstream.collectors.torchrl_options import REMEDIES
 from rollstream.common.checks import (
     Check,
     flag,
@@ -33,6 +31,8 @@ from rollstream.common.checks import (
 from rollstream.common.keys import is_branch
 from rollstream.common.transfers import indexed, present_devices
 from rollstream.policies.compiled.engines import ENGINES
+from rollstream.rollout.devices import require_present
+from rollstream.rollout.infos import check_info_keys
 
 
 class Option(NamedTuple):

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from rollstream.collectors.block import require_memory
-from rollstream.collectors.devices import engine_for
 from rollstream.collectors.options import Settings
-from rollstream.collectors.rollout import Description, Placement
 from rollstream.common.transfers import CPU, present_devices
 from rollstream.envs.base import require_same_layout
-from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.factory import EnvFactory
+from rollstream.rollout.buffer import require_memory
+from rollstream.rollout.devices import engine_for
+from rollstream.rollout.runner import Placement, RunnerInfo
 from rollstream.workers.resources import (
     DESCRIPTORS_PER_WORKER,
     default_workers,
@@ -26,10 +26,10 @@ from rollstream.workers.resources import (
 _FRAME_BYTES = 18  # what every frame has: the reward, the flags and the id
 
 
-class Share(NamedTuple):
+class EnvShare(NamedTuple):
     """One worker's envs."""
 
-    recipe: EnvRecipe
+    env_factory: EnvFactory
     env_count: int
 
 
@@ -41,7 +41,7 @@ def require_possible(settings: Settings, frames_per_batch: int) -> None:
     require_memory(frames_per_batch * _FRAME_BYTES, what)
 
 
-def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> list[Share]:
+def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> list[EnvShare]:
     """Splits the factory calls among workers, as evenly as possible.
 
     Args:
@@ -60,19 +60,21 @@ def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> li
             f"The number of workers is {listed}. A list needs one entry for each worker, and at "
             "least one. For several envs in a worker, use num_envs."
         )
-    first = EnvRecipe(_entry(create_env_fn, 0), _entry(kwargs, 0))
+    first = EnvFactory(_entry(create_env_fn, 0), _entry(kwargs, 0))
     if claims:
         workers = next(iter(claims.values()))
     else:
         workers = 1 if first.is_instance else default_workers(num_envs)
     if workers > 1:  # one may be no process at all
         local = settings["backend"] == "process"
-        # Each has a block, besides what its pool holds.
+        # Each has a buffer, besides what its pool holds.
         require_room_for_workers(workers, "num_workers", 1 + local * DESCRIPTORS_PER_WORKER, local)
-    recipes = [EnvRecipe(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)]
+    env_factories = [
+        EnvFactory(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)
+    ]
     if num_envs is None:
-        return [Share(recipe, 1) for recipe in recipes]
-    if any(recipe.is_instance for recipe in recipes):
+        return [EnvShare(env_factory, 1) for env_factory in env_factories]
+    if any(env_factory.is_instance for env_factory in env_factories):
         raise ValueError(
             "num_envs counts factory calls, so it cannot go with an env that is already built. "
             "Pass a factory or an id as create_env_fn, or leave num_envs out."
@@ -83,7 +85,9 @@ def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> li
             "the envs in all: raise it, or lower num_workers."
         )
     each, extra = divmod(num_envs, workers)
-    return [Share(recipe, each + (w < extra)) for w, recipe in enumerate(recipes)]
+    return [
+        EnvShare(env_factory, each + (w < extra)) for w, env_factory in enumerate(env_factories)
+    ]
 
 
 def _entry(value: Any, worker: int) -> Any:
@@ -98,9 +102,9 @@ def require_equal_shares(sizes: Sequence[int]) -> None:
         )
 
 
-def check_devices(descriptions: Sequence[Description], settings: Settings) -> None:
+def check_devices(descriptions: Sequence[RunnerInfo], settings: Settings) -> None:
     """Refuses, or warns of, what shows only once the policies are built."""
-    for device in {description.route.batch for description in descriptions}:
+    for device in {description.device_plan.batch for description in descriptions}:
         if settings["backend"] == "ray" and device not in (None, CPU, *present_devices()):
             raise ValueError(
                 f"Batches would be on {device}, like the workers' envs and policy, but this "
@@ -108,21 +112,21 @@ def check_devices(descriptions: Sequence[Description], settings: Settings) -> No
             )
     if choice := settings["compile_policy"]:
         for description in descriptions:
-            engine_for(choice, description.route.policy)
+            engine_for(choice, description.device_plan.policy)
     unmoved = [each for each in descriptions if each.unreached is not None]
     if unmoved and not settings["trust_policy"]:
         warnings.warn(
             f"The policy cannot be moved to {unmoved[0].unreached}, because it holds no module "
             "or tensor that can be found and copied. It is called as it is, with inputs on "
-            f"{unmoved[0].route.policy}. Make it an nn.Module that can be deep-copied, or pass "
-            "trust_policy=True if this is right.",
+            f"{unmoved[0].device_plan.policy}. Make it an nn.Module that can be deep-copied, or "
+            "pass trust_policy=True if this is right.",
             RuntimeWarning,
             stacklevel=6,
         )
 
 
 @dataclass(frozen=True)
-class Geometry:
+class BatchLayout:
     """How `[rows, steps]`, with a row for each env behind a batch, becomes the user's shape.
 
     Attributes:
@@ -138,8 +142,8 @@ class Geometry:
 
 
 def arrange(
-    descriptions: Sequence[Description], settings: Settings, frames_per_batch: int, joined: bool
-) -> Geometry:
+    descriptions: Sequence[RunnerInfo], settings: Settings, frames_per_batch: int, joined: bool
+) -> BatchLayout:
     """Lays batches out, now that the envs are known.
 
     Args:
@@ -165,7 +169,7 @@ def arrange(
     shape, in_time = _shape(shapes, settings, rows, steps, joined)
     firsts = accumulate(sizes[:-1], initial=0)
     placements = [Placement(first, total, steps) for first in firsts]
-    return Geometry(placements, rows, steps, shape, in_time)
+    return BatchLayout(placements, rows, steps, shape, in_time)
 
 
 def _shape(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollstream.collectors.rollout import Start
 from rollstream.common.seeding import derive, fresh_entropy, seed_chain, seed_generator
+from rollstream.rollout.runner import ResetPlan
 
-_BUILD, _STREAMS, _ACTIONS, _FRESH = range(4)
+_BUILD, _RNGS, _ACTIONS, _FRESH = range(4)
 
 
 class Seeds:
@@ -24,10 +24,10 @@ class Seeds:
         self._draws = 0
 
     def for_building(self, worker: int) -> int:
-        """For the streams that the factories draw from."""
+        """For the RNGs that the factories draw from."""
         return derive(self._entropy, _BUILD, worker)
 
-    def initial(self, sizes: Sequence[int], copies: Sequence[bool]) -> list[Start]:
+    def initial(self, sizes: Sequence[int], copies: Sequence[bool]) -> list[ResetPlan]:
         """Unseeded envs are left alone, unless they are copies and would repeat one another."""
         starts, _ = _starts(self._entropy, sizes)
         return [
@@ -35,12 +35,12 @@ class Seeds:
             for start, is_copy in zip(starts, copies, strict=True)
         ]
 
-    def set(self, seed: int, sizes: Sequence[int], static: bool) -> tuple[list[Start], int]:
+    def set(self, seed: int, sizes: Sequence[int], static: bool) -> tuple[list[ResetPlan], int]:
         """The starts for a new seed, and the seed that follows the last env's."""
         self.seeded, self._entropy, self._draws = True, seed, 0
         return _starts(seed, sizes, static)
 
-    def fresh(self, sizes: Sequence[int], salt: int = 0) -> list[Start]:
+    def fresh(self, sizes: Sequence[int], salt: int = 0) -> list[ResetPlan]:
         """Starts that repeat no earlier ones, for a resume or a replaced worker."""
         self._draws += 1
         return _starts(seed_generator(derive(self._entropy, _FRESH, self._draws, salt)), sizes)[0]
@@ -64,9 +64,9 @@ class Seeds:
         self._entropy, self._draws = other._entropy, other._draws
 
 
-def _starts(seed: int, sizes: Sequence[int], static: bool = False) -> tuple[list[Start], int]:
+def _starts(seed: int, sizes: Sequence[int], static: bool = False) -> tuple[list[ResetPlan], int]:
     starts, following, actions = [], seed, derive(seed, _ACTIONS)
     for worker, size in enumerate(sizes):
         env_seeds, following = seed_chain(following, size, static)
-        starts.append(Start(env_seeds, actions, derive(seed, _STREAMS, worker)))
+        starts.append(ResetPlan(env_seeds, actions, derive(seed, _RNGS, worker)))
     return starts, following

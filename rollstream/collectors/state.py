@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rollstream.collectors.progress import Progress
-from rollstream.collectors.rollout import Description
+from rollstream.collectors.runners import Runners, RunnerState
 from rollstream.collectors.seeds import Seeds
-from rollstream.collectors.source import RolloutState, Source
+from rollstream.collectors.stats import Progress
 from rollstream.common.checks import format_version
-from rollstream.common.plain import from_plain
+from rollstream.common.serialization import from_plain
 from rollstream.envs.joined import spans
 from rollstream.policies.weights import Weights
+from rollstream.rollout.runner import RunnerInfo
 
 FORMAT_VERSION = 1
 
@@ -34,33 +34,39 @@ class Loaded(NamedTuple):
     policy_version: int
     episode_counts: list[list[int]]
     seeds: Seeds
-    rollouts: list[RolloutState]
+    runner_states: list[RunnerState]
 
 
-def _layout(source: Source, inline: bool) -> dict[str, Any]:
+def _layout(runners: Runners, inline: bool) -> dict[str, Any]:
     return {
-        "num_workers": 0 if inline else len(source.sizes),
-        "num_envs": sum(source.sizes),
-        "envs_per_worker": source.sizes,
-        "spaces": dict(source.descriptions[0].layout),
+        "num_workers": 0 if inline else len(runners.sizes),
+        "num_envs": sum(runners.sizes),
+        "envs_per_worker": runners.sizes,
+        "spaces": dict(runners.descriptions[0].layout),
     }
 
 
 def write_state(
-    source: Source, progress: Progress, seeds: Seeds, rollouts: Sequence[RolloutState], inline: bool
+    runners: Runners,
+    progress: Progress,
+    seeds: Seeds,
+    runner_states: Sequence[RunnerState],
+    inline: bool,
 ) -> dict[str, Any]:
     state = {
         "format_version": FORMAT_VERSION,
-        "layout": _layout(source, inline),
+        "layout": _layout(runners, inline),
         "frames": progress.frames,
         "frames_stepped": progress.frames_stepped,
         "batches": progress.batches,
-        "policy_version": source.policy_version,
-        "episode_counts": [list(counts) for counts in source.episode_counts],
+        "policy_version": runners.policy_version,
+        "episode_counts": [list(counts) for counts in runners.episode_counts],
         "generator": seeds.state_dict(),
     }
-    for worker, (weights, env_state) in enumerate(rollouts):
-        kept, transient = source.descriptions[0].weights.split(_shared(weights, rollouts[0][0]))
+    for worker, (weights, env_state) in enumerate(runner_states):
+        kept, transient = runners.descriptions[0].weights.split(
+            _shared(weights, runner_states[0][0])
+        )
         entry = {
             "policy_state_dict": kept,
             "policy_buffers": transient,
@@ -78,17 +84,17 @@ def _shared(weights: Weights, first: Weights) -> Weights:
     }
 
 
-def read_state(state: Any, source: Source, inline: bool, from_factory: bool) -> Loaded:
+def read_state(state: Any, runners: Runners, inline: bool, from_factory: bool) -> Loaded:
     """Checks a state in full, fits it to this collector's workers, and changes nothing."""
     format_version(state, "collector", FORMAT_VERSION)
     with _reading("layout"):
-        theirs = {name: state["layout"][name] for name in _layout(source, inline)}
+        theirs = {name: state["layout"][name] for name in _layout(runners, inline)}
         sizes = [_count(size) for size in theirs["envs_per_worker"]]
         if sum(sizes) != _count(theirs["num_envs"]) or len(sizes) != (theirs["num_workers"] or 1):
             raise ValueError("its numbers of workers and envs disagree")
         spaces = {name: str(words) for name, words in theirs["spaces"].items()}
     for name, value in (("num_envs", sum(sizes)), ("spaces", spaces)):
-        if value != (ours := _layout(source, inline)[name]):
+        if value != (ours := _layout(runners, inline)[name]):
             raise ValueError(
                 f"This state is from other envs: its {name} is {value}, and this collector's is "
                 f"{ours}. Build the same envs, on any number of workers. Without num_envs, there "
@@ -105,11 +111,11 @@ def read_state(state: Any, source: Source, inline: bool, from_factory: bool) -> 
     with _reading("generator"):
         seeds = Seeds.from_state(state["generator"])
     names = [f"worker{w}" for w in range(len(sizes))] if theirs["num_workers"] else [None]
-    saved = [_read_rollout(state, name, source.descriptions[0], from_factory) for name in names]
+    saved = [_read_rollout(state, name, runners.descriptions[0], from_factory) for name in names]
     frames, stepped, batches, version = counters
-    ours_counts = [counts[rows] for rows in spans(source.sizes)]
-    rollouts = saved if sizes == source.sizes else _regroup(saved, sizes, source)
-    return Loaded(frames, stepped, batches, version, ours_counts, seeds, rollouts)
+    ours_counts = [counts[rows] for rows in spans(runners.sizes)]
+    runner_states = saved if sizes == runners.sizes else _regroup(saved, sizes, runners)
+    return Loaded(frames, stepped, batches, version, ours_counts, seeds, runner_states)
 
 
 @contextlib.contextmanager
@@ -131,8 +137,8 @@ def _count(value: Any, factor: int = 1) -> int:
 
 
 def _read_rollout(
-    state: Mapping[str, Any], name: str | None, description: Description, from_factory: bool
-) -> RolloutState:
+    state: Mapping[str, Any], name: str | None, description: RunnerInfo, from_factory: bool
+) -> RunnerState:
     """`name` is the worker's entry, or `None` in a `SyncDataCollector`'s state."""
     with _reading(name or "policy_state_dict or env_state_dict"):
         entry = state if name is None else state[name]
@@ -152,11 +158,11 @@ def _read_rollout(
     return weights, env_state
 
 
-def _regroup(saved: list[RolloutState], sizes: list[int], source: Source) -> list[RolloutState]:
+def _regroup(saved: list[RunnerState], sizes: list[int], runners: Runners) -> list[RunnerState]:
     """Each env's state goes to its new worker, which takes the weights that its first env had."""
     owners = [worker for worker, size in enumerate(sizes) for _ in range(size)]
     # A factory call may have made a batched env, whose state cannot be divided.
-    members = math.prod(source.descriptions[0].batch_shape)
+    members = math.prod(runners.descriptions[0].batch_shape)
     each: list[Mapping[str, Any]] = []
     for (_, env_state), size in zip(saved, sizes, strict=True):
         names = [f"env{i}" for i in range(size // members)]
@@ -167,9 +173,9 @@ def _regroup(saved: list[RolloutState], sizes: list[int], source: Source) -> lis
                 "that they had, or empty that entry."
             )
         each += [env_state] if len(names) == 1 else [env_state.get(name, {}) for name in names]
-    rollouts: list[RolloutState] = []
-    for rows in spans(source.sizes):
+    runner_states: list[RunnerState] = []
+    for rows in spans(runners.sizes):
         own = each[rows.start // members : rows.stop // members]
         joined = own[0] if len(own) == 1 else {f"env{i}": one for i, one in enumerate(own)}
-        rollouts.append((saved[owners[rows.start]][0], joined if any(own) else {}))
-    return rollouts
+        runner_states.append((saved[owners[rows.start]][0], joined if any(own) else {}))
+    return runner_states

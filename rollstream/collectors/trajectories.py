@@ -9,10 +9,10 @@ import torch
 from tensordict import LazyStackedTensorDict, TensorDictBase
 from tensordict.utils import is_non_tensor
 
-from rollstream.collectors.batches import name_time
+from rollstream.collectors.batching import name_time
 from rollstream.common.arrays import OBJECT, blank, to_numpy, to_tensor
-from rollstream.common.forms import Forms
 from rollstream.common.keys import MASK, TRAJ_IDS, flatten, is_branch
+from rollstream.common.structure import TensorDictStructure
 
 
 def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
@@ -67,8 +67,8 @@ def _pad_stacks(
     batch: TensorDictBase, index: torch.Tensor, padding: torch.Tensor
 ) -> TensorDictBase:
     """Leaf by leaf, for batches with ragged entries or unlike agents."""
-    forms = Forms()
-    leaves = forms.split(batch, batch.ndim)
+    structure = TensorDictStructure()
+    leaves = structure.split(batch, batch.ndim)
     for key, value in leaves.items():
         rows = value.reshape(batch.numel(), *value.shape[batch.ndim :])
         if isinstance(rows, torch.Tensor):
@@ -76,7 +76,7 @@ def _pad_stacks(
         else:
             leaves[key] = rows[index.cpu().numpy()]
             leaves[key][padding.cpu().numpy()] = blank((), OBJECT)
-    return forms.build(leaves, index.shape)
+    return structure.build(leaves, index.shape)
 
 
 def _real_rows_and_starts(batch: TensorDictBase) -> tuple[torch.Tensor, torch.Tensor]:

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.state import read_state
 from rollstream.common.collector_view import EpisodeListener, view_of
-from rollstream.policies.sending import holds_any
+from rollstream.policies.copy_rules import holds_any
 
 
 class View:
@@ -20,7 +20,7 @@ class View:
     def __init__(self, collector: BaseCollector) -> None:
         self._collector = collector
         self.options: Mapping[str, Any] = collector._settings
-        self.num_envs = sum(collector._source.sizes)
+        self.num_envs = sum(collector._runners.sizes)
 
     @property
     def started(self) -> bool:
@@ -34,14 +34,14 @@ class View:
         return self._collector._seeds.repeatable()
 
     def acts_with_copy_of(self, parameters: Sequence[Tensor]) -> bool:
-        source = self._collector._source
-        if source.acts_with_users_own(parameters):
+        runners = self._collector._runners
+        if runners.acts_with_users_own(parameters):
             return False
         if self.options["policy_factory"] is None:
-            return holds_any(source._policy, parameters)
+            return holds_any(runners._policy, parameters)
         # Judged by shapes, since a factory's policy has nothing else in common with its model.
         shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
-        return not shapes.isdisjoint(source.descriptions[0].weights.shapes.values())
+        return not shapes.isdisjoint(runners.descriptions[0].weights.shapes.values())
 
     def raise_fault(self) -> None:
         self._collector._lifecycle.check()
@@ -49,7 +49,7 @@ class View:
     def check_state(self, state: Any) -> None:
         collector = self._collector
         read_state(
-            state, collector._source, collector._inline, bool(self.options["policy_factory"])
+            state, collector._runners, collector._inline, bool(self.options["policy_factory"])
         )
 
     def listen(self, listener: EpisodeListener) -> None:

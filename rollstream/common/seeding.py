@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-_in_private_streams = contextvars.ContextVar("in_private_streams", default=False)
+_in_private_rngs = contextvars.ContextVar("in_private_rngs", default=False)
 
 
 def seed_generator(seed: int) -> int:
@@ -41,13 +41,13 @@ def derive(entropy: int, *path: int) -> int:
     return int(state[0]) >> 1
 
 
-def seed_streams(seed: int) -> None:
+def seed_rngs(seed: int) -> None:
     """Seeds this process's `random`, `numpy` and `torch` (CUDA too), each differently."""
     random.seed(derive(seed, 0))
     np.random.seed(np.random.SeedSequence(derive(seed, 1)).generate_state(4))
     torch.default_generator.manual_seed(derive(seed, 2))
     # Until CUDA is initialised, torch queues the seed, in place of the user's and past our exit.
-    may_queue = torch.backends.cuda.is_built() and not _in_private_streams.get()
+    may_queue = torch.backends.cuda.is_built() and not _in_private_rngs.get()
     if may_queue or torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(derive(seed, 3))
 
@@ -73,7 +73,7 @@ class RNGStates(NamedTuple):
         torch.cuda.set_rng_state_all(self.cuda)
 
 
-class PrivateStreams:
+class PrivateRNGs:
     """A second set of global RNG states, for code that must not disturb the user's."""
 
     def __init__(self) -> None:
@@ -82,14 +82,14 @@ class PrivateStreams:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Swaps these states in, and the user's back afterwards."""
-        users, token = RNGStates.current(), _in_private_streams.set(True)
+        users, token = RNGStates.current(), _in_private_rngs.set(True)
         try:
             if self._states is not None:
                 self._states.restore()
             yield
         finally:
             self._states = RNGStates.current()
-            _in_private_streams.reset(token)
+            _in_private_rngs.reset(token)
             users.restore()
             # If CUDA was initialised in here, the user has drawn nothing from it yet.
             if self._states.cuda and not users.cuda:

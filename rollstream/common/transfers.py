@@ -81,7 +81,7 @@ class Fence:
 
 
 def pin_in_place(array: Array, device: torch.device) -> None:
-    """Pins the `Arena` mapping that an array lies in, for as long as that lives, if CUDA agrees.
+    """Pins the shared memory that an array lies in, for as long as that lives, if CUDA agrees.
 
     Other arrays are left alone, since they share their pages with strangers.
     """

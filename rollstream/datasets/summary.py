@@ -58,7 +58,7 @@ class Summary:
         Returns:
             A matplotlib figure with three panels. This needs the `plot` extra.
         """
-        from rollstream.datasets.picture import draw
+        from rollstream.datasets.plots import draw
 
         return draw(self._source, self.returns)
 

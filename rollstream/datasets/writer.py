@@ -65,7 +65,7 @@ class DatasetWriter:
         self._store = Store(Path(path).absolute())
         weakref.finalize(self, self._store.close)
         self._lock = threading.RLock()  # after collector.start(), extend runs in another thread
-        self._follower: CollectorInfo | None = None
+        self._collector_info: CollectorInfo | None = None
         self._seed: int | None = None
         self._started = self._last_save = monotonic()
         if collector is not None:
@@ -105,10 +105,10 @@ class DatasetWriter:
         with self._lock:
             self._require_open()
             self._store.prepare(info.spaces, info.env_spec, info.is_spec_exact)
-            if self._follower is not None:
-                self._follower.stop()
+            if self._collector_info is not None:
+                self._collector_info.stop()
             info.listen()
-            self._follower, self._assembler, self._seed = info, EpisodeAssembler(info), None
+            self._collector_info, self._assembler, self._seed = info, EpisodeAssembler(info), None
 
     def extend(self, batch: TensorDictBase) -> None:
         """Adds the collector's next batch, and saves the finished episodes if a save is due.
@@ -127,12 +127,12 @@ class DatasetWriter:
     def _extend(self, batch: TensorDictBase) -> None:
         with self._lock:
             self._require_open()
-            if self._follower is None:
+            if self._collector_info is None:
                 raise RuntimeError(
                     "Only the collector knows which episodes are whole. Call "
                     "writer.follow(collector) before the first batch."
                 )
-            self._check_seed(self._follower.view.repeatable_seed())
+            self._check_seed(self._collector_info.view.repeatable_seed())
             for episode in self._assembler.add(batch):
                 if (attributes := self._attributes(episode)) is not None:
                     self._store.add(episode, attributes)
@@ -182,9 +182,9 @@ class DatasetWriter:
     def _close(self) -> None:
         with self._lock:
             try:
-                if self._follower is not None:
-                    self._follower.stop()
-                    self._assembler = EpisodeAssembler(self._follower)
+                if self._collector_info is not None:
+                    self._collector_info.stop()
+                    self._assembler = EpisodeAssembler(self._collector_info)
                 self._store.close()
             except KeyboardInterrupt:  # finish now, since a `with` block calls close only once
                 self._store.close()

@@ -5,7 +5,7 @@ what an adapter must do, and each kind of env has a module or folder named after
 """
 
 from rollstream.envs.adapt import spaces
-from rollstream.envs.batched import ParallelEnv, SerialEnv
+from rollstream.envs.parallel.envs import ParallelEnv, SerialEnv
 from rollstream.envs.torch_env import TorchEnv
 
 __all__ = ["ParallelEnv", "SerialEnv", "TorchEnv", "spaces"]

@@ -13,10 +13,10 @@ from rollstream.common.optional import is_instance_of, is_torchrl
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import ArrayEnv, BatchedEnv, EnvSettings
 from rollstream.envs.envpool import EnvPoolEnvs
+from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.joined import JoinedEnvs, OwnEnv
 from rollstream.envs.pettingzoo import PettingZooEnvs
-from rollstream.envs.recipes import EnvRecipe, close_envs
 from rollstream.envs.torch_env import TorchEnv, TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
 from rollstream.envs.vector import VectorEnvs
@@ -138,10 +138,10 @@ def spaces(
     """
     if isinstance(create_env_fn, (list, tuple)) and create_env_fn:
         create_env_fn = create_env_fn[0]
-    recipe = EnvRecipe(create_env_fn, create_env_kwargs)
-    envs = [recipe.make()]
+    env_factory = EnvFactory(create_env_fn, create_env_kwargs)
+    envs = [env_factory.make()]
     try:
         return adapt(envs, EnvSettings()).spaces()
     finally:
-        if not recipe.is_instance:
+        if not env_factory.is_instance:
             close_envs(envs)

@@ -16,13 +16,13 @@ from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.common.specs import Spec, describe, specs_of
-from rollstream.envs.running_stats import (
+from rollstream.envs.normalization import (
     STATISTICS,
     has_statistics,
     read_statistics,
     write_statistics,
 )
-from rollstream.workers.pulse import Pulse
+from rollstream.workers.heartbeat import Heartbeat
 
 #: An env whose episode has just ended: its position in the group, terminated, truncated.
 Ending = tuple[int, bool, bool]
@@ -32,19 +32,19 @@ InfoEntry = tuple[int, Key, Array]
 
 @dataclass(frozen=True)
 class EnvSettings:
-    """The collector's options that an adapter acts on, and the pulse that it beats."""
+    """The collector's options that an adapter acts on, and the heartbeat that it beats."""
 
     float_dtype: FloatDtype = None
     clip_actions: bool = True
     info_keys: tuple[Key, ...] = ()
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
 
 class BatchedEnv(ABC):
     """What the factories of one worker returned, seen as one flat row of `num_envs` envs.
 
-    An adapter calls `settings.pulse.beat()` before each call of user code, and never closes what
-    it adapts.
+    An adapter calls `settings.heartbeat.beat()` before each call of user code, and never closes
+    what it adapts.
 
     Attributes:
         envs: What each factory call returned.
@@ -109,7 +109,7 @@ class BatchedEnv(ABC):
         """Calls a method of each env."""
         results = []
         for method in self.get_attr(name):
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             results.append(method(*args, **kwargs))
         return results
 
@@ -132,7 +132,7 @@ class BatchedEnv(ABC):
 
     def _each(self) -> Any:
         for env in self.envs:
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             yield env
 
 
@@ -144,14 +144,14 @@ class ArrayEnv(BatchedEnv):
         outcome: Stored only under "next": the rewards. Fixed once the first step is over.
         action_leaves: For each env, since their bounds may differ.
         infos: The last step's entries for `settings.info_keys`.
-        groups: The number of agents in each group. `observed` holds a group's mask and flags.
+        agent_groups: The number of agents in each group. `observed` holds a group's mask and flags.
     """
 
     observed: dict[Key, Array]
     outcome: dict[Key, Array]
     action_leaves: list[list[Leaf]]
     infos: Sequence[InfoEntry] = ()
-    groups: Mapping[str, int] = MappingProxyType({})
+    agent_groups: Mapping[str, int] = MappingProxyType({})
 
     @abstractmethod
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:

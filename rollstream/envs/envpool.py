@@ -12,7 +12,7 @@ from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
 from rollstream.common.seeding import fresh_entropy, seed_chain
 from rollstream.envs.base import Ending, EnvSettings
-from rollstream.envs.values import pick_info
+from rollstream.envs.conversion import pick_info
 from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
 
 _DEFAULT_SEED = 42
@@ -55,18 +55,18 @@ class EnvPoolEnvs(BaseVectorEnvs):
         if len(ended):
             # Stepping an ended sub-env auto-resets it and ignores the action. After a lost life
             # that continues the game, where `reset` would start a new one.
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             ignored = self._encode([array[ended] for array in self._last_actions])
             seen, *_, info = self._pool.step(ignored, ended)
             self._store(seen, info["env_id"])
         if len(running):
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             seen, info = self._pool.reset(running)
             self._store(seen, info["env_id"])
 
     def _rebuild(self, seeds: Sequence[int]) -> None:
         """A pool takes seeds only when it is built, so this replaces it with a seeded copy."""
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         old = self._pool
         config = old.spec.config._replace(env_seed=[seed % 2**31 for seed in seeds])
         self.envs[self._index] = new = type(old)(type(old.spec)(config))
@@ -74,7 +74,7 @@ class EnvPoolEnvs(BaseVectorEnvs):
         self._ended.clear()
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         self._last_actions = self._codec(actions)
         result = self._pool.step(self._encode(self._last_actions))
         seen, rewards, terminated, truncated, info = result

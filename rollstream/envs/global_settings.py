@@ -8,10 +8,10 @@ import torch
 from tensordict.nn import composite_lp_aggregate, set_composite_lp_aggregate
 
 from rollstream.common.numerics import adopt_numerics, current_numerics
-from rollstream.envs.recipes import export_registry, import_registry
+from rollstream.envs.factory import export_registry, import_registry
 
 
-class Ambient(NamedTuple):
+class GlobalSettings(NamedTuple):
     """Gymnasium's registry, and the settings of torch, numpy and tensordict."""
 
     registry: dict[str, bytes]
@@ -19,7 +19,7 @@ class Ambient(NamedTuple):
     aggregate_log_probs: bool
 
     @classmethod
-    def current(cls) -> Ambient:
+    def current(cls) -> GlobalSettings:
         return cls(export_registry(), current_numerics(), composite_lp_aggregate(True))
 
     def adopt(self) -> None:

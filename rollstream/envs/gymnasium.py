@@ -19,7 +19,7 @@ from rollstream.envs.base import (
     in_one_order,
     require_same_leaves,
 )
-from rollstream.envs.values import (
+from rollstream.envs.conversion import (
     FLOATS,
     MAX_REWARD,
     SCALARS,
@@ -62,13 +62,13 @@ class GymnasiumEnvs(ArrayEnv):
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         for position in positions:
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             env = self.envs[position]
             result = env.reset() if seeds is None else env.reset(seed=seeds[position])
             self._store_observation(position, first_observation(result, self.name(position)))
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        beat, info_keys = self.settings.pulse.beat, self.settings.info_keys
+        beat, info_keys = self.settings.heartbeat.beat, self.settings.info_keys
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
         rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
         least, most = -MAX_REWARD, MAX_REWARD

@@ -75,7 +75,7 @@ class JoinedEnvs(ArrayEnv):
         self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
         self._lone = len(parts) == 1
         self.num_envs = sum(part.num_envs for part in parts)
-        self.batch_shape, self.groups = (first.num_envs,), first.groups
+        self.batch_shape, self.agent_groups = (first.num_envs,), first.agent_groups
         self.action_leaves = in_one_order([each for part in parts for each in part.action_leaves])
         self.observed = first.observed if self._lone else self._widen(first.observed)
         self.outcome = first.outcome if self._lone else {}
@@ -98,7 +98,7 @@ class JoinedEnvs(ArrayEnv):
                 pending = env._take_seeds()
                 own_seeds = own_seeds or pending
             part.first_index = self.first_index + rows.start
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             part.reset_envs(own, own_seeds)
             self.envs[index] = self._held[index]  # seeding replaces an EnvPool
             if not self._lone:
@@ -109,7 +109,7 @@ class JoinedEnvs(ArrayEnv):
         return self._first.split(count) if self._lone else super().split(count)
 
     def send(self, actions: Mapping[Key, Array], group: slice) -> None:
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         if self._lone:
             self._first.send(actions, group)
         else:
@@ -118,7 +118,7 @@ class JoinedEnvs(ArrayEnv):
     def recv(self, group: slice) -> list[Ending]:
         if not self._lone:
             return super().recv(group)
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         endings = self._first.recv(group)
         self.infos = self._first.infos
         return endings
@@ -129,7 +129,7 @@ class JoinedEnvs(ArrayEnv):
             return self.recv(everyone)
         endings, infos = [], []
         for part, rows in self._parts:
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             ended = part.step_envs({key: array[rows] for key, array in actions.items()})
             endings += [(rows.start + position, end, cut) for position, end, cut in ended]
             infos += [(rows.start + position, key, value) for position, key, value in part.infos]

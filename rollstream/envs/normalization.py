@@ -52,17 +52,17 @@ class _FrozenMeanStd(RunningMeanStd):
         pass
 
 
-def inside_out(env: Any) -> Iterator[Any]:
+def env_layers(env: Any) -> Iterator[Any]:
     """The envs and wrappers that make up an env in this process, innermost first."""
     if isinstance(env, (gymnasium.Wrapper, VectorWrapper)):
-        yield from inside_out(env.env)
+        yield from env_layers(env.env)
     elif isinstance(env, SyncVectorEnv):
         for sub_env in env.envs:
-            yield from inside_out(sub_env)
+            yield from env_layers(sub_env)
     elif is_torchrl(env, "TransformedEnv"):
-        yield from inside_out(env.base_env)
+        yield from env_layers(env.base_env)
     elif is_torchrl(env, "GymWrapper"):
-        yield from inside_out(env._env)
+        yield from env_layers(env._env)
     yield env
 
 
@@ -72,7 +72,7 @@ def _find_statistics(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
     The number tells stacked wrappers apart. An `AsyncVectorEnv` stands in for its sub-envs.
     """
     depth: Counter[str] = Counter()
-    for layer in inside_out(env):
+    for layer in env_layers(env):
         if isinstance(layer, gymnasium.Env) and layer.unwrapped is layer:
             depth.clear()  # the next sub-env of a vector env
         for attribute, kinds in _ATTRIBUTES.items():
@@ -175,7 +175,7 @@ def _rows(state: Any) -> Iterator[Row]:
         yield from value if key == STATISTICS else _rows(value)
 
 
-def carried_by(roots: Iterable[nn.Module]) -> Statistics | None:
+def statistics_of_policy(roots: Iterable[nn.Module]) -> Statistics | None:
     """The statistics that PPO or SAC stored on a policy among these modules.
 
     They are empty if it was trained without normalisation, and `None` if there is no such policy.

@@ -24,7 +24,7 @@ from rollstream.envs.base import (
     in_one_order,
     require_same_leaves,
 )
-from rollstream.envs.values import (
+from rollstream.envs.conversion import (
     MAX_REWARD,
     SCALARS,
     ActionCodec,
@@ -126,7 +126,7 @@ class PettingZooEnvs(ArrayEnv):
         self.action_leaves = in_one_order(
             [[leaf for group in groups for leaf in group.stacked] for groups in self._groups]
         )
-        self.groups = {group.name: len(group.agents) for group in self._groups[0]}
+        self.agent_groups = {group.name: len(group.agents) for group in self._groups[0]}
         self.observed, self.outcome = {}, {}
         for group in self._groups[0]:
             rows = count, len(group.agents)
@@ -147,10 +147,10 @@ class PettingZooEnvs(ArrayEnv):
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         for position in positions:
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             env = self.envs[position]
             result = env.reset() if seeds is None else env.reset(seed=seeds[position])
-            for group in self.groups:
+            for group in self.agent_groups:
                 for flag in FLAGS:
                     self.observed[group, flag][position] = False
             self._store(position, first_observation(result, self.name(position)), set(env.agents))
@@ -162,7 +162,7 @@ class PettingZooEnvs(ArrayEnv):
             acting = set(env.agents)
             pairs = (pair for g in self._groups[position] for pair in g.actions(actions, position))
             chosen = {agent: action for agent, action in pairs if agent in acting}
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             seen, rewards, terminated, truncated, info = env.step(chosen)
             listed = set(env.agents)
             flags = {}

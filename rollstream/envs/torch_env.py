@@ -18,7 +18,7 @@ from rollstream.common.spaces import Leaf, assemble, leaves
 from rollstream.common.specs import Spec, describe
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
-from rollstream.envs.values import narrow_actions
+from rollstream.envs.conversion import narrow_actions
 
 Tensors = dict[Key, torch.Tensor]
 
@@ -152,7 +152,7 @@ class TorchEnvs(BatchedEnv):
 
     def seed(self, seeds: Sequence[int]) -> None:
         for wrapped in self._wrapped:
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             wrapped.env.seed(list(seeds[wrapped.rows]))
 
     def reset(self, mask: torch.Tensor, observed: Tensors) -> None:
@@ -161,7 +161,7 @@ class TorchEnvs(BatchedEnv):
             marked = self._rows(wrapped, mask)
             if mask.is_cpu and not marked.any():
                 continue
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             for key, fresh in wrapped.observation_leaves(
                 wrapped.env.reset(marked.clone()), self._name_of(wrapped)
             ):
@@ -180,7 +180,7 @@ class TorchEnvs(BatchedEnv):
         for wrapped in self._wrapped:
             who = self._name_of(wrapped)
             action = wrapped.encode({k: self._rows(wrapped, v) for k, v in actions.items()})
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             seen, reward, terminated, truncated, info = wrapped.env.step(action)
             flags = (("terminated",), terminated), (("truncated",), truncated)
             for key, value in (*wrapped.observation_leaves(seen, who), *flags):

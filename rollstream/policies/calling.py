@@ -12,8 +12,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rollstream.common.forms import Forms
 from rollstream.common.keys import ACTION, OBSERVATION, Key, as_key, flatten, is_branch, nest
+from rollstream.common.structure import TensorDictStructure
 
 #: Tensors (or non-tensor data) by key, each with a leading env dimension.
 Values = dict[Key, Any]
@@ -48,13 +48,16 @@ class LocalDDP(nn.Module):
 
 
 def make_caller(
-    policy: Any, batch_size: tuple[int, ...], trust_policy: bool = False, forms: Forms | None = None
+    policy: Any,
+    batch_size: tuple[int, ...],
+    trust_policy: bool = False,
+    structure: TensorDictStructure | None = None,
 ) -> Caller:
     """Wraps a policy according to whether it takes a TensorDict or plain tensors."""
     if isinstance(policy, (DistributedDataParallel, LocalDDP)):
         policy = policy.module  # the wrapper hides the signature, and may wait for other ranks
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
-        return TensorDictCaller(policy, batch_size, forms)
+        return TensorDictCaller(policy, batch_size, structure)
     return ModuleCaller(policy, batch_size)
 
 
@@ -146,16 +149,16 @@ class TensorDictCaller:
     """A TensorDict module, or any callable from TensorDict to TensorDict.
 
     Args:
-        forms: For an env with TensorDicts of its own. The policy gets them as the env built them,
-            and its inputs come back with its outputs, since it may change some for the env.
+        structure: For an env with TensorDicts of its own. The policy gets them as the env built
+            them, and its inputs come back with its outputs, since it may change some for the env.
     """
 
     optional_keys: frozenset[Key] = frozenset()
 
     def __init__(
-        self, policy: Any, batch_size: tuple[int, ...], forms: Forms | None = None
+        self, policy: Any, batch_size: tuple[int, ...], structure: TensorDictStructure | None = None
     ) -> None:
-        self._policy, self._forms = policy, forms
+        self._policy, self._structure = policy, structure
         self.batch_size = torch.Size(batch_size)
         declared = getattr(policy, "in_keys", None)
         if isinstance(declared, str):
@@ -175,14 +178,14 @@ class TensorDictCaller:
                 "and must return one that holds 'action'; to map tensors to tensors, make it an "
                 "nn.Module."
             )
-        if self._forms is not None and not isinstance(result, dict):
-            return self._forms.split(result, len(self.batch_size))
+        if self._structure is not None and not isinstance(result, dict):
+            return self._structure.split(result, len(self.batch_size))
         return {key: value for key, value in flatten(result).items() if key not in inputs}
 
     def _tensordict(self, inputs: Values) -> TensorDictBase:
-        if self._forms is None:
+        if self._structure is None:
             return (_Watched if self._watching else TensorDict)(nest(inputs), self.batch_size)
-        given = self._forms.build(inputs, self.batch_size)
+        given = self._structure.build(inputs, self.batch_size)
         if self._watching and isinstance(given, TensorDict):
             return _Watched(dict(given.items()), self.batch_size)
         return given

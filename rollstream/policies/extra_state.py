@@ -21,7 +21,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from rollstream.policies.parts import Discovery
+from rollstream.policies.discovery import Discovery
 
 #: Follows a module's own prefix in the name of its serialised entries.
 SUFFIX = "<extra state>"

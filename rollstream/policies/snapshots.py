@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from rollstream.policies.weights import Weights
-from rollstream.workers.shared import Arena, Edition, Region
+from rollstream.workers.shared_memory import Region, SharedArrays, SharedBytes
 
 _ALIGNMENT = 64
 
@@ -24,7 +24,7 @@ _Entries = tuple[tuple[str, tuple[int, ...], torch.dtype], ...]
 
 
 @dataclass(frozen=True)
-class Snapshot(Edition):
+class Snapshot(SharedBytes):
     """Identifies one set of weights. Unlike the user's policy version, `stamp` is never reused."""
 
     entries: _Entries
@@ -44,8 +44,8 @@ def _extents(entries: _Entries) -> list[int]:
     return list(itertools.accumulate((-(-n // _ALIGNMENT) * _ALIGNMENT for n in sizes), initial=0))
 
 
-def _view(arena: Arena, region: Region, entries: _Entries) -> Weights:
-    memory = torch.from_numpy(arena.view(region))
+def _view(shared_memory: SharedArrays, region: Region, entries: _Entries) -> Weights:
+    memory = torch.from_numpy(shared_memory.view(region))
     return {
         name: memory[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
         for (name, shape, dtype), start in zip(entries, _extents(entries), strict=False)
@@ -56,7 +56,7 @@ class SnapshotWriter:
     """Publishes snapshots in the learner's process. Safe to use from several threads."""
 
     def __init__(self) -> None:
-        self.arena = Arena()
+        self.shared_memory = SharedArrays()
         self._slots: list[_Slot] = []
         self._latest: _Slot | None = None
         self._stamps = itertools.count(1)
@@ -66,7 +66,7 @@ class SnapshotWriter:
     def publish(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
         """Copies weights once. Entries that are left out keep their last published values."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            if self.arena.file.fileno() < 0:
+            if self.shared_memory.file.fileno() < 0:
                 return  # another thread has shut down; the caller reports that
             weights = {**(self._latest.tensors if self._latest else {}), **weights}
             entries = tuple((name, tuple(t.shape), t.dtype) for name, t in weights.items())
@@ -84,11 +84,11 @@ class SnapshotWriter:
                 if slot.snapshot.entries != entries:
                     region = slot.snapshot.region._replace(shape=(needed,))
                     slot.snapshot = Snapshot(0, region, entries)
-                    slot.tensors = _view(self.arena, region, entries)
+                    slot.tensors = _view(self.shared_memory, region, entries)
                 return slot
         # Room to spare costs nothing until it is used, and lets a growing buffer reuse slots.
-        region = self.arena.allocate((2 * needed,), np.uint8)._replace(shape=(needed,))
-        tensors = _view(self.arena, region, entries)
+        region = self.shared_memory.allocate((2 * needed,), np.uint8)._replace(shape=(needed,))
+        tensors = _view(self.shared_memory, region, entries)
         self._slots.append(_Slot(Snapshot(0, region, entries), tensors, 2 * needed))
         return self._slots[-1]
 
@@ -118,19 +118,19 @@ class SnapshotWriter:
             for slot in self._slots:
                 slot.tensors = latest if slot is self._latest else {}
             self._slots.clear()
-            self.arena.close()
+            self.shared_memory.close()
 
 
 class SnapshotReader:
     """Reads snapshots in a worker."""
 
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
+    def __init__(self, shared_memory: SharedArrays) -> None:
+        self._memory = shared_memory
         self._views: dict[int, tuple[_Entries, Weights]] = {}
 
     def read(self, snapshot: Snapshot) -> Weights:
         """Views that are valid only until the request that named the snapshot is answered."""
         region, entries = snapshot.region, snapshot.entries
         if region.offset not in self._views or self._views[region.offset][0] != entries:
-            self._views[region.offset] = entries, _view(self._arena, region, entries)
+            self._views[region.offset] = entries, _view(self._memory, region, entries)
         return self._views[region.offset][1]

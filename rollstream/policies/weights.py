@@ -13,7 +13,7 @@ from torch import nn
 
 from rollstream.common.keys import flatten, is_branch
 from rollstream.policies import extra_state
-from rollstream.policies.parts import Discovery, find_parts
+from rollstream.policies.discovery import Discovery, find_roots
 from rollstream.policies.references import may_hold_weights
 
 Weights = dict[str, torch.Tensor]
@@ -49,7 +49,7 @@ def _tensors(roots: _Roots) -> Weights:
 
 def read_weights(policy: object) -> Weights:
     """Every parameter and buffer, non-persistent ones too, uncopied. Tied ones appear twice."""
-    return _tensors(find_parts(policy))
+    return _tensors(find_roots(policy))
 
 
 def _with_extra_state(policy: object) -> Weights:

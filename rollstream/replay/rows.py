@@ -10,9 +10,9 @@ import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor
-from rollstream.common.forms import Forms, Shape, as_objects
 from rollstream.common.keys import Key, show
 from rollstream.common.specs import Spec
+from rollstream.common.structure import Shape, TensorDictStructure, as_objects
 
 IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 #: The shape in the spec of a key whose tensors differ in shape from row to row.
@@ -33,9 +33,9 @@ class Nesting(NamedTuple):
     stacks: dict[Key, tuple[int, Shape]]
 
     def build(self, leaves: dict[Key, Array], count: int) -> TensorDictBase:
-        forms = Forms()
-        forms.shapes, forms.stacks = self.shapes, self.stacks
-        return forms.build(leaves, (count, *self.row_shape))
+        structure = TensorDictStructure()
+        structure.shapes, structure.stacks = self.shapes, self.stacks
+        return structure.build(leaves, (count, *self.row_shape))
 
 
 class Rows(NamedTuple):
@@ -47,9 +47,9 @@ class Rows(NamedTuple):
 
 
 def to_rows(batch: TensorDictBase) -> Rows:
-    forms = Forms()
+    structure = TensorDictStructure()
     arrays = {}
-    for key, leaf in forms.split(batch, batch.ndim).items():
+    for key, leaf in structure.split(batch, batch.ndim).items():
         if isinstance(leaf, torch.Tensor):
             try:
                 arrays[key] = to_numpy(leaf)
@@ -59,7 +59,7 @@ def to_rows(batch: TensorDictBase) -> Rows:
                 ) from error
         else:
             arrays[key] = copy_objects(leaf)
-    nesting = Nesting(tuple(batch.shape[1:]), forms.shapes, forms.stacks)
+    nesting = Nesting(tuple(batch.shape[1:]), structure.shapes, structure.stacks)
     return Rows(batch.shape[0], nesting, arrays)
 
 

@@ -10,8 +10,8 @@ import torch
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import OBJECT, Array, to_numpy
-from rollstream.common.forms import Forms
 from rollstream.common.keys import FLAGS, MASK, REWARD, TRAJ_IDS, Key, show
+from rollstream.common.structure import TensorDictStructure
 
 
 def check_batch(batch: TensorDictBase) -> None:
@@ -35,7 +35,7 @@ def check_batch(batch: TensorDictBase) -> None:
     _require(batch.ndim > 0 and batch.names[-1] == "time", "its last dimension is not named 'time'")
     rows = math.prod(batch.shape[:-1]), batch.shape[-1]
     values = {}
-    for key, value in Forms().split(batch, batch.ndim).items():
+    for key, value in TensorDictStructure().split(batch, batch.ndim).items():
         _require(not (torch.is_tensor(value) and value.requires_grad), f"{show(key)} has gradients")
         array = to_numpy(value)
         values[key] = array.reshape(rows + array.shape[batch.ndim :])

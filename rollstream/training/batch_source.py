@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rollstream.common.collector_view import CollectorView, view_of
 from rollstream.common.keys import MASK
-from rollstream.common.seeding import PrivateStreams
+from rollstream.common.seeding import PrivateRNGs
 from rollstream.training.stages import Batch
 
 _WARM_UP_POLL = 0.005
@@ -73,7 +73,7 @@ class BatchSource:
         batches = iter(self.iterable)
         if not (self.online or self.has_state):
             skipped = max(0, already - self._taken) if batches is self.iterable else already
-            with PrivateStreams().active():  # the restored RNGs are past these draws already
+            with PrivateRNGs().active():  # the restored RNGs are past these draws already
                 self._taken += sum(1 for _ in itertools.islice(batches, skipped))
         for batch in batches:
             self._taken += 1

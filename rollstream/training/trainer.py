@@ -17,7 +17,7 @@ from torch.nn.parameter import is_lazy
 
 from rollstream.collectors import Episode
 from rollstream.common.checks import flag, integer, one_of, optional, positive, such_that
-from rollstream.common.seeding import seed_streams
+from rollstream.common.seeding import seed_rngs
 from rollstream.loggers import Logger
 from rollstream.training import stages
 from rollstream.training.batch_source import BatchSource, count_rows
@@ -164,7 +164,7 @@ class Trainer:
         if optimizer is not None:
             OptimizerHook(optimizer).register(self)
         if seed is not None:
-            seed_streams(seed := integer(0)("seed", seed))
+            seed_rngs(seed := integer(0)("seed", seed))
             if hasattr(collector, "set_seed"):
                 collector.set_seed(seed)
 

@@ -1,4 +1,4 @@
-"""Starts this process's one template, and asks it for workers."""
+"""Starts this process's one fork server, and asks it for workers."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ import weakref
 from collections.abc import Sequence
 
 from rollstream.workers.channel import Channel, Descriptor
-from rollstream.workers.pulse import Pulse
-from rollstream.workers.surroundings import unbind, worker_environ
-from rollstream.workers.template import Order, python_command, run_template
+from rollstream.workers.forkserver import Order, python_command, run_forkserver
+from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.process_settings import unbind, worker_environ
 
 
-class _TemplateHandle:
-    """Starts a template, and enters itself in `_templates`."""
+class _ForkServerHandle:
+    """Starts a fork server, and enters itself in `_forkservers`."""
 
     def __init__(self, preload: Sequence[str], shielded: bool) -> None:
         self.control, theirs = Channel.pair()
@@ -26,7 +26,7 @@ class _TemplateHandle:
         shield = ["/bin/sh", "-c", '"$@"; exit', "sh"] if shielded else []
         try:
             process = subprocess.Popen(
-                shield + python_command(run_template.__module__, "run_template", *arguments),
+                shield + python_command(run_forkserver.__module__, "run_forkserver", *arguments),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -37,10 +37,10 @@ class _TemplateHandle:
             theirs.close()
             self.stop = weakref.finalize(self, _stop, process, self.control, os.getpid())
             unbind(process.pid)
-            _templates[os.getpid()] = self
+            _forkservers[os.getpid()] = self
         except BaseException:
-            _templates.pop(os.getpid(), None)
-            self.control.hang_up()  # which ends the template, if it has started
+            _forkservers.pop(os.getpid(), None)
+            self.control.hang_up()  # which ends the fork server, if it has started
             raise
 
     @property
@@ -60,7 +60,7 @@ def _stop(process: subprocess.Popen[bytes], control: Channel, owner: int) -> Non
 
 
 # Both by pid, so that a forked child of the user's process gets its own.
-_templates: dict[int, _TemplateHandle] = {}
+_forkservers: dict[int, _ForkServerHandle] = {}
 _locks: dict[int, threading.RLock] = {}
 
 
@@ -81,30 +81,34 @@ def require_processes() -> None:
 
 
 def warm_up(preload: Sequence[str], shielded: bool = False) -> Channel:
-    """Starts the template unless it runs, without waiting for it. Returns its control channel.
+    """Starts the fork server unless it runs, without waiting for it. Returns its control channel.
 
     Args:
         shielded: Put a shell between us. A Ray actor kills its own children as it ends, and the
-            template must outlive it to clean up.
+            fork server must outlive it to clean up.
     """
     require_processes()
     pid = os.getpid()
     with _locks.setdefault(pid, threading.RLock()):
-        if pid in _templates and not _templates[pid].is_serving:
-            _templates.pop(pid).stop()
-        if pid not in _templates:
-            _TemplateHandle(() if _spawns() else preload, shielded)
-        return _templates[pid].control
+        if pid in _forkservers and not _forkservers[pid].is_serving:
+            _forkservers.pop(pid).stop()
+        if pid not in _forkservers:
+            _ForkServerHandle(() if _spawns() else preload, shielded)
+        return _forkservers[pid].control
 
 
 def launch(
-    preload: Sequence[str], ours: Channel, theirs: Descriptor, lifeline: Descriptor, pulse: Pulse
+    preload: Sequence[str],
+    ours: Channel,
+    theirs: Descriptor,
+    status_channel: Descriptor,
+    heartbeat: Heartbeat,
 ) -> None:
     """Asks for a worker, without waiting for it. `ours` and `theirs` are its channel's ends."""
     copy = Descriptor(os.dup(ours.fileno()))
-    order = Order(copy, theirs, lifeline, pulse, _duplicate(1), _duplicate(2), _spawns())
-    # One small write, which neither another thread nor Ctrl-C can split. If the template has just
-    # died, the lifeline's EOF reports it.
+    order = Order(copy, theirs, status_channel, heartbeat, _duplicate(1), _duplicate(2), _spawns())
+    # One small write, which neither another thread nor Ctrl-C can split. If the fork server has
+    # just died, the status channel's EOF reports it.
     with contextlib.suppress(ConnectionError):
         warm_up(preload).send(order)
 

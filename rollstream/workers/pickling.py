@@ -17,7 +17,7 @@ _SEARCH_DEPTH = 8
 _Reduce = Callable[[object], Any]
 
 
-class Parcel:
+class Pickled:
     """An object pickled by value, so that lambdas and classes from `__main__` work in a worker.
 
     Args:

@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 from rollstream.workers.channel import Channel
 from rollstream.workers.errors import WorkerError
 from rollstream.workers.launcher import require_processes
-from rollstream.workers.surroundings import Surroundings
+from rollstream.workers.process_settings import ProcessSettings
 from rollstream.workers.suspensions import TICK, keep_looking, look, suspended_since
 from rollstream.workers.worker import Limit, ProcessWorker, Request, Worker
 
@@ -40,9 +40,9 @@ class Supervisor(ABC, Generic[_W]):
     """Hosts objects in workers. Only `interrupt` may be called from a second thread.
 
     Args:
-        step_timeout: Seconds that a method of a hosted object may go without a `Pulse.beat`.
+        step_timeout: Seconds that a method of a hosted object may go without a `Heartbeat.beat`.
         startup_timeout: The same while the object is built.
-        preload: Modules for the template to import, if this pool is the one that starts it.
+        preload: Modules for the fork server to import, if this pool is the one that starts it.
     """
 
     _dump_seconds = DUMP_SECONDS
@@ -75,7 +75,7 @@ class Supervisor(ABC, Generic[_W]):
         """Lets go of what the pool itself holds. It may be called again."""
 
     def start(self, index: int, build: Callable[..., Any], *args: object) -> Request:
-        """Starts the next worker, or replaces a failed one, to host `build(pulse, *args)`.
+        """Starts the next worker, or replaces a failed one, to host `build(heartbeat, *args)`.
 
         `build` must be importable, and its result needs a `close` method.
         """
@@ -124,13 +124,13 @@ class Supervisor(ABC, Generic[_W]):
                 raise Interrupted("The workers were shut down during this call.")
             now = monotonic()
             if unread or now >= nearest:
-                self._take_stock()
+                self._check_workers()
                 deadline = asked + suspended_since(began)
             self._raise_fault()
             if (holds := until()) or now >= deadline:
                 return holds
 
-    def _take_stock(self) -> None:
+    def _check_workers(self) -> None:
         """Reads all there is: a fault may lie behind a reply, and a reply excuses silence."""
         now = look()
         while self._poll(self.workers, 0):
@@ -149,7 +149,7 @@ class Supervisor(ABC, Generic[_W]):
 
     def failures(self) -> list[_W]:
         """The workers that have failed by now. Does not wait, and raises nothing."""
-        self._take_stock()
+        self._check_workers()
         return [worker for worker in self.workers if worker.failed]
 
     def _raise_fault(self) -> None:
@@ -203,7 +203,9 @@ class Supervisor(ABC, Generic[_W]):
                 if worker not in launched:  # it has built nothing that needs closing
                     worker.kill()
             self._retire(launched, grace)
-            if any(worker.pid for worker in self.workers):  # else the template is still importing
+            if any(
+                worker.pid for worker in self.workers
+            ):  # else the fork server is still importing
                 self._await_exit(self.workers, _KILL_SECONDS)
             # One bug often fails every worker alike, and need not be told twice.
             news = {w.symptom: w for w in reversed(launched) if w.failed}
@@ -234,12 +236,12 @@ class Pool(Supervisor[ProcessWorker]):
     ) -> None:
         require_processes()
         super().__init__(step_timeout, startup_timeout, preload)
-        self._bell, self._bell_end = Channel.pair()
+        self._wakeup, self._wakeup_end = Channel.pair()
 
     def _make_worker(self, index: int) -> ProcessWorker:
         if index == len(self.workers) > 0 and index % _LAUNCHES_AT_ONCE == 0:
             self.wait(lambda: self.workers[-1].pid is not None)
-        return ProcessWorker(index, self._preload, Surroundings.current())
+        return ProcessWorker(index, self._preload, ProcessSettings.current())
 
     def _poll(
         self, workers: Iterable[ProcessWorker], timeout: float, interruptible: bool = False
@@ -247,32 +249,32 @@ class Pool(Supervisor[ProcessWorker]):
         """Reads one message from each worker that has one."""
         poll = select.poll()
         if interruptible:
-            poll.register(self._bell.fileno(), select.POLLIN)
+            poll.register(self._wakeup.fileno(), select.POLLIN)
         live = [worker for worker in workers if not worker.exited]
         for worker in live:
-            poll.register(worker.lifeline.fileno(), select.POLLIN)
+            poll.register(worker.status_channel.fileno(), select.POLLIN)
             if worker.listening:
                 poll.register(worker.channel.fileno(), select.POLLIN)
         ready = dict(poll.poll(min(max(timeout, 0), _LONGEST_POLL) * 1000))
         unread = False
         for worker in live:
             # The channel first: a worker's last message explains its exit.
-            has_news = worker.lifeline.fileno() in ready
+            has_news = worker.status_channel.fileno() in ready
             if events := ready.get(worker.channel.fileno()):
                 worker.read_channel()
                 has_news = has_news or events != select.POLLIN or bool(worker.pending)
             elif has_news:
-                worker.read_lifeline()
+                worker.read_status()
             unread = unread or has_news
         return unread
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):
-            os.write(self._bell_end.fileno(), b"!")
+            os.write(self._wakeup_end.fileno(), b"!")
 
     def _release(self) -> None:
-        self._bell.close()
-        self._bell_end.close()
+        self._wakeup.close()
+        self._wakeup_end.close()
 
 
 def _report(faults: list[tuple[WorkerError, bool]], strict: bool) -> None:

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from rollstream.workers.errors import WorkerError
-from rollstream.workers.pickling import Parcel
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import Supervisor
 from rollstream.workers.serve import describe
 from rollstream.workers.worker import Request
@@ -25,17 +25,17 @@ class Refusal(NamedTuple):
     text: str
 
 
-def pack_call(method: str, /, *args: Any, **kwargs: Any) -> Parcel:
+def pack_call(method: str, /, *args: Any, **kwargs: Any) -> Pickled:
     """A call for `answer`. It is pickled by value, since it may hold any object of the user's."""
-    return Parcel((method, args, kwargs), "The value", "Pass plain data.")
+    return Pickled((method, args, kwargs), "The value", "Pass plain data.")
 
 
-def answer(target: object, call: Parcel) -> Parcel | Refusal:
+def answer(target: object, call: Pickled) -> Pickled | Refusal:
     """Makes a call in the worker. A mistake in it, such as a wrong name, is no fault."""
     try:
         method, args, kwargs = call.open()
         result = getattr(target, method)(*args, **kwargs)
-        return Parcel(result, "The result", "Have the env return plain data.")
+        return Pickled(result, "The result", "Have the env return plain data.")
     except Exception as error:
         return Refusal(
             AttributeError if isinstance(error, AttributeError) else None, describe(error)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 #: With any of these, an OpenMP runtime such as torch's binds the thread that loads it to one core.
 BINDING_VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-#: What a `Pool` holds: a channel, a lifeline, and a pulse with its mapping.
+#: What a `Pool` holds: a channel, a status channel, and a heartbeat with its mapping.
 DESCRIPTORS_PER_WORKER = 4
 
 _PROC = Path("/proc")

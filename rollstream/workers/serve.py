@@ -13,23 +13,23 @@ from time import monotonic
 from typing import Any, NoReturn
 
 from rollstream.workers.channel import Channel, Descriptor
-from rollstream.workers.pulse import Pulse, Stopped
+from rollstream.workers.heartbeat import Heartbeat, Stopped
 
 RESULT, ERROR, CLOSE_ERROR = range(3)
 _MOST_CHILDREN = 128
 _REAPING_SECONDS = 0.01
 
 
-def run_worker(channel_fd: int, pulse_fd: int) -> NoReturn:
+def run_worker(channel_fd: int, heartbeat_fd: int) -> NoReturn:
     """Serves until the supervisor hangs up or something fails, then ends the process."""
     code = 1
     try:
-        os.set_inheritable(pulse_fd, False)
-        channel, pulse = Channel(Descriptor(channel_fd)), Pulse(Descriptor(pulse_fd))
-        pulse.record_crashes()
+        os.set_inheritable(heartbeat_fd, False)
+        channel, heartbeat = Channel(Descriptor(channel_fd)), Heartbeat(Descriptor(heartbeat_fd))
+        heartbeat.record_crashes()
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
-        _serve(channel, pulse)
+        _serve(channel, heartbeat)
         code = 0
         for child in multiprocessing.active_children():
             child.kill()  # multiprocessing's exit handler would wait for it
@@ -42,17 +42,17 @@ def run_worker(channel_fd: int, pulse_fd: int) -> NoReturn:
         os._exit(code)  # unloading torch takes far longer than everything above
 
 
-def _serve(channel: Channel, pulse: Pulse) -> None:
+def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
     hosted: Any = None
     try:
-        _next_request(channel, pulse).adopt()
-        build, args = _next_request(channel, pulse)
-        hosted = build(pulse, *args)
+        _next_request(channel, heartbeat).adopt()
+        build, args = _next_request(channel, heartbeat)
+        hosted = build(heartbeat, *args)
         del build, args
         _reply(channel, RESULT, None)
         next_reaping = 0.0
         while True:
-            method, args = _next_request(channel, pulse)
+            method, args = _next_request(channel, heartbeat)
             _reply(channel, RESULT, getattr(hosted, method)(*args))
             if monotonic() > next_reaping:
                 next_reaping = monotonic() + _REAPING_SECONDS
@@ -62,7 +62,7 @@ def _serve(channel: Channel, pulse: Pulse) -> None:
     except BaseException as error:
         with contextlib.suppress(Stopped):
             _reply(channel, ERROR, describe(error))
-    pulse.mark_closing()
+    heartbeat.mark_closing()
     try:
         if hosted is not None:
             hosted.close()
@@ -71,12 +71,12 @@ def _serve(channel: Channel, pulse: Pulse) -> None:
             _reply(channel, CLOSE_ERROR, describe(error))
 
 
-def _next_request(channel: Channel, pulse: Pulse) -> Any:
+def _next_request(channel: Channel, heartbeat: Heartbeat) -> Any:
     try:
         request = channel.receive()
     except EOFError:
         raise Stopped from None
-    pulse.beat()
+    heartbeat.beat()
     return request
 
 

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 
 from rollstream.workers.channel import Channel
 from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
+from rollstream.workers.forkserver import NEWS
+from rollstream.workers.heartbeat import DUMP_SIGNAL, Heartbeat
 from rollstream.workers.launcher import launch
-from rollstream.workers.pulse import DUMP_SIGNAL, Pulse
+from rollstream.workers.process_settings import ProcessSettings
 from rollstream.workers.serve import ERROR, RESULT
-from rollstream.workers.shared import Image
-from rollstream.workers.surroundings import Surroundings
+from rollstream.workers.shared_memory import SharedArraysCopy
 from rollstream.workers.suspensions import suspended_since
-from rollstream.workers.template import NEWS
 
 #: For the imports before a worker's first beat, which are not user code.
 LAUNCH_SECONDS = 600.0
@@ -40,8 +40,8 @@ class Request:
     """A call that was sent to a worker.
 
     Attributes:
-        fetch: Whether the result refers to what the worker has written in its arena.
-        image: That arena as the call left it, if we do not share the worker's memory.
+        fetch: Whether the result refers to what the worker has written in its shared memory.
+        image: That shared memory as the call left it, if we do not share the worker's memory.
     """
 
     limit: Limit
@@ -49,7 +49,7 @@ class Request:
     sent_at: float = field(default_factory=monotonic)
     done: bool = False
     result: Any = None
-    image: Image | None = None
+    image: SharedArraysCopy | None = None
 
 
 class Fault(NamedTuple):
@@ -83,7 +83,7 @@ class Worker(ABC):
 
     @abstractmethod
     def hurry(self, wanted: bool) -> None:
-        """Sets `Pulse.hurry`, for the pending requests and later ones."""
+        """Sets `Heartbeat.hurry`, for the pending requests and later ones."""
 
     @property
     @abstractmethod
@@ -115,7 +115,7 @@ class Worker(ABC):
     def kill(self) -> None: ...
 
     @abstractmethod
-    def last_words(self) -> str:
+    def crash_stacks(self) -> str:
         """The stacks that the worker wrote as it died, if any."""
 
     @abstractmethod
@@ -140,37 +140,39 @@ class Worker(ABC):
         """The fault as a new exception, so that no traceback stays attached to this record."""
         assert self.fault is not None
         kind, text, _ = self.fault
-        if kind is not WorkerError and (stack := self.last_words()):
+        if kind is not WorkerError and (stack := self.crash_stacks()):
             text += f"\n\nIn the worker:\n{stack}"
         return kind(text, self.index)
 
 
 class ProcessWorker(Worker):
-    """A process on this machine, forked from the template."""
+    """A process on this machine, forked from the fork server."""
 
-    def __init__(self, index: int, preload: Sequence[str], surroundings: Surroundings) -> None:
+    def __init__(
+        self, index: int, preload: Sequence[str], process_settings: ProcessSettings
+    ) -> None:
         super().__init__(index)
-        self._preload, self._surroundings = preload, surroundings
+        self._preload, self._process_settings = preload, process_settings
         self._released = False
-        self.pulse = Pulse.shared()
+        self.heartbeat = Heartbeat.shared()
         self.channel, self._channel_end = Channel.pair()
-        self.lifeline, self._lifeline_end = Channel.pair()
+        self.status_channel, self._status_end = Channel.pair()
 
     def launch(self) -> None:
-        launch(self._preload, self.channel, self._channel_end, self._lifeline_end, self.pulse)
+        launch(self._preload, self.channel, self._channel_end, self._status_end, self.heartbeat)
         self._close_far_ends()
         with contextlib.suppress(ConnectionError):
-            self.channel.send(self._surroundings)
+            self.channel.send(self._process_settings)
 
     def _close_far_ends(self) -> None:
         self._channel_end.close()
-        self._lifeline_end.close()
+        self._status_end.close()
 
     def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
         try:
             self.channel.send((target, args))
             self.pending.append(request)
-        except ConnectionError:  # the lifeline will say how it died
+        except ConnectionError:  # the status channel will say how it died
             self.pending.append(request)
         except BaseException as error:
             if not isinstance(error, Exception):  # else it could not be packed, and was not sent
@@ -204,9 +206,9 @@ class ProcessWorker(Worker):
             text = f"Worker {self.index}, while closing, raised {value}"
             self._fail(WorkerError, text, closing=True)
 
-    def read_lifeline(self) -> None:
+    def read_status(self) -> None:
         try:
-            self._note_news(os.read(self.lifeline.fileno(), NEWS.size))
+            self._note_news(os.read(self.status_channel.fileno(), NEWS.size))
         except BaseException as error:
             self._lose_track(error)
             raise
@@ -215,7 +217,7 @@ class ProcessWorker(Worker):
         if not news:
             self._fail(
                 WorkerDied,
-                f"Worker {self.index} was lost, because the template process that starts workers "
+                f"Worker {self.index} was lost, because the fork server that starts workers "
                 "was killed or failed (see standard error). The next start makes a new one.",
             )
             self.kill()
@@ -232,24 +234,24 @@ class ProcessWorker(Worker):
         self.pid = pid
         if not self.exited:
             return
-        closing = self.pulse.closing
+        closing = self.heartbeat.closing
         if not (self.stopping and closing and number == 0):
             when = " while closing" if closing else ""
             text = f"Worker {self.index} (pid {self.pid}) died{when}: {_exit_reason(number)}."
             self._fail(WorkerDied, text, closing=closing)
 
     def hurry(self, wanted: bool) -> None:
-        self.pulse.hurry = wanted
+        self.heartbeat.hurry = wanted
 
     @property
     def launched(self) -> bool:
-        return bool(self.pulse.last_beat) or self.exited
+        return bool(self.heartbeat.last_beat) or self.exited
 
     @property
     def deadline(self) -> float:
         if not self.pending or (seconds := self.pending[0].limit.seconds) is None:
             return math.inf
-        last_beat = self.pulse.last_beat
+        last_beat = self.heartbeat.last_beat
         if not last_beat:
             seconds = max(seconds, LAUNCH_SECONDS)
         since = max(last_beat, self.pending[0].sent_at)
@@ -259,7 +261,7 @@ class ProcessWorker(Worker):
     def next_look(self) -> float:
         if not self.pending:
             return math.inf
-        if not self.pulse.last_beat:
+        if not self.heartbeat.last_beat:
             # The first beat brings the deadline forward, and wakes nobody.
             return monotonic() + (self.pending[0].limit.seconds or math.inf)
         return self.deadline
@@ -271,14 +273,14 @@ class ProcessWorker(Worker):
                 f"Worker {self.index} spent more than {seconds:g} seconds in one call. If it is "
                 f"slow and not stuck, raise {option}, or set it to None."
             )
-        closing = self.pulse.closing
+        closing = self.heartbeat.closing
         self._fail(WorkerTimeout, message.format(task="close" if closing else "stop"), closing)
         self._signal(DUMP_SIGNAL)
         self._signal(signal.SIGCONT)
 
     def stop(self) -> None:
         self.stopping = True
-        self.pulse.stop()
+        self.heartbeat.stop()
         self.channel.hang_up()
 
     def kill(self) -> None:
@@ -286,7 +288,7 @@ class ProcessWorker(Worker):
             self.reported = True  # a death of our making is no news
         self.stop()
         self._close_far_ends()  # if Ctrl-C came before the launch, their EOF says so
-        self.lifeline.hang_up()  # for the template, in case we do not know the pid yet
+        self.status_channel.hang_up()  # for the fork server, in case we do not know the pid yet
         self._signal(signal.SIGKILL, group=True)
 
     def _signal(self, signum: int, group: bool = False) -> None:
@@ -294,8 +296,8 @@ class ProcessWorker(Worker):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(-self.pid if group else self.pid, signum)
 
-    def last_words(self) -> str:
-        return "" if self._released else self.pulse.last_words()
+    def crash_stacks(self) -> str:
+        return "" if self._released else self.heartbeat.crash_stacks()
 
     def release(self) -> None:
         if not self.exited:
@@ -303,8 +305,8 @@ class ProcessWorker(Worker):
         self.exited = self._released = True
         self.pending.clear()
         self.channel.close()
-        self.lifeline.close()
-        self.pulse.close()
+        self.status_channel.close()
+        self.heartbeat.close()
 
 
 def _exit_reason(code: int) -> str:

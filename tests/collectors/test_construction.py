@@ -80,7 +80,7 @@ def test_bad_options_fail_at_construction(kind, options, message):
 def test_every_torchrl_option_works_or_has_a_remedy():
     from torchrl import collectors
 
-    from rollstream.collectors.foreign_options import REMEDIES
+    from rollstream.collectors.torchrl_options import REMEDIES
 
     theirs = set()
     for kind in (collectors.Collector, collectors.MultiSyncCollector):

@@ -155,7 +155,7 @@ def test_a_smaller_share_of_envs_is_padded_to_the_same_export(build, exports):
         compiled(policy, num_envs=4, **options) as larger,
         compiled(policy, num_envs=3, **options) as smaller,
     ):
-        smaller._source.rollout.compile(larger._source.rollout.compile({}, 4), 4)
+        smaller._runners.runner.compile(larger._runners.runner.compile({}, 4), 4)
         batch, expected = smaller.next().exclude("collector"), larger.next().exclude("collector")
     torch.testing.assert_close(batch.to_dict(), expected[:3].to_dict())
     assert len(exports) == 1

@@ -14,7 +14,7 @@ from gymnasium import spaces
 from rollstream import loggers
 from rollstream.cli.collect import recording
 from rollstream.datasets import summarize
-from rollstream.datasets.picture import project
+from rollstream.datasets.plots import project
 from tests.cli.conftest import cli  # noqa: F401
 from tests.datasets.envs import Sampled, counting
 from tests.datasets.support import (
@@ -209,7 +209,7 @@ def test_the_picture_of_the_least_data(tmp_path, monkeypatch, space):
         max_frames_per_traj=1,
     )
     assert summarize(tmp_path).figure().axes[0].get_title() == "Returns of 1 episode"
-    monkeypatch.delitem(sys.modules, "rollstream.datasets.picture")
+    monkeypatch.delitem(sys.modules, "rollstream.datasets.plots")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="'plot' extra"):
         summarize(tmp_path).picture()

@@ -14,7 +14,7 @@ from rollstream import SyncDataCollector
 from rollstream.common.transfers import pin_in_place
 from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
-from rollstream.workers.shared import Arena
+from rollstream.workers.shared_memory import SharedArrays
 from tests.devices import simulator
 from tests.devices.simulator import DEVICE
 from tests.devices.support import Echo, Summing, Wide, on_host
@@ -97,14 +97,14 @@ def test_a_batch_goes_from_the_block_to_its_device_with_no_host_copy(kind, optio
 
 def test_a_worker_is_not_asked_again_while_its_block_is_uploaded(monkeypatch):
     with make(Async, Wide, steps=3, storing_device=DEVICE) as collector:
-        issue, under_way = collector._source.issue, []
+        issue, under_way = collector._runners.issue, []
         collector.next()
 
         def watched(*args):
             under_way.append(len(simulator.under_way))
             issue(*args)
 
-        monkeypatch.setattr(collector._source, "issue", watched)
+        monkeypatch.setattr(collector._runners, "issue", watched)
         take(collector, 2)
     assert under_way == [0, 0]
 
@@ -178,14 +178,14 @@ def test_memory_is_unpinned_with_its_own_device_current(monkeypatch):
     gc.collect()
     monkeypatch.setattr(simulator._Backend, "device", choosing)
     monkeypatch.setattr(simulator.Runtime, "cudaHostUnregister", staticmethod(unpin))
-    with contextlib.closing(Arena()) as arena:
-        pin_in_place(arena.view(arena.allocate((4,), "uint8")), DEVICE)
+    with contextlib.closing(SharedArrays()) as shared_memory:
+        pin_in_place(shared_memory.view(shared_memory.allocate((4,), "uint8")), DEVICE)
     assert unpinned_on == [[DEVICE]]
 
 
 @pytest.mark.parametrize("storing", [DEVICE, "cpu"], ids=str)
 def test_a_torchrl_env_costs_only_its_own_reads(storing, monkeypatch):
-    monkeypatch.setattr("rollstream.envs.torchrl.Driver.seed_actions", lambda *_: None)
+    monkeypatch.setattr("rollstream.envs.torchrl.TorchRLStepper.seed_actions", lambda *_: None)
     found = traffic(partial(TorchRLEcho, DEVICE), 20, device=DEVICE, storing_device=storing)
     largest = max(simulator.sizes)
     env = TorchRLEcho(DEVICE)

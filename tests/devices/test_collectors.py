@@ -177,7 +177,7 @@ def test_a_torchrl_env(role, device, monkeypatch):
     from tests.torch_envs.ticker import Ticker
 
     if simulator.ENABLED:  # it has no generators, and no action here is random
-        monkeypatch.setattr("rollstream.envs.torchrl.Driver.seed_actions", lambda *_: None)
+        monkeypatch.setattr("rollstream.envs.torchrl.TorchRLStepper.seed_actions", lambda *_: None)
 
     class Movable(Ticker):
         def __init__(self):
@@ -201,7 +201,7 @@ def test_a_batched_torchrl_env(stored, options, device, monkeypatch):
     from tests.devices.torchrl_echo import TorchRLEcho
 
     if simulator.ENABLED:
-        monkeypatch.setattr("rollstream.envs.torchrl.Driver.seed_actions", lambda *_: None)
+        monkeypatch.setattr("rollstream.envs.torchrl.TorchRLStepper.seed_actions", lambda *_: None)
     storing = CPU if stored == "cpu" else device
     options = {**options, "steps": 14}
     expected = collect(Sync, TorchRLEcho, Summing(), **options)

@@ -90,7 +90,7 @@ def test_shared_observations_are_pinned_or_else_staged(alternate_envs, pins, mon
     options = {"frames_per_batch": 400, "policy_device": "cuda", "alternate_envs": alternate_envs}
     with ParallelEnv(4, Wide, num_processes=2) as env, Sync(env, Summing(), **options) as collector:
         batch = collector.next()
-        (shared,) = collector._source.rollout.env.observed.values()
+        (shared,) = collector._runners.runner.env.observed.values()
         assert torch.from_numpy(shared).is_pinned() == pins
     assert (batch["shifted"] == torch.arange(100.0) % 5 + 1).all()
 

@@ -10,11 +10,12 @@ from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.utils._pytree import tree_leaves
 
-from rollstream.collectors import plan, rollout
+from rollstream.collectors import plan
 from rollstream.policies.calling import make_caller
 from rollstream.policies.compiled import cudagraph
 from rollstream.policies.compiled.noise import Mode
 from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.rollout import runner
 from rollstream.testing import CountingEnv
 from tests.devices.support import CPU, Echo, Summing, on_each_device, on_host
 from tests.support.collectors import Sync, assert_same, make, take
@@ -53,7 +54,7 @@ def stand_in(device, monkeypatch):
 
     if device == CPU:
         monkeypatch.setattr(cudagraph, "_capture", capture)
-        for module in (rollout, plan):
+        for module in (runner, plan):
             monkeypatch.setattr(module, "engine_for", lambda choice, device: "cudagraph")
 
 

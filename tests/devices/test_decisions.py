@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from rollstream.collectors.devices import (
-    Route,
-    Wanted,
+from rollstream.rollout.devices import (
+    DevicePlan,
+    RequestedDevices,
     assign,
     engine_for,
     joined,
@@ -19,27 +19,30 @@ CPU, GPU, OTHER = map(torch.device, ("cpu", "cuda:0", "cuda:1"))
 
 def test_device_fills_the_roles_that_are_not_named():
     options = {"device": [GPU, OTHER], "policy_device": [CPU, None], "storing_device": CPU}
-    assert assign(options, 2) == [Wanted(GPU, CPU, CPU), Wanted(OTHER, OTHER, CPU)]
-    assert assign({}, 1) == [Wanted(None, None, None)]
+    assert assign(options, 2) == [
+        RequestedDevices(GPU, CPU, CPU),
+        RequestedDevices(OTHER, OTHER, CPU),
+    ]
+    assert assign({}, 1) == [RequestedDevices(None, None, None)]
 
 
 @pytest.mark.parametrize(
     ("wanted", "env", "weights", "expected"),
     [
-        (Wanted(), None, None, Route(CPU, CPU, None)),
-        (Wanted(), CPU, CPU, Route(CPU, CPU, None)),
-        (Wanted(), None, GPU, Route(CPU, GPU, None)),
-        (Wanted(), GPU, GPU, Route(GPU, GPU, GPU)),
-        (Wanted(), GPU, None, Route(GPU, GPU, GPU)),
-        (Wanted(), GPU, OTHER, Route(GPU, OTHER, None)),
-        (Wanted(policy=CPU), None, CPU, Route(CPU, CPU, CPU)),
-        (Wanted(policy=GPU), None, GPU, Route(CPU, GPU, None)),
-        (Wanted(policy=GPU), None, None, Route(CPU, GPU, None)),
-        (Wanted(env=GPU), None, None, Route(CPU, CPU, GPU)),
-        (Wanted(env=GPU), None, CPU, Route(CPU, CPU, None)),
-        (Wanted(GPU, GPU), None, GPU, Route(CPU, GPU, GPU)),
-        (Wanted(GPU, GPU, CPU), GPU, GPU, Route(GPU, GPU, CPU)),
-        (Wanted(storing=GPU), None, CPU, Route(CPU, CPU, GPU)),
+        (RequestedDevices(), None, None, DevicePlan(CPU, CPU, None)),
+        (RequestedDevices(), CPU, CPU, DevicePlan(CPU, CPU, None)),
+        (RequestedDevices(), None, GPU, DevicePlan(CPU, GPU, None)),
+        (RequestedDevices(), GPU, GPU, DevicePlan(GPU, GPU, GPU)),
+        (RequestedDevices(), GPU, None, DevicePlan(GPU, GPU, GPU)),
+        (RequestedDevices(), GPU, OTHER, DevicePlan(GPU, OTHER, None)),
+        (RequestedDevices(policy=CPU), None, CPU, DevicePlan(CPU, CPU, CPU)),
+        (RequestedDevices(policy=GPU), None, GPU, DevicePlan(CPU, GPU, None)),
+        (RequestedDevices(policy=GPU), None, None, DevicePlan(CPU, GPU, None)),
+        (RequestedDevices(env=GPU), None, None, DevicePlan(CPU, CPU, GPU)),
+        (RequestedDevices(env=GPU), None, CPU, DevicePlan(CPU, CPU, None)),
+        (RequestedDevices(GPU, GPU), None, GPU, DevicePlan(CPU, GPU, GPU)),
+        (RequestedDevices(GPU, GPU, CPU), GPU, GPU, DevicePlan(GPU, GPU, CPU)),
+        (RequestedDevices(storing=GPU), None, CPU, DevicePlan(CPU, CPU, GPU)),
     ],
 )
 def test_routes(wanted, env, weights, expected):
@@ -49,19 +52,19 @@ def test_routes(wanted, env, weights, expected):
 @pytest.mark.parametrize(
     ("route", "crosses", "gathers", "waited_for"),
     [
-        (Route(CPU, CPU, None), False, False, []),
-        (Route(CPU, CPU, GPU), False, False, []),
-        (Route(CPU, GPU, GPU), True, False, [GPU]),
-        (Route(GPU, GPU, GPU), False, True, [GPU]),
-        (Route(GPU, GPU, CPU), False, False, [GPU]),
-        (Route(GPU, GPU, OTHER), False, False, [GPU]),
-        (Route(GPU, OTHER, None), True, False, [GPU, OTHER]),
+        (DevicePlan(CPU, CPU, None), False, False, []),
+        (DevicePlan(CPU, CPU, GPU), False, False, []),
+        (DevicePlan(CPU, GPU, GPU), True, False, [GPU]),
+        (DevicePlan(GPU, GPU, GPU), False, True, [GPU]),
+        (DevicePlan(GPU, GPU, CPU), False, False, [GPU]),
+        (DevicePlan(GPU, GPU, OTHER), False, False, [GPU]),
+        (DevicePlan(GPU, OTHER, None), True, False, [GPU, OTHER]),
     ],
 )
-def test_what_a_route_costs(route, crosses, gathers, waited_for):
-    assert (route.crosses, route.gathers) == (crosses, gathers)
-    assert route.to_synchronize(no_cuda_sync=False) == waited_for
-    assert route.to_synchronize(no_cuda_sync=True) == []
+def test_what_a_route_costs(device_plan, crosses, gathers, waited_for):
+    assert (device_plan.crosses, device_plan.gathers) == (crosses, gathers)
+    assert device_plan.to_synchronize(no_cuda_sync=False) == waited_for
+    assert device_plan.to_synchronize(no_cuda_sync=True) == []
 
 
 def test_a_policy_is_copied_only_to_move():

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from rollstream.policies.agent import Agent
+from rollstream.policies.actor import Agent
 from rollstream.testing import CountingEnv
-from rollstream.workers.pickling import Parcel
+from rollstream.workers.pickling import Pickled
 from tests.devices.support import CPU, Summing, on_each_device
 from tests.support.collectors import MultiSync, Sync, make, over
 from tests.support.scripts import ROOT
@@ -51,7 +51,7 @@ def test_weights_packed_on_a_gpu_reach_cpu_workers(monkeypatch):
     """Storages are tagged as CUDA's are, with an index that no machine can load them onto."""
     monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:99")
     with pytest.raises(RuntimeError, match="deserialize object on"):
-        Parcel(nn.Linear(2, 2), "policy", "").open()
+        Pickled(nn.Linear(2, 2), "policy", "").open()
     with make(MultiSync, CountingEnv, Summing(CPU), steps=3, policy_device="cpu") as collector:
         assert collector.next()["shifted"].tolist() == [[1, 2, 3]] * 2
 

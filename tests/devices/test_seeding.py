@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rollstream.common.seeding import PrivateStreams, seed_streams
+from rollstream.common.seeding import PrivateRNGs, seed_rngs
 
 
 class LazyCuda:
@@ -45,18 +45,18 @@ def cuda(monkeypatch):
 
 
 def test_a_worker_is_seeded_before_it_uses_cuda(cuda):
-    seed_streams(1)
+    seed_rngs(1)
     assert not cuda.initialized
     first = cuda.draw()
-    seed_streams(1)
+    seed_rngs(1)
     assert cuda.draw() == first
-    seed_streams(2)
+    seed_rngs(2)
     assert cuda.draw() != first
 
 
 @pytest.mark.parametrize("used_before", [True, False])
 def test_private_streams_spare_the_users(cuda, used_before):
-    untouched, streams = LazyCuda(), PrivateStreams()
+    untouched, streams = LazyCuda(), PrivateRNGs()
     for each in (cuda, untouched):
         each.manual_seed_all(7)
         if used_before:
@@ -65,7 +65,7 @@ def test_private_streams_spare_the_users(cuda, used_before):
     for batch in range(3):
         with streams.active():
             if batch == 0:
-                seed_streams(1)
+                seed_rngs(1)
             drawn.append(cuda.draw())
         assert cuda.draw() == untouched.draw()
     assert len(set(drawn)) == 3

@@ -13,13 +13,13 @@ from gymnasium.utils import EzPickle
 
 from rollstream import MultiSyncDataCollector
 from rollstream.envs import ParallelEnv
-from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.factory import EnvFactory
 
 PORTS = itertools.count()
 
 
 def sent(env):
-    return EnvRecipe(env).pack().open().make()
+    return EnvFactory(env).pack().open().make()
 
 
 def on_the_moon():

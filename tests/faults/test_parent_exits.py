@@ -20,7 +20,7 @@ def cells():
 def test_nothing_outlives_the_parent(ending, state, tmp_path):
     outcome = scenario(ending, state, tmp_path)
     assert outcome.survivors == []
-    # The parent, the template, and two workers with two simulators each.
+    # The parent, the fork server, and two workers with two simulators each.
     assert outcome.processes == (2 if state == "importing" else 8)
     assert outcome.stderr.count("Traceback") == (ending in ("exception", "SIGINT"))
     if state == "idle":

@@ -15,7 +15,7 @@ import pytest
 from rollstream.workers import launcher, suspensions
 from rollstream.workers.errors import WorkerError, WorkerTimeout
 from rollstream.workers.pool import Pool
-from rollstream.workers.shared import Arena
+from rollstream.workers.shared_memory import SharedArrays
 from tests.support import leftovers
 from tests.support.echo import Echo
 from tests.support.scripts import run_python
@@ -29,9 +29,9 @@ pytestmark = [
 def whole_life(pools):
     """Every kind of call, with small and large messages and with shared memory."""
     pools.append(pool := Pool(60, 60, ()))
-    arena = Arena()
-    arena.view(arena.allocate((8,), "uint8"))
-    pool.gather([pool.start(index, Echo, arena) for index in (0, 1)])
+    shared_memory = SharedArrays()
+    shared_memory.view(shared_memory.allocate((8,), "uint8"))
+    pool.gather([pool.start(index, Echo, shared_memory) for index in (0, 1)])
     for size in [1, 100_000] * 5:
         values = [os.urandom(size) for _ in pool.workers]
         assert pool.gather([pool.submit(w, "echo", v) for w, v in enumerate(values)]) == values
@@ -62,16 +62,16 @@ def ctrl_c_at(moment):
         gc.enable()
 
 
-def interrupt_often(trials, new_template):
+def interrupt_often(trials, new_forkserver):
     def prepare():
-        if new_template and os.getpid() in launcher._templates:
-            launcher._templates.pop(os.getpid()).stop()
+        if new_forkserver and os.getpid() in launcher._forkservers:
+            launcher._forkservers.pop(os.getpid()).stop()
 
-    launcher.warm_up([Arena.__module__, Echo.__module__])
+    launcher.warm_up([SharedArrays.__module__, Echo.__module__])
     whole_life([])
     prepare()
     with ctrl_c_at(0) as count:
-        launcher.warm_up(()) if new_template else whole_life([])
+        launcher.warm_up(()) if new_forkserver else whole_life([])
     kept = []
     for moment in random.Random(0).choices(range(1, count()), k=trials):
         prepare()
@@ -93,16 +93,16 @@ def interrupt_often(trials, new_template):
 
 
 @pytest.mark.parametrize(
-    ("trials", "new_template"),
+    ("trials", "new_forkserver"),
     [
         (25, False),
         pytest.param(600, False, marks=pytest.mark.exhaustive),
         pytest.param(60, True, marks=pytest.mark.exhaustive),
     ],
 )
-def test_ctrl_c_at_any_moment_comes_out_and_close_ends_everything(trials, new_template, tmp_path):
+def test_ctrl_c_at_any_moment_comes_out_and_close_ends_everything(trials, new_forkserver, tmp_path):
     """In a process of its own, since a descriptor that Ctrl-C meets at its birth stays open."""
-    script = f"from {__name__} import interrupt_often; interrupt_often({trials}, {new_template})"
+    script = f"from {__name__} import interrupt_often; interrupt_often({trials}, {new_forkserver})"
     assert run_python(script, tmp_path).stderr == ""
 
 

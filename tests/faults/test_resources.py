@@ -11,8 +11,8 @@ import torch
 
 from rollstream import WorkerError
 from rollstream.testing import CountingEnv
-from rollstream.workers import channel, resources, shared
-from rollstream.workers.shared import Arena
+from rollstream.workers import channel, resources, shared_memory
+from rollstream.workers.shared_memory import SharedArrays
 from tests.support import leftovers
 from tests.support.collectors import MultiAsync, MultiSync, Sync, assert_counting, make, over, take
 from tests.support.models import Stamped
@@ -96,24 +96,26 @@ def test_batches_larger_than_dockers_dev_shm_do_not_live_there():
 @pytest.mark.process_only
 def test_shared_memory_stays_off_disk_on_a_python_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as conda builds it
-    arena = Arena()
-    assert os.readlink(f"/proc/self/fd/{arena.file.fileno()}").startswith("/memfd:rollstream")
-    assert not os.get_inheritable(arena.file.fileno())
-    arena.allocate((2**50,), np.uint8)  # no disk is asked for room
-    arena.close()
+    shared_memory = SharedArrays()
+    assert os.readlink(f"/proc/self/fd/{shared_memory.file.fileno()}").startswith(
+        "/memfd:rollstream"
+    )
+    assert not os.get_inheritable(shared_memory.file.fileno())
+    shared_memory.allocate((2**50,), np.uint8)  # no disk is asked for room
+    shared_memory.close()
 
 
 @pytest.mark.process_only
 def test_without_memfd_a_file_is_used_and_a_full_disk_is_refused_with_the_size(monkeypatch):
-    for module in (channel, shared):
+    for module in (channel, shared_memory):
         monkeypatch.setattr(module, "FILES_IN_MEMORY", False)
-    arena = Arena()
-    region = arena.allocate((3,), np.int64)
-    arena.view(region)[:] = 1, 2, 3
-    assert arena.view(region).tolist() == [1, 2, 3]
+    memory = SharedArrays()
+    region = memory.allocate((3,), np.int64)
+    memory.view(region)[:] = 1, 2, 3
+    assert memory.view(region).tolist() == [1, 2, 3]
     with pytest.raises(MemoryError, match=r"1,125,899,906,842,624 more bytes.*TMPDIR"):
-        arena.allocate((2**50,), np.uint8)
-    arena.close()
+        memory.allocate((2**50,), np.uint8)
+    memory.close()
 
 
 @over(Sync, MultiSync, MultiAsync)

@@ -124,7 +124,7 @@ def test_several_at_once_after_torch_has_used_its_threads():
 @pytest.mark.exhaustive
 def test_a_collector_outlives_the_thread_that_made_it():
     (template,) = leftovers.templates()
-    template.terminate()  # so that the thread starts the template too
+    template.terminate()  # so that the thread starts the fork server too
     leftovers.wait_until(lambda: not leftovers.is_alive(template.pid))
     made = []
     thread = threading.Thread(target=lambda: made.append(make(MultiSync, CountingEnv, steps=3)))
@@ -142,7 +142,7 @@ def test_garbage_collection_shuts_down():
 
 
 class Reports(CountingEnv):
-    def surroundings(self):
+    def process_settings(self):
         import a_module_of_the_users
 
         found = os.environ.get("MY_SETTING"), a_module_of_the_users.NAME
@@ -215,13 +215,13 @@ def test_workers_inherit_what_the_caller_has_now(method, monkeypatch):
 BOUND_BY_OPENMP = """
     import ctypes, importlib.util, os
     from rollstream.workers.resources import allowed_cores, usable_cores
-    from rollstream.workers.surroundings import Surroundings
+    from rollstream.workers.process_settings import ProcessSettings
 
     job, count = os.sched_getaffinity(0), usable_cores()
     (torch,) = importlib.util.find_spec("torch").submodule_search_locations
     ctypes.CDLL(f"{torch}/lib/libtorch_global_deps.so")  # the first step of `import torch`
     assert os.sched_getaffinity(0) == {min(job)}
-    assert (Surroundings.current().cores, usable_cores()) == (job, count)
+    assert (ProcessSettings.current().cores, usable_cores()) == (job, count)
     os.sched_setaffinity(0, {max(job)})
     assert allowed_cores() == {max(job)}
 """

@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollstream import WorkerDied, WorkerTimeout
 from rollstream.testing import CountingEnv
-from rollstream.workers import ray_cluster
+from rollstream.workers.ray import cluster as ray_cluster
 from tests.faults.test_restarts import assert_one_history
 from tests.support import leftovers, offline
 from tests.support.backends import live_actors
@@ -181,7 +181,9 @@ def test_a_whole_node_is_lost(joined):
     )
     mends = make(MultiSync, env, policy, steps=20, max_restarts=1, backend_options=on_both)
     fails = MultiSync([env], frames_per_batch=5, backend_options={"scheduling_strategy": there})
-    homeless._source.pool._startup_limit = homeless._source.pool._startup_limit._replace(seconds=2)
+    homeless._runners.pool._startup_limit = homeless._runners.pool._startup_limit._replace(
+        seconds=2
+    )
     doomed = [mends.worker_pids[1], *fails.worker_pids, *homeless.worker_pids]
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     family = [raylet, *raylet.children(recursive=True)]

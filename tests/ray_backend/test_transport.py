@@ -23,9 +23,9 @@ from rollstream.cli.app import app
 from rollstream.cli.bench import compare
 from rollstream.cli.bench.workload import Request, Workload
 from rollstream.collectors import base
-from rollstream.collectors.devices import Route
 from rollstream.collectors.options import resolve
 from rollstream.collectors.plan import check_devices
+from rollstream.rollout.devices import DevicePlan
 from rollstream.testing import CountingEnv
 from rollstream.training import PPOTrainer
 from tests.support import leftovers
@@ -141,8 +141,8 @@ def test_the_policys_device_is_looked_for_on_the_node():
 
 def test_batches_cannot_be_on_a_device_that_only_the_nodes_have():
     with MultiSync([CountingEnv], frames_per_batch=1) as collector:
-        source, route = collector._source, Route(*[torch.device("cuda:99")] * 3)
-        source.descriptions[0] = source.descriptions[0]._replace(route=route)
+        source, device_plan = collector._runners, DevicePlan(*[torch.device("cuda:99")] * 3)
+        source.descriptions[0] = source.descriptions[0]._replace(device_plan=device_plan)
         with pytest.raises(ValueError, match=r"would be on cuda:99.*storing_device='cpu'"):
             check_devices(source.descriptions, collector._settings)
 

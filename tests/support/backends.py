@@ -69,7 +69,7 @@ def live_actors():
 
 @contextlib.contextmanager
 def _forking_server():
-    from rollstream.collectors.fleet import PRELOAD
+    from rollstream.collectors.worker_group import PRELOAD
     from rollstream.workers.launcher import warm_up
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
@@ -85,7 +85,7 @@ def _forking_server():
 def shared_ray():
     """Makes Ray the default backend. Gives a switch for the Ray that a collector would start."""
     from rollstream.collectors import base
-    from rollstream.workers.ray_cluster import Connection, ray_constants
+    from rollstream.workers.ray.cluster import Connection, ray_constants
 
     held = []
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Echo:
-    def __init__(self, pulse, *held):
+    def __init__(self, heartbeat, *held):
         self.held, self.mark = held, None
 
     def echo(self, value):
@@ -17,7 +17,7 @@ class Echo:
         self.mark = Path(path)
 
     def suspend_with(self, parent, seconds):
-        """Stops the parent, the template and this worker, and is still busy when they go on."""
+        """Stops the parent, the fork server and this worker, and is still busy when they go on."""
         job = f"{parent} {os.getppid()} {os.getpid()}"
         subprocess.run(f"kill -STOP {job}; sleep {seconds}; kill -CONT {job}", shell=True)
         time.sleep(0.1)

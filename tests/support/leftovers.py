@@ -21,13 +21,13 @@ def templates():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            if "run_template" in " ".join(child.cmdline()):
+            if "run_forkserver" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 
 
 def workers():
-    """The pids of everything below the template: workers, and whatever they started."""
+    """The pids of everything below the fork server: workers, and whatever they started."""
     return [child.pid for template in templates() for child in template.children(recursive=True)]
 
 
@@ -58,11 +58,11 @@ def wait_until(condition, seconds=60):
 
 def is_reported(collector, worker):
     """Whether word of a worker's end has reached this process, unread."""
-    record = collector._source.pool.workers[worker]
+    record = collector._runners.pool.workers[worker]
     if hasattr(record, "news"):
         return any(
             each.done() and (each.exception() or each.result().exited) for each in record.news
         )
     poll = select.poll()
-    poll.register(record.lifeline.fileno(), select.POLLIN)
+    poll.register(record.status_channel.fileno(), select.POLLIN)
     return bool(poll.poll(0))

@@ -91,7 +91,7 @@ def scenario(ending, state, folder):
 
     def ready():
         if state == "importing":
-            return any("run_template" in " ".join(child.cmdline()) for child in parent.children())
+            return any("run_forkserver" in " ".join(child.cmdline()) for child in parent.children())
         collected = state == "starting" or (folder / "collected").exists()
         return collected and len(list(folder.glob("ready-*"))) == 2
 

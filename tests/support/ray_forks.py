@@ -1,8 +1,8 @@
 """Starts Ray's worker processes by forking, for a suite that makes many hundreds of them.
 
-An actor imports Ray twice and its template imports torch, which is some five seconds of CPU. Here
-the raylet runs this file in place of its own launcher, and a server that has imported Ray forks
-the real worker. Actors ask the test process's template for their workers. The tests in
+An actor imports Ray twice and its fork server imports torch, which is some five seconds of CPU.
+Here the raylet runs this file in place of its own launcher, and a server that has imported Ray
+forks the real worker. Actors ask the test process's fork server for their workers. The tests in
 tests/ray_backend/test_clusters.py do without all this.
 """
 
@@ -14,17 +14,18 @@ import sys
 SOCKET = os.path.expanduser("~/forks")
 
 
-def serve(listener_fd, template_fd):
+def serve(listener_fd, forkserver_fd):
     import runpy
     import select
     import signal
 
     import ray._private.workers.default_worker  # noqa: F401
 
-    from rollstream.workers import launcher, ray_relay  # noqa: F401
+    from rollstream.workers import launcher
     from rollstream.workers.channel import Channel, Descriptor
+    from rollstream.workers.ray import relay  # noqa: F401
 
-    template, listener = Channel(Descriptor(template_fd)), socket.socket(fileno=listener_fd)
+    template, listener = Channel(Descriptor(forkserver_fd)), socket.socket(fileno=listener_fd)
     launcher.warm_up = lambda preload, shielded=False: template
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:

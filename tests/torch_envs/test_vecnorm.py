@@ -9,7 +9,7 @@ from torchrl import envs
 
 from rollstream import WorkerError
 from rollstream.envs import spaces
-from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.factory import EnvFactory
 from tests.support.collectors import MultiSync, Sync, make
 from tests.torch_envs.ticker import Ticker
 
@@ -89,7 +89,7 @@ def test_a_worker_that_dies_holding_the_lock_blocks_nobody(tmp_path):
 def test_statistics_that_the_env_does_not_take_up_are_refused():
     creator = envs.EnvCreator(lambda: normalised("VecNorm", used=True))
     with pytest.raises(ValueError, match="did not take the statistics"):
-        spaces(EnvRecipe(creator).pack().open().make)
+        spaces(EnvFactory(creator).pack().open().make)
 
 
 @pytest.mark.exhaustive
@@ -101,7 +101,7 @@ def test_a_worker_refuses_them_too():
 
 def test_a_built_env_gives_a_warning_when_it_is_pickled_for_a_worker():
     with pytest.warns(RuntimeWarning, match="each worker gets its own copy"):
-        EnvRecipe(normalised("VecNormV2", used=True)).pack()
+        EnvFactory(normalised("VecNormV2", used=True)).pack()
 
 
 @pytest.mark.exhaustive

@@ -17,7 +17,7 @@ from tensordict import MemoryMappedTensor, TensorDict
 from torch import nn
 
 from rollstream import SyncDataCollector
-from rollstream.common.plain import from_plain, to_plain
+from rollstream.common.serialization import from_plain, to_plain
 from rollstream.testing import CountingEnv
 from rollstream.training.checkpoint import file_format, files
 from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint

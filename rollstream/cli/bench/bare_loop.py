@@ -10,35 +10,42 @@ import torch
 from tensordict import TensorDict
 from tensordict.nn import set_interaction_type
 
-from rollstream.collectors.hosted import Ambient
 from rollstream.common.arrays import to_numpy, to_tensor
 from rollstream.common.keys import ACTION, OBSERVATION
-from rollstream.common.seeding import seed_streams
+from rollstream.common.seeding import seed_rngs
 from rollstream.common.transfers import CPU, make_current
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import ArrayEnv, EnvSettings
+from rollstream.envs.factory import close_envs, make_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
-from rollstream.envs.recipes import close_envs, make_envs
-from rollstream.policies.agent import Agent
+from rollstream.policies.actor import Actor
 from rollstream.policies.calling import ModuleCaller, make_caller
-from rollstream.policies.moving import DistantAgent, move_policy, weight_devices
-from rollstream.policies.parts import evaluating
-from rollstream.workers.pickling import Parcel
-from rollstream.workers.pulse import Pulse
+from rollstream.policies.devices import CrossDeviceActor, move_policy, weight_devices
+from rollstream.policies.discovery import evaluating
+from rollstream.rollout.remote_runner import GlobalSettings
+from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.pickling import Pickled
 
 
 class BareLoop:
-    def __init__(self, pulse: Pulse, policy_device: str | None) -> None:
-        self._pulse = pulse
+    def __init__(self, heartbeat: Heartbeat, policy_device: str | None) -> None:
+        self._heartbeat = heartbeat
         self._wanted = None if policy_device is None else torch.device(policy_device)
         self._envs: list[Any] = []
 
-    def build(self, ambient: Ambient, recipe: Parcel, count: int, policy: Parcel, seed: int) -> int:
+    def build(
+        self,
+        global_settings: GlobalSettings,
+        env_factory: Pickled,
+        count: int,
+        policy: Pickled,
+        seed: int,
+    ) -> int:
         """Returns the number of envs, counting the members of batched ones."""
-        ambient.adopt()
-        seed_streams(seed)
-        make_envs([recipe.open()] * count, self._pulse, self._envs)
-        env = adapt(self._envs, EnvSettings(np.dtype(np.float32), pulse=self._pulse))
+        global_settings.adopt()
+        seed_rngs(seed)
+        make_envs([env_factory.open()] * count, self._heartbeat, self._envs)
+        env = adapt(self._envs, EnvSettings(np.dtype(np.float32), heartbeat=self._heartbeat))
         if not isinstance(env, ArrayEnv):
             raise ValueError("the bare loop steps only envs that speak numpy, not torch envs.")
         make_current([self._wanted])
@@ -48,18 +55,18 @@ class BareLoop:
         device = self._wanted or next(iter(weight_devices(self._policy)), CPU)
         self._device = None if device == CPU else device
         arguments: Any = make_caller(self._policy, (env.num_envs,)), (env.num_envs,), {}
-        self._agent = Agent(*arguments)
+        self._actor = Actor(*arguments)
         if self._device is not None:
-            self._agent = DistantAgent(*arguments, device=device, env_device=CPU)
+            self._actor = CrossDeviceActor(*arguments, device=device, env_device=CPU)
         env.reset_envs(range(env.num_envs), range(seed, seed + env.num_envs))
         self._step = self._general_step
         self.run(0)
         is_flat = OBSERVATION in env.observed and env.action_leaves[0][0].key == ACTION
-        if isinstance(env, GymnasiumEnvs) and is_flat and not self._agent.stateful:
+        if isinstance(env, GymnasiumEnvs) and is_flat and not self._actor.stateful:
             space = env.action_leaves[0][0].space
             self._bounds = (space.low, space.high) if hasattr(space, "low") else None  # type: ignore[attr-defined]
             self._observation = env.observed[OBSERVATION]
-            self._is_module = isinstance(self._agent.caller, ModuleCaller)
+            self._is_module = isinstance(self._actor.caller, ModuleCaller)
             self._step = self._plain_step
         return env.num_envs
 
@@ -70,7 +77,7 @@ class BareLoop:
             while True:
                 self._step()
                 steps += 1
-                if (elapsed := self._pulse.beat() - started) >= seconds:
+                if (elapsed := self._heartbeat.beat() - started) >= seconds:
                     return steps * self._env.num_envs / elapsed
 
     def _plain_step(self) -> None:
@@ -95,7 +102,7 @@ class BareLoop:
     def _general_step(self) -> None:
         """Batched envs, nested spaces and recurrent state need the collectors' own adapters."""
         env = self._env
-        outputs = self._agent.act({key: to_tensor(now) for key, now in env.observed.items()})
+        outputs = self._actor.act({key: to_tensor(now) for key, now in env.observed.items()})
         actions = {leaf.key: to_numpy(outputs[leaf.key]) for leaf in env.action_leaves[0]}
         if endings := env.step_envs(actions):
             env.reset_envs([position for position, _, _ in endings])

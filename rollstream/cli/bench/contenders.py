@@ -16,11 +16,11 @@ from rollstream.collectors import (
     SyncDataCollector,
     aSyncDataCollector,
 )
-from rollstream.collectors.hosted import Ambient
 from rollstream.common.arrays import Array
 from rollstream.common.keys import TRAJ_IDS
-from rollstream.envs.recipes import EnvRecipe
-from rollstream.workers.pickling import Parcel
+from rollstream.envs.factory import EnvFactory
+from rollstream.rollout.remote_runner import GlobalSettings
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import Pool
 
 COLLECTORS: dict[str, Any] = {
@@ -68,8 +68,8 @@ class Bare:
         self, workload: Workload, num_envs: int, workers: int, device: str | None = None
     ) -> None:
         self._pool = pool = Pool(None, None, [__name__])
-        shared = Ambient.current(), EnvRecipe(workload.env).pack()
-        policy = Parcel(workload.policy, "--policy", "Name a policy that can be pickled.")
+        shared = GlobalSettings.current(), EnvFactory(workload.env).pack()
+        policy = Pickled(workload.policy, "--policy", "Name a policy that can be pickled.")
         try:
             requests = []
             for worker in range(workers):

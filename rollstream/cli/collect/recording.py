@@ -16,7 +16,6 @@ from rollstream.cli.collect.wrappers import make_seeded, with_float32_inputs
 from rollstream.cli.loading import load_env, load_named_policy
 from rollstream.cli.output import stdout_to_stderr
 from rollstream.collectors import MultiSyncDataCollector
-from rollstream.collectors.ledger import Episode
 from rollstream.common.arrays import to_tensor
 from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.progress_bar import ProgressBar
@@ -28,10 +27,11 @@ from rollstream.datasets.episodes import WholeEpisode
 from rollstream.datasets.layout import Spaces
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
+from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
-from rollstream.envs.recipes import EnvRecipe, close_envs
 from rollstream.policies.calling import make_caller
-from rollstream.policies.parts import evaluating
+from rollstream.policies.discovery import evaluating
+from rollstream.rollout.episodes import Episode
 from rollstream.training import load_policy
 from rollstream.workers.resources import default_workers
 
@@ -72,7 +72,7 @@ class EnvInfo(NamedTuple):
         is_plain: Whether it is a single Gymnasium env, whose resets can be given seeds.
     """
 
-    recipe: EnvRecipe
+    env_factory: EnvFactory
     spaces: Spaces
     members: int
     is_plain: bool
@@ -99,14 +99,14 @@ def load(
     env_name: str, policy_name: str | None, checkpoint: Path | None, seed: int | None
 ) -> tuple[EnvInfo, Any]:
     """The env, and the policy or `None`."""
-    recipe = EnvRecipe(load_env(env_name))
-    if recipe.is_instance:
+    env_factory = EnvFactory(load_env(env_name))
+    if env_factory.is_instance:
         raise ValueError(f"ENV must be an id or build an env, but {env_name!r} is an env already.")
-    env = recipe.make()
+    env = env_factory.make()
     try:
         adapted = adapt([env], EnvSettings())
         env_info = EnvInfo(
-            recipe, adapted.spaces(), adapted.num_envs, type(adapted) is GymnasiumEnvs
+            env_factory, adapted.spaces(), adapted.num_envs, type(adapted) is GymnasiumEnvs
         )
         if getattr(adapted, "groups", None):
             raise ValueError(f"{env_name} has several agents, for which Minari has no layout.")
@@ -166,9 +166,9 @@ class Recorder(DatasetWriter):
     def collector(self, policy: Any) -> MultiSyncDataCollector:
         """A synchronous collector, since only that gives the same dataset for the same seed."""
         env_info, request, total = self._env_info, self._request, len(self._remaining)
-        env: Any = env_info.recipe.source
+        env: Any = env_info.env_factory.source
         if env_info.is_plain and not request.seed_once:
-            env = partial(make_seeded, env_info.recipe, self._first_seed, self._env_seeds)
+            env = partial(make_seeded, env_info.env_factory, self._first_seed, self._env_seeds)
         observed = leaves(env_info.spaces[0], OBSERVATION)
         frame_bytes = sum(int(np.prod(leaf.shape)) * leaf.dtype.itemsize for leaf in observed)
         steps = min(_MOST_STEPS, max(8, _BATCH_BYTES // (total * max(1, frame_bytes))))
@@ -220,7 +220,7 @@ class Recorder(DatasetWriter):
         return super()._attributes(episode)
 
     def report(self) -> str | None:
-        if self._follower is None:
+        if self._collector_info is None:
             return None
         episodes, frames = self.episodes - self._before[0], self.frames - self._before[1]
         text = f"Wrote {episodes:,} episodes ({frames:,} frames) to {self._out}"

@@ -10,7 +10,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.factory import EnvFactory
 
 
 class SeededEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -37,8 +37,8 @@ class SeededEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=self._first + self._traj_id, options=options)
 
 
-def make_seeded(recipe: EnvRecipe, first: int, chain: Sequence[int]) -> SeededEpisodes:
-    return SeededEpisodes(recipe.make(), first, chain)
+def make_seeded(env_factory: EnvFactory, first: int, chain: Sequence[int]) -> SeededEpisodes:
+    return SeededEpisodes(env_factory.make(), first, chain)
 
 
 def with_float32_inputs(policy: Any) -> Any:

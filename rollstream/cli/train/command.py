@@ -66,7 +66,7 @@ def train(
         if backend is Backend.PROCESS:
             from rollstream.workers.launcher import warm_up
 
-            warm_up(["rollstream.collectors.hosted"])  # it imports torch while we do
+            warm_up(["rollstream.rollout.remote_runner"])  # it imports torch while we do
         from rollstream.cli.train.run import run
         from rollstream.cli.train.run_file import Run
 

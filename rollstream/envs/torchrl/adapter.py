@@ -11,10 +11,10 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from rollstream.common.forms import Forms
 from rollstream.common.keys import Key
 from rollstream.common.optional import is_torchrl
 from rollstream.common.specs import Spec, describe
+from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.normalization import STATISTICS, read_statistics, write_statistics
@@ -23,7 +23,7 @@ from rollstream.envs.torchrl.vecnorm import keeping_shared, layers, require_shar
 
 
 class TorchRLEnvs(BatchedEnv):
-    """Gives access to the envs' specs, attributes and state. A `Driver` steps each of them.
+    """Gives access to the envs' specs, attributes and state. A `TorchRLStepper` steps each of them.
 
     Attributes:
         observations, states, actions, rewards, flags: The leaves of the first env's specs.
@@ -39,7 +39,7 @@ class TorchRLEnvs(BatchedEnv):
             )
         self.batch_shape = tuple(envs[0].batch_size)
         self.num_envs = len(envs) * math.prod(self.batch_shape)
-        self.forms = Forms()
+        self.structure = TensorDictStructure()
         self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
         homes = (envs[0].device, *(entry.spec.device for entry in self.actions.values()), "cpu")
         self.device = indexed(next(home for home in homes if home is not None))
@@ -54,7 +54,7 @@ class TorchRLEnvs(BatchedEnv):
     def _read(self, env: Any) -> list[dict[Key, TorchRLLeaf]]:
         kinds = "observation", "state", "action", "reward", "done"
         specs = (getattr(env, f"full_{kind}_spec") for kind in kinds)
-        return [read_spec(spec, len(env.batch_size), self.forms) for spec in specs]
+        return [read_spec(spec, len(env.batch_size), self.structure) for spec in specs]
 
     def _layout(self, env: Any) -> dict[str, str]:
         return describe(leaf for leaves in self._read(env) for leaf in leaves.values())
@@ -94,7 +94,7 @@ class TorchRLEnvs(BatchedEnv):
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         results = []
         for owner, returns_list in self._owners(name):
-            self.settings.pulse.beat()
+            self.settings.heartbeat.beat()
             if isinstance(owner, _SubEnvs):
                 result = owner.vector.call(name, *args, **kwargs)
             else:

@@ -11,10 +11,10 @@ import torch
 from gymnasium import Space, spaces
 
 from rollstream.common.arrays import BFLOAT16, OBJECT, numpy_dtype, to_numpy
-from rollstream.common.forms import Forms
 from rollstream.common.keys import Key, member_name, nest, show
 from rollstream.common.optional import is_torchrl
 from rollstream.common.specs import Spec
+from rollstream.common.structure import TensorDictStructure
 
 _LONGEST_TEXT = 1 << 16
 
@@ -26,8 +26,10 @@ class TorchRLLeaf(Spec):
     spec: Any
 
 
-def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, TorchRLLeaf]:
-    """A spec's leaves, without `ndim` batch dimensions, under the keys that `forms` will use."""
+def read_spec(
+    spec: Any, ndim: int, structure: TensorDictStructure, key: Key = ()
+) -> dict[Key, TorchRLLeaf]:
+    """A spec's leaves, without `ndim` batch dimensions, under the keys that `structure` uses."""
     if spec is None:
         return {}
     if not is_torchrl(spec, "Composite", "StackedComposite"):
@@ -36,13 +38,13 @@ def read_spec(spec: Any, ndim: int, forms: Forms, key: Key = ()) -> dict[Key, To
     if not is_torchrl(spec, "StackedComposite"):
         children = spec.items()
     elif spec.dim < ndim:
-        return _merge([read_spec(row, ndim - 1, forms, key) for row in spec.unbind(spec.dim)])
+        return _merge([read_spec(row, ndim - 1, structure, key) for row in spec.unbind(spec.dim)])
     else:
-        forms.stacks[key] = spec.dim - ndim, tuple(spec.shape[ndim:])
+        structure.stacks[key] = spec.dim - ndim, tuple(spec.shape[ndim:])
         children = ((member_name(i), member) for i, member in enumerate(spec.unbind(spec.dim)))
     leaves = {}
     for name, child in children:
-        leaves.update(read_spec(child, ndim, forms, (*key, name)))
+        leaves.update(read_spec(child, ndim, structure, (*key, name)))
     return leaves
 
 

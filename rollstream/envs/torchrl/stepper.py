@@ -13,7 +13,7 @@ from tensordict import TensorDictBase
 from rollstream.common.optional import is_torchrl
 
 
-class Driver:
+class TorchRLStepper:
     """Steps one env, batched or not, and holds the TensorDict that goes from step to step.
 
     Args:

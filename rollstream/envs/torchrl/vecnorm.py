@@ -1,7 +1,8 @@
 """Keeps the statistics of TorchRL's `VecNorm` and `VecNormV2` shared between workers.
 
 TorchRL leaves that to multiprocessing, whose pickler passes tensors by descriptor and whose locks
-are inherited. Workers get cloudpickled bytes instead, so `SharingParcel` passes the descriptors.
+are inherited. Workers get cloudpickled bytes instead, so `PickledWithSharing` passes the
+descriptors.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from tensordict import TensorDictBase
 from rollstream.common.keys import flatten
 from rollstream.common.optional import is_torchrl
 from rollstream.workers.channel import Descriptor
-from rollstream.workers.pickling import Parcel
+from rollstream.workers.pickling import Pickled
 
 _NORMS = "VecNorm", "VecNormV2"
 _MAX_FILES = 8  # one message carries only so many descriptors
@@ -44,7 +45,7 @@ class StatisticsLock:
         self._lock(os.F_ULOCK)
 
 
-class SharingParcel(Parcel):
+class PickledWithSharing(Pickled):
     """A pickled value whose shared statistics and locks are passed by reference, not copied."""
 
     def __init__(self, value: object) -> None:

@@ -22,7 +22,7 @@ from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
-from rollstream.envs.values import checked, first_observation, pick_info
+from rollstream.envs.conversion import checked, first_observation, pick_info
 from rollstream.envs.vector.atari import LifeLossTracker
 from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
 from rollstream.envs.vector.traits import read_traits
@@ -41,7 +41,7 @@ class VectorEnvs(BaseVectorEnvs):
         self._layers, self._same_step, is_atari, self._respects_mask = read_traits(env)
         super().__init__(env, settings)
         self._base_env = self._layers[-1]
-        self._atari = LifeLossTracker(self._base_env, settings.pulse) if is_atari else None
+        self._atari = LifeLossTracker(self._base_env, settings.heartbeat) if is_atari else None
         self._has_sub_envs = isinstance(self._base_env, (SyncVectorEnv, AsyncVectorEnv))
         self._defers_reset = self._same_step and type(self._base_env).step is SyncVectorEnv.step
         self._same_step &= not self._defers_reset
@@ -69,7 +69,7 @@ class VectorEnvs(BaseVectorEnvs):
                 continue
             for key, value in first.items():
                 self.observed[key][position] = value
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         if mask.all():
             options = {} if seeds is None else {"seed": self._seed_argument(seeds)}
             self._store(self._reset(**options))
@@ -107,7 +107,7 @@ class VectorEnvs(BaseVectorEnvs):
             )
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         seen, rewards, terminated, truncated, info = self._step(self._encode(self._codec(actions)))
         before = {key: self.observed[key].copy() for key in self._unverified_keys}
         self._store(seen)
@@ -178,7 +178,7 @@ class VectorEnvs(BaseVectorEnvs):
 
     def _sub_envs_have(self, name: str) -> bool:
         """Ask this first: a missing attribute would end an AsyncVectorEnv's processes."""
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         return self._has_sub_envs and all(self._base_env.call("has_wrapper_attr", name))
 
     def _holder(self, name: str) -> Any:

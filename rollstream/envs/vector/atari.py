@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rollstream.common.arrays import Array
-from rollstream.workers.pulse import Pulse
+from rollstream.workers.heartbeat import Heartbeat
 
 #: How long `_probe_life_loss` plays at most: three minutes of the game.
 _PROBE_FRAMES = 10_800
@@ -27,8 +27,8 @@ _USE_SAME_STEP = "Pass autoreset_mode=AutoresetMode.SAME_STEP, under which ALE s
 class LifeLossTracker:
     """Patches ALE's `step` and `reset`, so that the wrappers above them see ordinary episodes."""
 
-    def __init__(self, env: Any, pulse: Pulse) -> None:
-        self._env, self._pulse = env, pulse
+    def __init__(self, env: Any, heartbeat: Heartbeat) -> None:
+        self._env, self._heartbeat = env, heartbeat
         self._env_step, self._env_reset = env.step, env.reset
         self._same_step = env.autoreset_mode is AutoresetMode.SAME_STEP
         self._probed = self._same_step
@@ -98,7 +98,7 @@ class LifeLossTracker:
             return None
         flagged, end = np.zeros_like(self._continuing), info["frame_number"][0] + _PROBE_FRAMES
         while info["frame_number"][0] < end:
-            self._pulse.beat()
+            self._heartbeat.beat()
             before = info
             _, _, terminated, _, info = self._env_step(actions.sample())
             restarted = _restarted(before, info)

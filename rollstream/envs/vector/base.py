@@ -13,7 +13,7 @@ from rollstream.common.arrays import OBJECT, Array, blank, conform, narrowed, to
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
 from rollstream.common.spaces import assemble, leaves
 from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
-from rollstream.envs.values import ActionCodec, checked
+from rollstream.envs.conversion import ActionCodec, checked
 
 _BOOL = np.dtype(bool)
 _ALL_ROWS = slice(None)
@@ -83,7 +83,7 @@ class BaseVectorEnvs(ArrayEnv):
         setattr(self._holder(name), name, copy.deepcopy(value))
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        self.settings.pulse.beat()
+        self.settings.heartbeat.beat()
         return [getattr(self._holder(name), name)(*args, **kwargs)] * self.num_envs
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from rollstream.common.extras import MissingExtra
-from rollstream.policies.agent import Agent
+from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
 from rollstream.policies.compiled.cudagraph import CudaGraphCaller
 from rollstream.policies.compiled.dry_run import DryRun
@@ -63,11 +63,11 @@ class Compiler:
     """
 
     def __init__(
-        self, choice: bool | str, engine: str, policy: Any, agent: Agent, device: torch.device
+        self, choice: bool | str, engine: str, policy: Any, actor: Actor, device: torch.device
     ) -> None:
         self._engine, self._device = engine, device
-        self._choice, self._policy, self._agent = choice, policy, agent
-        self._eager = agent.caller
+        self._choice, self._policy, self._actor = choice, policy, actor
+        self._eager = actor.caller
         self._program: Program | CudaGraphCaller | None = None
         self._exports: Exports = {}
         self._weights_changed = self._has_acted = False
@@ -82,7 +82,7 @@ class Compiler:
             rows: The most envs that any worker has. Others pad up to it, to share one export.
         """
         if self.stale:
-            self.stale, self._program, self._agent.caller = False, None, self._eager
+            self.stale, self._program, self._actor.caller = False, None, self._eager
             known, self._exports = {**self._exports, **known}, {}
             with self._falling_back():
                 if self._engine == "cudagraph":
@@ -112,13 +112,13 @@ class Compiler:
             with refusing_on_error("compiling it failed"):
                 yield
         except NotCompilable as refusal:
-            self._program, self._agent.caller = None, self._eager
+            self._program, self._actor.caller = None, self._eager
             self.warning = explain(self._choice, refusal)
 
     def _install(self, engine: Engine, known: Exports, rows: int) -> None:
         assert self.observed is not None
         with undoing_side_effects(self._policy):
-            dry_run = DryRun(self._policy, self._agent, self.observed)
+            dry_run = DryRun(self._policy, self._actor, self.observed)
             traced = dry_run.trace(rows)
         export = known.get(traced.digest) or self._export(engine, traced)
         self._exports = {traced.digest: export}
@@ -132,15 +132,15 @@ class Compiler:
     def _capture(self) -> None:
         assert self.observed is not None
         with undoing_side_effects(self._policy), restoring_rng(self._device):
-            dry_run = DryRun(self._policy, self._agent, self.observed)
+            dry_run = DryRun(self._policy, self._actor, self.observed)
             replay = dry_run.captured(self._device)
         self._adopt(replay, dry_run)
 
     def _adopt(self, program: Program | CudaGraphCaller, dry_run: DryRun) -> None:
         if not self._has_acted:
             # Recurrent state is then a tensor from the first step on, as it is after set_seed.
-            self._agent.adopt(dry_run.agent_copy)
-        self._agent.caller = self._program = program
+            self._actor.adopt(dry_run.actor_copy)
+        self._actor.caller = self._program = program
         self._weights_changed = False
 
     def _export(self, engine: Engine, traced: Trace) -> bytes | str:

@@ -15,9 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from rollstream.policies.compiled.refusal import NotCompilable, summarise
-from rollstream.policies.moving import move_policy
-from rollstream.policies.parts import Discovery, find_parts
-from rollstream.policies.sending import CopyRules, unreachable_weight
+from rollstream.policies.copy_rules import CopyRules, unreachable_weight
+from rollstream.policies.devices import move_policy
+from rollstream.policies.discovery import Discovery, find_roots
 from rollstream.policies.weights import read_weights
 from rollstream.workers.members import used_globals
 
@@ -106,7 +106,7 @@ class _Pickler(pickle.Pickler):
         elif not (
             isinstance(value, type)
             or inspect.ismodule(value)
-            or (isinstance(value, FunctionType) and not find_parts(value))
+            or (isinstance(value, FunctionType) and not find_roots(value))
         ):
             return None
         self.by_reference.append(value)
@@ -118,13 +118,13 @@ class _Pickler(pickle.Pickler):
             holders: list[dict[Any, Any]] = [module._forward_pre_hooks, module._forward_hooks]
             for holder in (vars(module), *holders):
                 for key, member in holder.items():
-                    if isinstance(member, FunctionType) and find_parts(member):
+                    if isinstance(member, FunctionType) and find_roots(member):
                         holder[key] = _copy(member, self._memo)
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, FunctionType):
             return NotImplemented
-        used = {name: member for name, member in used_globals(value) if find_parts(member)}
+        used = {name: member for name, member in used_globals(value) if find_roots(member)}
         cells = [_copied_if_it_has_weights(cell.cell_contents) for cell in value.__closure__ or ()]
         state = used, cells, value.__defaults__, value.__kwdefaults__, vars(value)
         return _blank_function, (_Shared(value),), state, None, None, _fill_function
@@ -138,7 +138,7 @@ class _Shared:
 
 
 def _copied_if_it_has_weights(value: Any) -> Any:
-    return value if find_parts(value) else _Shared(value)
+    return value if find_roots(value) else _Shared(value)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rollstream.policies.agent import Agent
+from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Caller, Values
 from rollstream.policies.compiled.checking import check, cloned, varied
 from rollstream.policies.compiled.cudagraph import Call, CudaGraphCaller, capturable
@@ -37,22 +37,22 @@ class DryRun:
     """Trial calls of a policy. They may change it, so make them under `undoing_side_effects`.
 
     Attributes:
-        agent_copy: A copy of the agent that knows the policy's recurrent state, and is at the start
+        actor_copy: A copy of the agent that knows the policy's recurrent state, and is at the start
             of an episode. The agent itself is left unchanged.
     """
 
-    def __init__(self, policy: Any, agent: Agent, observed: Values) -> None:
-        self._policy, self._eager = policy, copy.copy(agent.caller)
-        self._batch_size = agent.batch_size
-        self.agent_copy = agent_copy = agent.twin()
-        agent_copy.caller = self._eager
+    def __init__(self, policy: Any, actor: Actor, observed: Values) -> None:
+        self._policy, self._eager = policy, copy.copy(actor.caller)
+        self._batch_size = actor.batch_size
+        self.actor_copy = actor_copy = actor.twin()
+        actor_copy.caller = self._eager
         weights = SavedState(read_weights(policy), global_rngs=False)
         with refusing_on_error("it failed"), _force_eager():
-            self._needed = set(agent_copy.act(cloned(observed)))
+            self._needed = set(actor_copy.act(cloned(observed)))
         weights.require_unchanged()
-        later = agent_copy.inputs(cloned(observed))
-        agent_copy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
-        self._examples = [later, agent_copy.inputs(cloned(observed))]
+        later = actor_copy.inputs(cloned(observed))
+        actor_copy.begin_episodes(torch.ones(self._batch_size, dtype=torch.bool))
+        self._examples = [later, actor_copy.inputs(cloned(observed))]
         self._real_rows: int | None = None
 
     def trace(self, rows: int) -> Trace:

@@ -13,10 +13,10 @@ from torch import nn
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.options import check_device
 from rollstream.common.checks import integer, optional
-from rollstream.common.seeding import seed_streams
+from rollstream.common.seeding import seed_rngs
 from rollstream.envs import spaces
-from rollstream.envs.freezing import merged
-from rollstream.envs.recipes import EnvRecipe
+from rollstream.envs.factory import EnvFactory
+from rollstream.envs.normalization import merged
 from rollstream.training.agents.networks import PolicySpec, PPOPolicy, SACPolicy, policy_spec
 from rollstream.training.agents.unknown_options import require_known
 from rollstream.training.checkpoint.files import read_checkpoint
@@ -69,10 +69,10 @@ class Builder:
         self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
         self.env = _first(create_env_fn)
         env_kwargs = _first(self.options.get("create_env_kwargs"))
-        self.env_is_built = EnvRecipe(self.env, env_kwargs).is_instance
+        self.env_is_built = EnvFactory(self.env, env_kwargs).is_instance
         self.spec = policy_spec(algorithm, *spaces(self.env, env_kwargs), hidden_sizes)
         if self.seed is not None:
-            seed_streams(self.seed)
+            seed_rngs(self.seed)
         self.policy: Any = _POLICIES[algorithm](self.spec).to(self.device)
 
     @contextlib.contextmanager

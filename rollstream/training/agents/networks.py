@@ -19,7 +19,7 @@ from rollstream.common.arrays import OBJECT
 from rollstream.common.checks import integer, refuse
 from rollstream.common.keys import OBSERVATION, show
 from rollstream.common.spaces import Leaf, leaves
-from rollstream.envs.freezing import Statistics, freeze
+from rollstream.envs.normalization import Statistics, freeze
 from rollstream.policies.images import NatureCNN, is_image
 from rollstream.policies.normalization import ObservationNorm
 

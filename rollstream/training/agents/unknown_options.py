@@ -6,8 +6,8 @@ import difflib
 import inspect
 from collections.abc import Collection, Iterable
 
-from rollstream.collectors.foreign_options import REMEDIES
 from rollstream.collectors.options import Settings, remedy_for
+from rollstream.collectors.torchrl_options import REMEDIES
 from rollstream.training.trainer import Trainer
 
 #: Our names, and those of Stable-Baselines3, CleanRL and TorchRL.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rollstream.common.files import sync
-from rollstream.common.plain import map_data
+from rollstream.common.serialization import map_data
 
 FORMAT_VERSION = 1
 INDEX = "rollstream.index"

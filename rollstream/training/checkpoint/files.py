@@ -31,7 +31,7 @@ from typing import Any
 from rollstream.common.checks import one_of
 from rollstream.common.files import sync
 from rollstream.common.locks import FileLock
-from rollstream.common.plain import savable
+from rollstream.common.serialization import savable
 from rollstream.training.checkpoint import file_format
 
 #: TorchRL's names. Its "torchsnapshot" is a directory too.

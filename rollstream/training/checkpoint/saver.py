@@ -13,7 +13,7 @@ from typing import Any
 from torch.nn.parameter import is_lazy
 
 from rollstream.common.locks import FileLock
-from rollstream.common.plain import savable
+from rollstream.common.serialization import savable
 from rollstream.training.checkpoint.files import choose_backend, read_checkpoint, write_checkpoint
 from rollstream.training.finite import not_finite_in_buffers
 from rollstream.training.run_state import RunState, is_buffer

@@ -11,14 +11,20 @@ import torch
 from tensordict.nn import InteractionType
 
 from rollstream.collectors.evaluation import PASSED_ON, Evaluation, run_episodes
-from rollstream.collectors.filming import saving_recordings
+from rollstream.collectors.video import saving_recordings
 from rollstream.common.checks import flag, integer, one_of, optional
 from rollstream.common.collector_view import view_of
-from rollstream.envs.freezing import Statistics, carried_by, frozen, merged, normalises
-from rollstream.envs.recipes import EnvRecipe
-from rollstream.envs.running_stats import STATISTICS
+from rollstream.envs.factory import EnvFactory
+from rollstream.envs.normalization import (
+    STATISTICS,
+    Statistics,
+    frozen,
+    merged,
+    normalises,
+    statistics_of_policy,
+)
 from rollstream.loggers import Video
-from rollstream.policies.parts import find_modules
+from rollstream.policies.discovery import find_modules
 from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.stages import Batch, Op, Stage
 
@@ -121,12 +127,12 @@ class LogValidationReward(TrainerHookBase):
         self, envs: Sequence[Any], policy: Any, *, for_video: bool = False
     ) -> Iterator[float]:
         """Gives the envs the statistics of training, and yields the scale of their rewards."""
-        collector, statistics = self.trainer.collector, carried_by(find_modules(policy))
+        collector, statistics = self.trainer.collector, statistics_of_policy(find_modules(policy))
         if normalises(envs):  # only then, since a collector's state may be costly or unsavable
             if view_of(collector) is not None:
                 self._keep(merged(collector.state_dict()))
             statistics = self._statistics or statistics or {}
-        is_new = not EnvRecipe(self._environment).is_instance
+        is_new = not EnvFactory(self._environment).is_instance
         frames = self.trainer.collected_frames if is_new else None
         with (
             saving_recordings(envs, frames, "-video" * for_video),

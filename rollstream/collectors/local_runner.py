@@ -1,0 +1,117 @@
+"""One runner in the user's own process, acting with the user's own policy or its snapshot."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rollstream.collectors.options import Settings
+from rollstream.collectors.plan import EnvShare
+from rollstream.collectors.runners import Runners
+from rollstream.collectors.seeds import Seeds
+from rollstream.collectors.stats import Progress
+from rollstream.common.seeding import PrivateRNGs, seed_rngs
+from rollstream.policies.compiled.compiler import explain, require_compilable
+from rollstream.policies.compiled.copying import copy_policy
+from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.copy_rules import UnsentTensorDicts
+from rollstream.policies.devices import weight_devices
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights
+from rollstream.rollout.devices import assign, must_move
+from rollstream.rollout.runner import ResetPlan, Rollout, Runner, build_policy, with_modes
+from rollstream.workers.heartbeat import Heartbeat
+
+
+class LocalRunner(Runners):
+    def __init__(self, share: EnvShare, policy: Any, settings: Settings, seeds: Seeds) -> None:
+        self._share, self._policy, self._settings, self._seeds = share, policy, settings, seeds
+        require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
+        (self._requested,) = assign(settings, 1)
+        self._heartbeat = Heartbeat()
+        self.runner = Runner(self._heartbeat, settings)
+        self._private_rngs = PrivateRNGs()
+
+    def _rngs(self) -> contextlib.AbstractContextManager[None]:
+        """With no seed, user code draws from the user's own RNGs, as in a plain loop."""
+        return self._private_rngs.active() if self._seeds.seeded else contextlib.nullcontext()
+
+    def build(self) -> None:
+        if any(device is not None and device.type == "cuda" for device in self._requested):
+            torch.cuda.init()  # only then has it generators to set aside and to seed
+        with self._rngs():
+            if self._seeds.seeded:
+                seed_rngs(self._seeds.for_building(0))
+            if factory := self._settings["policy_factory"]:
+                self._policy = build_policy(factory)
+            self.runner.acting = self._acting_policy()
+            self.descriptions = [self.runner.build(*self._share, self._policy, self._requested)]
+        is_copy = self.runner.acting is not self._policy
+        self._unsent = UnsentTensorDicts(self._policy if is_copy else None)
+        self.env_states = [{}]
+        self.episode_counts = [[0] * self.sizes[0]]
+
+    def _acting_policy(self) -> Any:
+        """A copy if the policy is to be compiled or moved, and can be copied; else the policy."""
+        choice, device = self._settings["compile_policy"], self._requested.policy
+        moves = must_move(device, weight_devices(self._policy))
+        if choice or moves:
+            WeightSpec.of(self._policy).require_built()
+            try:
+                return copy_policy(self._policy, device if moves else None)
+            except NotCompilable as refusal:
+                if choice:
+                    self._warn_once(explain(choice, refusal))
+                    self._settings["compile_policy"] = False
+        return self._policy
+
+    def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        if method == "state":  # lazy parameters take their shape at the first step
+            self.descriptions[0] = self.descriptions[0]._replace(
+                weights=WeightSpec.of(self._policy)
+            )
+        with self._rngs():
+            return [getattr(self.runner, method)(*(arguments[0] if arguments else ()))]
+
+    def begin(self, starts: Sequence[ResetPlan]) -> None:
+        super().begin(starts if self._seeds.seeded else [starts[0]._replace(rng_seed=None)])
+
+    def collect(self, progress: Progress) -> list[Rollout]:
+        (rollout,) = rollouts = self.call("collect", [(progress.warming_up(), self.policy_version)])
+        self._warn_once(rollout.warning)
+        self.episode_counts = [rollout.episode_counts]
+        return rollouts
+
+    def publish(self, weights: Any) -> None:
+        given, acting = self._policy if weights is None else weights, self.runner.acting
+        if given is not acting:
+            values = WeightSpec.of(acting).resolve(given, own=given is self._policy)
+            self._unsent.warn_if_changed()
+            self.runner.use_weights(with_modes(values, self._policy, self._settings))
+        self.policy_version += 1
+
+    def known_weights(self) -> Weights:
+        return copy_weights(self.runner.acting)
+
+    def acts_with_users_own(self, parameters: Sequence[Any]) -> bool:
+        acting = self.runner.acting
+        if acting is not self._policy:
+            return False
+        if self._settings["policy_factory"] and isinstance(acting, torch.nn.Module):
+            return not set(map(id, acting.parameters())).isdisjoint(map(id, parameters))
+        return True
+
+    def interrupt(self) -> None:
+        self._heartbeat.stop()
+
+    def close(self, grace: float, strict: bool) -> None:
+        try:
+            with self._rngs():
+                self.runner.close()
+        except Exception as error:
+            if strict:
+                raise
+            warnings.warn(f"At shutdown: an env failed to close: {error!r}", RuntimeWarning, 2)

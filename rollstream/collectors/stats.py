@@ -1,0 +1,148 @@
+"""What has been collected so far, and so what is still to be asked for."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections import deque
+from collections.abc import Sequence
+from time import monotonic
+from typing import TypedDict
+
+from rollstream.collectors.options import Settings
+from rollstream.common.collector_view import EpisodeListener
+from rollstream.rollout.episodes import Episode
+from rollstream.rollout.runner import Rollout, preempts
+
+_KEPT_EPISODES = 10_000
+_RECENT_EPISODES = 100
+
+
+class Stats(TypedDict):
+    """A collector's running totals.
+
+    Attributes:
+        frames: Handed over so far, without padding, and counting on from a loaded state.
+        frames_per_second: Stepped by this object, from its first request to its latest batch.
+        mean_return: Over the last 100 episodes; `None` until one has ended.
+        policy_lag: By how many weight updates the latest rollout was behind when it arrived;
+            `None` until the policy has acted.
+        env_seconds: In `step` and `reset`, averaged over the workers.
+        policy_seconds: In the policy, averaged over the workers.
+        wait_seconds: That the caller has spent waiting for batches.
+    """
+
+    frames: int
+    batches: int
+    frames_per_second: float
+    mean_return: float | None
+    restarts: int
+    policy_version: int
+    policy_lag: int | None
+    env_seconds: float
+    policy_seconds: float
+    wait_seconds: float
+
+
+class Progress:
+    """Counts frames, episodes and time.
+
+    Attributes:
+        frames: Handed over.
+        frames_stepped: More than `frames` while `trajs_per_batch` waits for episodes to end.
+    """
+
+    def __init__(self, settings: Settings, batch_frames: int, workers: int) -> None:
+        self.frames = self.frames_stepped = self.batches = 0
+        self._total = settings["total_frames"] if settings["total_frames"] >= 0 else math.inf
+        self._warm_up = settings["init_random_frames"] or 0
+        self._by_episode = settings["trajs_per_batch"] is not None
+        self._uneven = self._by_episode or preempts(settings)
+        self._batch_frames, self._workers = batch_frames, workers
+        self._locks: dict[int, threading.RLock] = {}
+        self._episodes: deque[tuple[float, int, int, int]] = deque(
+            maxlen=max(_KEPT_EPISODES, batch_frames)
+        )
+        self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
+        self._listeners: list[EpisodeListener] = []
+        self._timed_frames = 0
+        self._policy_lag: int | None = None
+        self._first_request = self._last_batch = math.nan
+        self._env_seconds = self._policy_seconds = self._wait_seconds = 0.0
+
+    @property
+    def _lock(self) -> threading.RLock:
+        """For `start`'s thread and the user's. A forked child cannot wait for its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def wants(self, ahead: int = 0) -> bool:
+        """Whether another rollout is needed, beyond some that are under way."""
+        return self.frames + (0 if self._by_episode else ahead * self._batch_frames) < self._total
+
+    def warming_up(self, ahead: int = 0) -> bool:
+        """Whether that rollout is to act at random."""
+        return self.frames_stepped + ahead * self._batch_frames < self._warm_up
+
+    def total_batches(self) -> int:
+        if self._total == math.inf:
+            raise TypeError("This collector is endless, so it has no len(). Give total_frames.")
+        if self._uneven:
+            raise TypeError(
+                "With trajs_per_batch or preemptive_threshold, batches differ in size, so their "
+                "number is not known in advance."
+            )
+        return self.batches + max(0, -((self.frames - int(self._total)) // self._batch_frames))
+
+    def record_rollouts(self, rollouts: Sequence[Rollout], asked_at: float, version: int) -> int:
+        """Returns the number of frames in them."""
+        frames = sum(rollout.steps_taken * len(rollout.episode_counts) for rollout in rollouts)
+        episodes = [episode for rollout in rollouts for episode in rollout.episodes]
+        with self._lock:
+            self.frames_stepped += frames
+            self._timed_frames += frames
+            acted = rollouts[0].policy_version
+            self._policy_lag = None if acted is None else version - acted
+            self._episodes.extend(episodes)
+            for tell in self._listeners:
+                tell(episodes)
+            self._recent.extend(episode[0] for episode in episodes)
+            self._env_seconds += sum(rollout.env_seconds for rollout in rollouts)
+            self._policy_seconds += sum(rollout.policy_seconds for rollout in rollouts)
+            if math.isnan(self._first_request):
+                self._first_request = asked_at
+            self._last_batch = monotonic()
+            self._wait_seconds += self._last_batch - asked_at
+        return frames
+
+    def record_batch(self, frames: int) -> None:
+        self.frames += frames
+        self.batches += 1
+
+    def add_listener(self, tell: EpisodeListener) -> None:
+        """Has it told of the episodes that are kept now, and of all later ones as they end."""
+        with self._lock:
+            tell(self._episodes)
+            self._listeners.append(tell)
+
+    def pop_episodes(self) -> list[Episode]:
+        with self._lock:
+            episodes = [Episode(*episode) for episode in self._episodes]
+            self._episodes.clear()
+        return episodes
+
+    def stats(self, restarts: int, policy_version: int) -> Stats:
+        with self._lock:
+            elapsed = self._last_batch - self._first_request
+            return Stats(
+                frames=self.frames,
+                batches=self.batches,
+                frames_per_second=self._timed_frames / elapsed if elapsed > 0 else 0.0,
+                mean_return=sum(self._recent) / len(self._recent) if self._recent else None,
+                restarts=restarts,
+                policy_version=policy_version,
+                policy_lag=self._policy_lag,
+                env_seconds=self._env_seconds / self._workers,
+                policy_seconds=self._policy_seconds / self._workers,
+                wait_seconds=self._wait_seconds,
+            )

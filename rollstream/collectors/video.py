@@ -1,0 +1,125 @@
+"""Records what envs render, from inside `reset` and `step`, where no frame can be missed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from rollstream.common.arrays import Array
+from rollstream.common.optional import is_torchrl
+from rollstream.envs.factory import EnvFactory, close_envs
+from rollstream.envs.normalization import env_layers
+
+# Older versions of Gymnasium have none for vector envs.
+_RECORDERS: Any = (
+    gymnasium.wrappers.RecordVideo,
+    getattr(gymnasium.wrappers.vector, "RecordVideo", ()),
+)
+_REMEDY = (
+    "render=True needs single Gymnasium envs with render_mode='rgb_array': pass an id, or a "
+    "factory of such an env, with num_envs for several."
+)
+
+
+class VideoRecorder:
+    """Records the first `episodes` episodes of `num_envs` envs, numbered as a collector does."""
+
+    def __init__(
+        self, source: Any, kwargs: Mapping[str, Any] | None, episodes: int, num_envs: int
+    ) -> None:
+        self._env_factory = EnvFactory(source, kwargs)
+        self._mode_is_ours = (
+            isinstance(source, str) and "render_mode" not in self._env_factory.kwargs
+        )
+        if self._mode_is_ours:
+            self._env_factory.kwargs["render_mode"] = "rgb_array"
+        self._videos: list[list[Array]] = [[] for _ in range(episodes)]
+        self._num_envs, self._built = num_envs, 0
+
+    def create_env_fn(self) -> Any:
+        """An instance stays an instance, so that the collector leaves it open."""
+        return self._make() if self._env_factory.is_instance else self._make
+
+    def videos(self) -> list[torch.Tensor]:
+        return [torch.from_numpy(np.stack(video)) for video in self._videos]
+
+    def _make(self) -> _FrameRecorder:
+        try:
+            env = self._env_factory.make()
+        except TypeError as error:
+            if self._mode_is_ours and "unexpected keyword argument 'render_mode'" in str(error):
+                raise ValueError(f"This env takes no render_mode. {_REMEDY}") from error
+            raise
+        if problem := _why_not(env):
+            close_envs([] if self._env_factory.is_instance else [env])
+            raise ValueError(f"{problem} {_REMEDY}")
+        self._built += 1
+        return _FrameRecorder(env, self._videos[self._built - 1 :: self._num_envs])
+
+
+@contextlib.contextmanager
+def saving_recordings(envs: Sequence[Any], frames: int | None, label: str = "") -> Iterator[None]:
+    """Afterwards, has the envs' own recorders write what they hold.
+
+    Args:
+        frames: Names the recordings of new envs, each of which would count from 0 and overwrite
+            those of the last evaluation.
+        label: Tells apart two evaluations at the same frame.
+    """
+    layers = [layer for env in envs for layer in env_layers(env)]
+    wrappers = [layer for layer in layers if isinstance(layer, _RECORDERS)]
+    transforms = [layer.transform for layer in layers if is_torchrl(layer, "TransformedEnv")]
+    if frames is not None:
+        for index, wrapper in enumerate(wrappers):
+            wrapper.name_prefix += f"-frames-{frames}-env-{index}{label}"
+        for module in (module for transform in transforms for module in transform.modules()):
+            if is_torchrl(module, "VideoRecorder"):
+                module.iter = frames
+    yield
+    for wrapper in wrappers:
+        if wrapper.recording:
+            wrapper.stop_recording()
+    for index, transform in enumerate(transforms):
+        transform.dump(suffix=f"env{index}" if index else None)
+
+
+def _why_not(env: Any) -> str | None:
+    # An EnvPool is both.
+    if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
+        return f"A {type(env).__name__} cannot be recorded."
+    if env.render_mode != "rgb_array":
+        return f"The env's render_mode is {env.render_mode!r}."
+    return None
+
+
+class _FrameRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Fills one list for each episode, and stops rendering when there are no more."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], videos: list[list[Array]]) -> None:
+        super().__init__(env)
+        self._videos = iter(videos)
+        self._video: list[Array] | None = None
+
+    def reset(self, **kwargs: Any) -> Any:
+        result = self.env.reset(**kwargs)
+        self._video = next(self._videos, None)
+        self._record_frame()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._record_frame()
+        return result
+
+    def _record_frame(self) -> None:
+        if self._video is None:
+            return
+        frame: Any = self.env.render()
+        if np.ndim(frame) not in (2, 3):
+            raise ValueError(f"render() gave a {type(frame).__name__} that is no image. {_REMEDY}")
+        self._video.append(np.array(frame))  # a copy, since envs draw on one canvas

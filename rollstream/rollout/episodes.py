@@ -1,0 +1,71 @@
+"""Trajectory ids and episode statistics, derived once a batch from the episode ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rollstream.common.arrays import Array
+
+
+class Episode(NamedTuple):
+    """A finished episode. Its return is summed over steps, agents and reward components."""
+
+    episode_return: float
+    length: int
+    env_index: int
+    traj_id: int
+
+
+class EpisodeTracker:
+    """Numbers episode `n` of env `i` as `n * total_envs + i`.
+
+    That needs no agreement between workers, and does not depend on how envs are split among them.
+
+    Args:
+        first_index: The collector-wide index of the first env.
+        total_envs: In the whole collector.
+        counts: How many episodes each env has begun so far.
+    """
+
+    def __init__(self, first_index: int, total_envs: int, counts: Sequence[int]) -> None:
+        self.counts = np.array(counts, np.int64)
+        self._indices = first_index + np.arange(len(counts))
+        self._total_envs = total_envs
+        self._fresh = np.ones(len(counts), bool)
+        self._returns = np.zeros(len(counts))
+        self._lengths = np.zeros(len(counts), np.int64)
+
+    def abandon(self) -> None:
+        """The running episodes will never end, and the next rows begin new ones."""
+        self._fresh[:] = True
+
+    def record(
+        self, ended: Array, rewards: Array
+    ) -> tuple[Array, list[tuple[float, int, int, int]]]:
+        """Takes `[envs, steps]` ends and rewards. Returns the ids, and `Episode`s by end time."""
+        envs, steps = ended.shape
+        starts = np.empty((envs, steps), bool)
+        starts[:, 0], starts[:, 1:] = self._fresh, ended[:, :-1]
+        begun = self.counts[:, None] + starts.cumsum(axis=1)
+        ids = (begun - 1) * self._total_envs + self._indices[:, None]
+
+        # A run is the part of one episode that lies in this batch.
+        starts[:, 0] = True
+        first = np.flatnonzero(starts)
+        last = np.append(first[1:], starts.size) - 1
+        returns = np.add.reduceat(rewards.ravel(), first, dtype=np.float64)
+        lengths = last - first + 1
+        opening, closing = first % steps == 0, last % steps == steps - 1
+        returns[opening] += np.where(self._fresh, 0, self._returns)
+        lengths[opening] += np.where(self._fresh, 0, self._lengths)
+        self._returns, self._lengths = returns[closing], lengths[closing]
+        self.counts, self._fresh = begun[:, -1], ended[:, -1].copy()
+
+        whole = np.flatnonzero(ended.ravel()[last])
+        whole = whole[np.argsort(last[whole] % steps, kind="stable")]
+        rows = last[whole]
+        columns = returns[whole], lengths[whole], self._indices[rows // steps], ids.ravel()[rows]
+        return ids, list(zip(*(column.tolist() for column in columns), strict=True))

@@ -1,0 +1,220 @@
+"""The step loop for envs that speak numpy. `_act` and `_store` run at every step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollstream.common.arrays import OBJECT, Array, to_tensor
+from rollstream.common.keys import Key
+from rollstream.common.transfers import pin_in_place
+from rollstream.envs.base import ArrayEnv
+from rollstream.envs.conversion import reward_keys
+from rollstream.policies.actor import Actor
+from rollstream.policies.calling import Values
+from rollstream.policies.devices import CrossDeviceActor
+from rollstream.policies.uniform import UniformActions
+from rollstream.rollout.buffer import RolloutBuffer
+from rollstream.rollout.infos import InfoLog, SparseInfo
+from rollstream.rollout.loop import Settings, StepLoop
+from rollstream.rollout.outputs import OutputWriter
+
+
+class _Group:
+    """Envs that step together, with their rows of the env's arrays and of the buffer.
+
+    Attributes:
+        to_reset: Its envs whose episodes have ended, counted from the first env of all.
+        next_cut: The earliest time at which `max_frames_per_traj` ends one of its episodes.
+    """
+
+    uniform: UniformActions
+
+    def __init__(
+        self, env: ArrayEnv, rows: slice, actor: Actor | None, buffer: RolloutBuffer
+    ) -> None:
+        self.rows, self.actor = rows, actor
+        self.observed = {key: array[rows] for key, array in env.observed.items()}
+        self.shown = [
+            (
+                key,
+                now,
+                buffer.column(key, now.shape[1:], now.dtype)[:, rows],
+                _converter(now, actor),
+            )
+            for key, now in self.observed.items()
+        ]
+        leaves = env.action_leaves[0]
+        self.actions = [(x.key, buffer.column(x.key, x.shape, x.dtype)[:, rows]) for x in leaves]
+        self.outputs = OutputWriter(buffer, rows, leaves, env.observed, reward_keys(env))
+        self.results: list[tuple[Array, Array]] = []
+        self.to_reset: list[int] = []
+        self.next_cut = -1
+
+
+class NumpyLoop(StepLoop):
+    """With several groups of envs, some step while the policy acts for the others.
+
+    Args:
+        groups: Each group's rows. `actor` is built for the size of one.
+    """
+
+    def __init__(
+        self,
+        env: ArrayEnv,
+        groups: list[slice],
+        actor: Actor | None,
+        buffer: RolloutBuffer,
+        settings: Settings,
+    ) -> None:
+        super().__init__(env, actor, buffer, settings)
+        self._env, self.num_groups = env, len(groups)
+        self._groups = [_Group(env, rows, actor, buffer) for rows in groups]
+        _, self._terminated, self._truncated = self._add_flags()
+        for name, agents in env.agent_groups.items():
+            buffer.branch_shapes[name,] = buffer.branch_shapes["next", name] = (agents,)
+        self._infos = InfoLog()
+        self._steps_before = 0  # in all earlier rollouts
+        self._cut_times = np.zeros(env.num_envs, np.int64)
+
+    def _abandon_episodes(self) -> None:
+        for group in self._groups:
+            group.to_reset = list(range(group.rows.start, group.rows.stop))
+
+    def _seed_actions(self, entropy: int) -> None:
+        env = self._env
+        for group in self._groups:
+            first_index = env.first_index + group.rows.start
+            group.uniform = UniformActions(env.action_leaves[group.rows], entropy, first_index)
+
+    def reset_now(self) -> None:
+        self._reset(self._groups, 0)
+
+    def observe(self) -> Values:
+        self.reset_now()
+        return {key: to_tensor(now.copy()) for key, now in self._groups[0].observed.items()}
+
+    def _take_steps(self, random: bool) -> int:
+        groups, steps = self._groups, self._buffer.steps
+        self._terminated[:] = self._truncated[:] = False
+        self._env.expect_steps(steps)
+        self.reset_now()
+        self._share_policy()
+        for group in groups:
+            self._act(group, 0, random)
+        for step in range(steps):
+            is_last = step + 1 == steps or self._heartbeat.hurry
+            for group in groups:
+                self._store(group, step)
+                if not is_last:
+                    self._act(group, step + 1, random)
+            if is_last:
+                break
+        self._steps_before += step + 1
+        return step + 1
+
+    def _share_policy(self) -> None:
+        """Later groups call the same policy, compiled or not, with their own recurrent state."""
+        for group in self._groups[1:]:
+            if self.actor is not None and group.actor is not None:
+                if group.actor is self.actor:
+                    group.actor = self.actor.twin()
+                group.actor.caller = self.actor.caller
+
+    def _reset(self, groups: list[_Group], step: int) -> None:
+        """Begins the next episode in each of these groups' envs that needs one."""
+        if not (positions := [position for group in groups for position in group.to_reset]):
+            return
+        started = monotonic()
+        self._env.reset_envs(positions, self._take_seeds())
+        self.env_seconds += monotonic() - started
+        if limit := self._settings["max_frames_per_traj"]:
+            self._cut_times[positions] = self._steps_before + step + limit
+        for group in groups:
+            if group.to_reset and group.actor is not None and group.actor.stateful:
+                mask = np.zeros(self._env.num_envs, bool)
+                mask[group.to_reset] = True
+                group.actor.begin_episodes(torch.from_numpy(mask[group.rows]))
+            if limit:
+                group.next_cut = int(self._cut_times[group.rows].min())
+            group.to_reset = []
+
+    def _act(self, group: _Group, step: int, random: bool) -> None:
+        """The first half of a step: stores the observations and actions, and sends the actions."""
+        if group.to_reset:
+            self._reset([group], step)
+        actor, inputs = group.actor, {}
+        for key, now, column, convert in group.shown:
+            column[step] = now
+            if actor is not None:
+                inputs[key] = convert(now)
+        if actor is not None:
+            group.outputs.write(step, self._call_policy(actor, inputs))
+        if random:
+            drawn = (
+                group.uniform.allowed(group.observed) if self._env.agent_groups else group.uniform()
+            )
+            for key, column in group.actions:
+                column[step] = drawn[key]
+        actions = {key: column[step] for key, column in group.actions}
+        started = monotonic()
+        self._env.send(actions, group.rows)
+        self.env_seconds += monotonic() - started
+
+    def _store(self, group: _Group, step: int) -> None:
+        """The second half: waits for the envs, and stores all that lies under "next"."""
+        env, started = self._env, monotonic()
+        endings = env.recv(group.rows)
+        self.env_seconds += monotonic() - started
+        for now, column in group.results or self._bind_results(group):
+            column[step] = now
+        for position, terminated, truncated in endings:
+            self._terminated[position, step] = terminated
+            self._truncated[position, step] = truncated
+            group.to_reset.append(position)
+        if env.infos:
+            self._infos.add(step, env.infos)
+        if self._steps_before + step + 1 == group.next_cut:
+            due = np.flatnonzero(self._cut_times[group.rows] == group.next_cut) + group.rows.start
+            self._truncate(due, step)
+            group.to_reset = sorted({*group.to_reset, *due.tolist()})
+
+    def _bind_results(self, group: _Group) -> list[tuple[Array, Array]]:
+        """Only after the first step is the reward's shape known."""
+        for key, now in {**self._env.observed, **self._env.outcome}.items():
+            column = self._buffer.column(("next", *key), now.shape[1:], now.dtype)
+            group.results.append((now[group.rows], column[:, group.rows]))
+        return group.results
+
+    def _truncate(self, envs: Array | slice, step: int) -> None:
+        self._truncated[envs, step] = True
+        arrays = self._buffer.arrays
+        for (
+            name
+        ) in self._env.agent_groups:  # an agent that has left keeps the flags that it left with
+            present = arrays["next", name, "mask"][envs, step, :, None]
+            arrays["next", name, "truncated"][envs, step] |= present
+            arrays["next", name, "done"][envs, step] |= present
+
+    def _truncate_all(self, step: int) -> None:
+        super()._truncate_all(step)
+        self._truncate(slice(None), step)
+
+    def _reward_keys(self) -> Iterable[Key]:
+        return [("next", *key) for key in self._env.outcome]
+
+    def drain_infos(self) -> Mapping[Key, SparseInfo]:
+        return self._infos.drain()
+
+
+def _converter(array: Array, actor: Actor | None) -> Callable[[Array], Any]:
+    """Makes an input that the policy may edit or keep. On another device, the upload does that."""
+    convert: Any = to_tensor if array.dtype == OBJECT else torch.from_numpy
+    if isinstance(actor, CrossDeviceActor):
+        pin_in_place(array, actor.device)
+        return convert  # type: ignore[no-any-return]
+    return lambda now: convert(now.copy())

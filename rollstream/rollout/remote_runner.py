@@ -1,0 +1,115 @@
+"""A runner in a worker process, where the user's envs and policy are copies."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from rollstream.common.seeding import seed_rngs
+from rollstream.common.serialization import UnsavableState
+from rollstream.common.transfers import make_current, present_devices
+from rollstream.envs.global_settings import GlobalSettings as GlobalSettings
+from rollstream.policies.devices import move_policy
+from rollstream.policies.discovery import set_eval
+from rollstream.policies.snapshots import Snapshot, SnapshotReader
+from rollstream.rollout.devices import RequestedDevices
+from rollstream.rollout.runner import (
+    Placement,
+    ResetPlan,
+    Runner,
+    RunnerInfo,
+    Settings,
+    build_policy,
+    explores,
+)
+from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.pickling import Pickled
+from rollstream.workers.remote_objects import Refusal, answer
+from rollstream.workers.shared_memory import SharedArrays
+
+
+class RunnerConfig(NamedTuple):
+    """All that it takes to build one worker's runner, at the start or as a replacement."""
+
+    global_settings: GlobalSettings
+    env_factory: Pickled
+    env_count: int
+    policy: Pickled
+    is_factory: bool
+    build_seed: int
+    devices: RequestedDevices
+
+
+class RemoteRunner(Runner):
+    """Takes its weights from the snapshots that the user's process writes to shared memory."""
+
+    def __init__(
+        self,
+        heartbeat: Heartbeat,
+        settings: Settings,
+        buffer: SharedArrays,
+        snapshots: SharedArrays,
+    ) -> None:
+        super().__init__(heartbeat, settings, buffer)
+        self._snapshots = SnapshotReader(snapshots)
+        self._stamp = 0
+        self._unfit: str | None = None
+
+    def set_up(self, config: RunnerConfig) -> RunnerInfo | Refusal:
+        config.global_settings.adopt()
+        seed_rngs(config.build_seed)
+        requested = config.devices
+        self._unfit = _missing_device(requested)
+        if self._unfit is not None:
+            return Refusal(ValueError, self._unfit)
+        make_current([requested.policy, requested.env])
+        policy = config.policy.open_on(requested.policy)
+        if config.is_factory:
+            policy = build_policy(policy)
+        if requested.policy is not None:
+            move_policy(policy, requested.policy)
+        if self._settings["policy_mode"] == "eval":
+            # For good: it is our copy, and rollouts then have no modes to switch.
+            set_eval(policy, explores(self._settings))
+        return self.build(config.env_factory.open(), config.env_count, policy, requested)
+
+    def call(self, snapshot: Snapshot | None, method: str, *args: Any) -> Any:
+        """Every request comes through here. It says which copy of the weights to use."""
+        if snapshot is not None and snapshot.stamp != self._stamp:
+            self.use_weights(self._snapshots.read(snapshot))
+            self._stamp = snapshot.stamp
+        try:
+            return getattr(self, method)(*args)
+        except UnsavableState as error:
+            return Refusal(UnsavableState, str(error))
+
+    def answer(self, call: Pickled) -> Pickled | Refusal:
+        return answer(self, call)
+
+    def take_over(
+        self,
+        placement: Placement,
+        start: ResetPlan,
+        env_state: Mapping[str, Any],
+        calls: list[Pickled],
+    ) -> None:
+        """Brings a replacement to where the failed worker was."""
+        if self._unfit is not None:
+            raise ValueError(self._unfit)
+        self.place(placement)
+        self.begin(start)
+        self.load_state({}, env_state)
+        for call in calls:
+            self.control(*call.open()[1])
+
+
+def _missing_device(requested: RequestedDevices) -> str | None:
+    """The options' own check cannot see a Ray node's GPUs. Other kinds may register later."""
+    for role, device in (("env", requested.env), ("policy", requested.policy)):
+        if device is not None and device.type == "cuda" and device not in present_devices():
+            return (
+                f"{role}_device names {device}, which this worker does not have. Choose among "
+                f"{', '.join(map(str, present_devices()))}. On Ray, ask for a GPU with "
+                "backend_options={'num_gpus': 1}; each worker then calls its own 'cuda:0'."
+            )
+    return None

@@ -1,0 +1,339 @@
+"""A runner owns some envs and a policy, and fills its buffer with a rollout on request."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import cloudpickle
+import numpy as np
+import torch
+from tensordict.nn import InteractionType, set_interaction_type
+
+from rollstream.common.arrays import numpy_dtype
+from rollstream.common.keys import MASK, TRAJ_IDS, Key
+from rollstream.common.seeding import seed_rngs
+from rollstream.common.serialization import from_plain, to_plain
+from rollstream.common.spaces import FloatDtype
+from rollstream.common.structure import TensorDictStructure
+from rollstream.common.transfers import CPU, move, synchronize
+from rollstream.envs.adapt import adapt, env_device, move_env
+from rollstream.envs.base import EnvSettings
+from rollstream.envs.factory import EnvFactory, close_envs, make_envs
+from rollstream.envs.normalization import freeze, frozen, statistics_of_policy
+from rollstream.policies.compiled.compiler import Compiler, Exports
+from rollstream.policies.devices import flatten_rnns, weight_devices
+from rollstream.policies.discovery import (
+    evaluating,
+    find_modules,
+    find_roots,
+    read_modes,
+    set_policy_attr,
+    write_modes,
+)
+from rollstream.policies.extra_state import deserialise, serialise
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
+from rollstream.rollout.buffer import RolloutBuffer
+from rollstream.rollout.choose_loop import make_loop
+from rollstream.rollout.devices import DevicePlan, RequestedDevices, engine_for, plan_route
+from rollstream.rollout.episodes import EpisodeTracker
+from rollstream.rollout.infos import SparseInfo
+from rollstream.rollout.loop import Settings as Settings
+from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.shared_memory import SharedArrays
+
+#: The entry among weights that carries train and eval modes, under `policy_mode="keep"`.
+MODES = "<modes>"
+
+
+class RunnerInfo(NamedTuple):
+    """What a runner turned out to hold, once built."""
+
+    num_envs: int
+    batch_shape: tuple[int, ...]
+    layout: dict[str, str]
+    frame_bytes: int
+    loads_state: bool
+    weights: WeightSpec
+    device_plan: DevicePlan
+    #: The `policy_device` that the policy could not be moved to.
+    unreached: torch.device | None
+
+
+class Placement(NamedTuple):
+    """A runner's place in its collector."""
+
+    first_index: int
+    total_envs: int
+    steps: int
+
+
+class ResetPlan(NamedTuple):
+    """How a runner begins new episodes. What a field of `None` would set goes on as it was."""
+
+    env_seeds: Sequence[int] | None = None
+    action_entropy: int | None = None
+    rng_seed: int | None = None
+    episode_counts: Sequence[int] | None = None
+
+
+class Rollout(NamedTuple):
+    """One runner's part of a batch.
+
+    Attributes:
+        arrays: `[envs, steps, ...]` by key. Those in shared memory join once it has arrived.
+        regions: Where those lie, pickled.
+        branch_shapes: As the buffer's, and so is `structure`.
+        policy_version: `None` in the random warm-up.
+        warning: Why the policy is not compiled, if it should have been.
+    """
+
+    arrays: dict[Key, Any]
+    regions: bytes
+    branch_shapes: dict[Key, tuple[int, ...]]
+    structure: TensorDictStructure | None
+    infos: Mapping[Key, SparseInfo]
+    steps_taken: int
+    episodes: list[tuple[float, int, int, int]]
+    episode_counts: list[int]
+    env_seconds: float
+    policy_seconds: float
+    policy_version: int | None
+    warning: str | None
+    worker: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.structure is None:
+            return Rollout, tuple(self)
+        # A TorchRL env's objects and tensorclasses may be of classes that came here by value.
+        return _unpickle, (cloudpickle.dumps(tuple(self)),)
+
+
+def _unpickle(fields: bytes) -> Rollout:
+    return Rollout(*pickle.loads(fields))
+
+
+def float_dtype(settings: Settings) -> FloatDtype:
+    dtype = settings["float_dtype"]
+    return None if dtype is None else numpy_dtype(dtype)
+
+
+def preempts(settings: Settings) -> bool:
+    return settings["preemptive_threshold"] not in (None, 1)
+
+
+def explores(settings: Settings) -> bool:
+    return settings["exploration_type"] is InteractionType.RANDOM
+
+
+def with_modes(weights: Weights, policy: Any, settings: Settings) -> Weights:
+    """An update for copies of the user's policy, with its modes if they are to follow those."""
+    if settings["policy_mode"] == "keep":
+        return {**weights, MODES: serialise(read_modes(policy))}
+    return weights
+
+
+def build_policy(factory: Any) -> Any:
+    policy = factory()
+    if not callable(policy):
+        raise TypeError(f"policy_factory must return a policy, not {policy!r}.")
+    return policy
+
+
+class Runner:
+    """Call `build`, `place` and `begin`, then `collect` for each batch, and always `close`.
+
+    Args:
+        shared_memory: In a worker, the shared memory for the buffer. `None` in the user's process.
+    """
+
+    def __init__(
+        self, heartbeat: Heartbeat, settings: Settings, shared_memory: SharedArrays | None = None
+    ) -> None:
+        if settings["trajs_per_batch"]:  # a rollout's edges are then not those of any batch
+            settings = {**settings, "set_truncated": False}
+        self._heartbeat, self._settings, self._memory = heartbeat, settings, shared_memory
+        self._to_close: list[Any] = []
+        self._to_undo = contextlib.ExitStack()
+        self._compiler: Compiler | None = None
+        self._compiled_rows = 0
+        self.policy: Any = None
+        #: The policy itself, unless the host has put a snapshot of it here.
+        self.acting: Any = None
+
+    def build(
+        self,
+        env_factory: EnvFactory,
+        count: int,
+        policy: Any,
+        requested: RequestedDevices,
+    ) -> RunnerInfo:
+        """Makes the envs. An env that the user built is closed only if it is our copy."""
+        settings, envs, owns_instance = self._settings, self._to_close, self._memory is not None
+        if env_factory.is_instance and not owns_instance:
+            envs = []
+        self.policy = policy
+        if self.acting is None:
+            self.acting = policy
+        if owns_instance or self.acting is not policy:
+            flatten_rnns(self.acting)
+        make_envs([env_factory] * count, self._heartbeat, envs)
+        if requested.env is not None:
+            envs[:] = [move_env(each, requested.env) for each in envs]
+        statistics = statistics_of_policy(find_modules(policy))
+        if envs is self._to_close:
+            freeze(envs, statistics)
+        else:  # the user's own env gets its statistics back
+            self._to_undo.enter_context(frozen(envs, statistics))
+        info_keys = tuple(cast(Iterable[Key], settings["info_keys"]))
+        self.env = env = adapt(
+            envs,
+            EnvSettings(
+                float_dtype(settings), settings["clip_actions"], info_keys, self._heartbeat
+            ),
+        )
+        if policy is None:  # random actions are drawn where the env is
+            requested = requested._replace(policy=None)
+        home = next(iter(weight_devices(self.acting)), None)
+        self._device_plan = plan_route(requested, env_device(env), home)
+        return RunnerInfo(
+            env.num_envs,
+            env.batch_shape,
+            env.layout(),
+            env.frame_bytes(),
+            env.loads_state(),
+            WeightSpec.of(policy),
+            self._device_plan,
+            None if self._has_reached(requested.policy) else requested.policy,
+        )
+
+    def _has_reached(self, device: torch.device | None) -> bool:
+        """A callable with no module or tensor in sight may hide some, most likely on the CPU."""
+        if device is None:
+            return True
+        return self._device_plan.policy == device and (
+            device == CPU or bool(find_roots(self.acting))
+        )
+
+    def place(self, placement: Placement) -> None:
+        env, self._placement = self.env, placement
+        env.first_index = placement.first_index
+        self._buffer = RolloutBuffer(env.num_envs, placement.steps, self._memory)
+        if self._memory is None:
+            self._buffer.resident, self._buffer.pinnable = (
+                {},
+                self._device_plan.batch not in (None, CPU),
+            )
+        self._episodes = EpisodeTracker(env.first_index, placement.total_envs, [0] * env.num_envs)
+        self._loop = make_loop(env, self.acting, self._buffer, self._settings, self._device_plan)
+        self._to_synchronize = self._device_plan.to_synchronize(self._settings["no_cuda_sync"])
+        if (choice := self._settings["compile_policy"]) and self._loop.actor is not None:
+            device = self._device_plan.policy
+            engine = engine_for(choice, device)
+            self._compiler = Compiler(choice, engine, self.acting, self._loop.actor, device)
+
+    def begin(self, start: ResetPlan) -> None:
+        """Abandons the running episodes."""
+        if start.rng_seed is not None:
+            seed_rngs(start.rng_seed)
+        if start.episode_counts is not None:
+            self._episodes.counts = np.maximum(self._episodes.counts, start.episode_counts)
+        self._episodes.abandon()
+        self._loop.begin(start.env_seeds, start.action_entropy)
+        if self._compiler is not None:
+            self._compiler.discard_noise()
+
+    @contextlib.contextmanager
+    def _acting_modes(self) -> Iterator[None]:
+        exploration = set_interaction_type(self._settings["exploration_type"])
+        switched = self.acting if self._settings["policy_mode"] == "eval" else None
+        with torch.no_grad(), exploration, evaluating(switched, explores(self._settings)):
+            yield
+
+    def reset_now(self) -> None:
+        with self._acting_modes():
+            self._loop.reset_now()
+
+    def observe(self) -> None:
+        """Gets the real observations that compiling needs."""
+        if self._compiler is not None and self._compiler.observed is None:
+            with self._acting_modes():
+                self._compiler.observed = move(self._loop.observe(), self._device_plan.policy)
+
+    def compile(self, known: Exports, rows: int) -> Exports:
+        """As `Compiler.compile`. `collect` calls it too, but then shares no export."""
+        self._compiled_rows = rows
+        if self._compiler is None or not self._compiler.stale:
+            return {}
+        self.observe()
+        with self._acting_modes():
+            return self._compiler.compile(known, rows // self._loop.num_groups)
+
+    def collect(self, random: bool, version: int) -> Rollout:
+        settings, buffer, loop = self._settings, self._buffer, self._loop
+        if self._compiler is not None:
+            self.compile({}, self._compiled_rows or self.env.num_envs)
+            self._compiler.before_rollout()
+        with self._acting_modes():
+            ended, rewards = loop.run(random)
+        for device in self._to_synchronize:
+            synchronize(device)
+        taken = ended.shape[1]
+        ids, episodes = self._episodes.record(ended, rewards)
+        if settings["track_policy_version"]:
+            buffer.array(("next", "policy_version"), (), np.int64)[:] = -1 if random else version
+        if settings["track_env_index"]:
+            indices = self.env.first_index + np.arange(buffer.rows)
+            buffer.array(("collector", "env_index"), (), np.int64)[:] = indices[:, None]
+        if preempts(settings):
+            buffer.array(MASK, (), bool)[:] = True
+        if taken < buffer.steps:
+            buffer.clear_from(taken)
+        stored_ids = buffer.array(TRAJ_IDS, (), np.int64)
+        stored_ids[:, :taken], stored_ids[:, taken:] = ids, -1
+        return Rollout(
+            *buffer.export(),
+            buffer.branch_shapes,
+            buffer.structure,
+            loop.drain_infos(),
+            taken,
+            episodes,
+            self._episodes.counts.tolist(),
+            loop.env_seconds,
+            loop.policy_seconds,
+            None if random else version,
+            self._compiler.warning if self._compiler else None,
+        )
+
+    def control(self, verb: str, name: str, args: Any, kwargs: Any) -> Any:
+        """Runs `call`, `get_attr` or `set_attr` on the envs, or `set_policy_attr`."""
+        if verb == "set_policy_attr":
+            set_policy_attr(self.acting, name, *args)
+            if self._compiler is not None:
+                self._compiler.stale = True
+            return None
+        return getattr(self.env, verb)(name, *args, **kwargs)
+
+    def state(self) -> tuple[Weights, dict[str, Any]]:
+        """Copies of the policy's weights and of the envs' state, in their stored forms."""
+        return copy_weights(self.acting), to_plain(self.env.state_dict())
+
+    def load_state(self, weights: Weights, env_state: Mapping[str, Any]) -> None:
+        if env_state:
+            self.env.load_state_dict(from_plain(env_state))
+        self.use_weights(weights)
+
+    def use_weights(self, weights: Weights) -> None:
+        weights = dict(weights)
+        modes = weights.pop(MODES, None)
+        changed = modes is not None and write_modes(self.acting, deserialise(modes))
+        changed |= write_weights(self.acting, weights, self._device_plan.policy)
+        if self._compiler is not None:
+            self._compiler.weights_changed()
+            self._compiler.stale |= changed  # a graph holds modes and extra state as constants
+
+    def close(self) -> None:
+        with self._to_undo:
+            close_envs(self._to_close)
