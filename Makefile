@@ -75,8 +75,8 @@ docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict $(ARGS)
 
 bench: $(VENV)/.dev
-	$(PIP) stable-baselines3
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.vector_envs
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.distributed

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from rollstream.collectors.trajectories import split_trajectories
     from rollstream.common.seeding import seed_generator
+    from rollstream.envs.parallel.vector_env import VectorEnv
     from rollstream.policies.uniform import RandomPolicy
     from rollstream.workers.errors import WorkerDied, WorkerError, WorkerTimeout
 
@@ -39,6 +40,7 @@ __all__ = [
     "MultiaSyncDataCollector",
     "RandomPolicy",
     "SyncDataCollector",
+    "VectorEnv",
     "WorkerDied",
     "WorkerError",
     "WorkerTimeout",
@@ -49,7 +51,7 @@ __all__ = [
 ]
 
 # Names load on first use: the command line and the fork server start before torch does.
-_HOMES = ("workers.errors", "common.seeding", "policies", "collectors")
+_HOMES = ("workers.errors", "common.seeding", "policies", "envs.parallel.vector_env", "collectors")
 _PACKAGES = (
     "collectors",
     "datasets",
@@ -63,7 +65,7 @@ _PACKAGES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
+    if name in (*_PACKAGES, "sb3"):
         return importlib.import_module(f"rollstream.{name}")
     for home in _HOMES if name in __all__ else ():
         module = importlib.import_module(f"rollstream.{home}")

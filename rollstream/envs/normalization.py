@@ -17,11 +17,12 @@ import gymnasium
 import numpy as np
 import torch
 from gymnasium import wrappers
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 from torch import nn
 
 from rollstream.common.optional import is_instance_of, is_torchrl
+from rollstream.envs.vector_types import IN_PROCESSES
 
 #: The key in an env's state of a list with one `Row` for each wrapper.
 STATISTICS = "__running_statistics__"
@@ -89,7 +90,7 @@ def _find_statistics(env: Any) -> Iterator[tuple[Any, str, str, list[Any]]]:
 
 def _sub_envs_have(env: Any, attribute: str) -> bool:
     """A custom worker may not answer calls."""
-    answers = isinstance(env, AsyncVectorEnv) and env.worker is None
+    answers = isinstance(env, IN_PROCESSES) and env.worker is None
     return answers and all(env.call("has_wrapper_attr", attribute))
 
 
@@ -135,7 +136,7 @@ def write_statistics(env: Any, rows: Sequence[Row]) -> None:
     remaining = iter(rows)
     for holder, attribute, _, found in holders:
         written = [_apply_row(each, next(remaining)) for each in found]
-        if isinstance(holder, AsyncVectorEnv):
+        if isinstance(holder, IN_PROCESSES):
             holder.set_attr(attribute, written)
         else:
             setattr(holder, attribute, *written)

@@ -20,7 +20,8 @@ from rollstream.workers.libc import memfd_create
 #: Whether `anonymous_file` takes no room on a disk.
 FILES_IN_MEMORY = sys.platform == "linux"
 
-_HEADER = struct.Struct("=Q?")  # payload size; whether the payload is in a file
+_HEADER = struct.Struct("=QB")  # the payload's size, or a signal; and one of these:
+_INLINE, _IN_FILE, _SIGNAL = range(3)
 # A larger payload travels in a file. So a send never blocks on a peer that is frozen, and a
 # peer that is killed leaves no half message.
 _INLINE_LIMIT = 16384 if sys.platform == "linux" else 1024
@@ -115,13 +116,17 @@ class Channel:
         finally:
             _in_transit.outgoing = None
         if len(payload) <= _INLINE_LIMIT:
-            self._transmit(_HEADER.pack(len(payload), False) + payload, fds)
+            self._transmit(_HEADER.pack(len(payload), _INLINE) + payload, fds)
             return
         with contextlib.closing(anonymous_file()) as spill:
             with open(spill.fileno(), "wb", closefd=False) as file:
                 file.write(payload)
                 file.seek(0)
-            self._transmit(_HEADER.pack(len(payload), True), [*fds, spill.fileno()])
+            self._transmit(_HEADER.pack(len(payload), _IN_FILE), [*fds, spill.fileno()])
+
+    def signal(self, number: int) -> None:
+        """Sends a number, which `receive` returns, as a bare header and with no pickling."""
+        self._socket.sendall(_HEADER.pack(number, _SIGNAL), _SEND_FLAGS)
 
     def _transmit(self, data: bytes, fds: list[int]) -> None:
         if fds:
@@ -136,7 +141,10 @@ class Channel:
             header, rights, flags, _ = self._socket.recvmsg(_HEADER.size, _RIGHTS_SIZE)
             if len(header) < _HEADER.size:
                 header += self._read(_HEADER.size - len(header))
-            size, in_file = _HEADER.unpack(header)
+            size, form = _HEADER.unpack(header)
+            if form == _SIGNAL:
+                return size
+            in_file = form == _IN_FILE
             payload = b"" if in_file else self._read(size)
         except ConnectionError as error:
             raise EOFError from error

@@ -28,6 +28,7 @@ DUMP_SECONDS = 1.0
 _KILL_SECONDS = 2.0
 _LAUNCHES_AT_ONCE = 16  # descriptors on their way to a process count against `ulimit -n`
 _LONGEST_POLL = 3600.0
+_CHECK_SECONDS = 0.02  # between looks at faults and deadlines, while replies keep coming
 
 _W = TypeVar("_W", bound=Worker)
 
@@ -237,8 +238,37 @@ class Pool(Supervisor[ProcessWorker]):
         require_processes()
         super().__init__(step_timeout, startup_timeout, preload)
         self._wakeup, self._wakeup_end = Channel.pair()
+        self._channels = select.poll()
+        self._by_channel: dict[int, ProcessWorker] = {}
+        self._next_check = 0.0
+
+    def signal(self, index: int, number: int) -> Request:
+        """As `submit`, for the hosted object's `on_signal(number)`. Nothing is pickled."""
+        return self.workers[index].submit(number, (), Request(self._step_limit))
+
+    def read_replies(self) -> bool:
+        """Reads some replies that come soon, at a cost that hardly grows with the workers.
+
+        Returns:
+            False if the caller must `wait` instead, as it must every so often. Only that raises
+            faults and keeps deadlines.
+        """
+        if (left := self._next_check - monotonic()) > 0:
+            events = self._channels.poll(left * 1000)
+            for descriptor, _ in events:
+                (worker := self._by_channel[descriptor]).read_channel()
+                if worker.failed or not worker.listening:
+                    self._next_check = 0.0
+            return bool(events)
+        self._by_channel = {w.channel.fileno(): w for w in self.workers if w.listening}
+        self._channels = select.poll()
+        for descriptor in self._by_channel:
+            self._channels.register(descriptor, select.POLLIN)
+        self._next_check = monotonic() + _CHECK_SECONDS
+        return False
 
     def _make_worker(self, index: int) -> ProcessWorker:
+        self._next_check = 0.0  # the channels change
         if index == len(self.workers) > 0 and index % _LAUNCHES_AT_ONCE == 0:
             self.wait(lambda: self.workers[-1].pid is not None)
         return ProcessWorker(index, self._preload, ProcessSettings.current())
@@ -273,6 +303,7 @@ class Pool(Supervisor[ProcessWorker]):
             os.write(self._wakeup_end.fileno(), b"!")
 
     def _release(self) -> None:
+        self._next_check = 0.0
         self._wakeup.close()
         self._wakeup_end.close()
 

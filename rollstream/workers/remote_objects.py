@@ -74,12 +74,15 @@ class RemoteObjects:
 
         answered()
         self.wait(answered)
-        results = [sent[worker][1].result for worker in arguments]
-        for worker, result in zip(arguments, results, strict=True):
-            if isinstance(result, Refusal):
-                text = f"Worker {worker} raised {result.text}"
-                raise WorkerError(text, worker) if result.kind is None else result.kind(text)
-        return results
+        return [self.accept(worker, sent[worker][1].result) for worker in arguments]
+
+    @staticmethod
+    def accept(worker: int, result: Any) -> Any:
+        """Returns a worker's result, or raises it if it is a refusal."""
+        if isinstance(result, Refusal):
+            text = f"Worker {worker} raised {result.text}"
+            raise WorkerError(text, worker) if result.kind is None else result.kind(text)
+        return result
 
     def wait(self, until: Callable[[], bool], limit: float | None = None) -> bool:
         """Waits for a condition, and replaces workers that fail meanwhile.

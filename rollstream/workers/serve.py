@@ -52,8 +52,11 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
         _reply(channel, RESULT, None)
         next_reaping = 0.0
         while True:
-            method, args = _next_request(channel, heartbeat)
-            _reply(channel, RESULT, getattr(hosted, method)(*args))
+            request = _next_request(channel, heartbeat)
+            if type(request) is int:
+                _reply(channel, RESULT, hosted.on_signal(request))
+            else:
+                _reply(channel, RESULT, getattr(hosted, request[0])(*request[1]))
             if monotonic() > next_reaping:
                 next_reaping = monotonic() + _REAPING_SECONDS
                 _reap_orphans()
@@ -104,7 +107,10 @@ def _reap_orphans() -> None:
 
 def _reply(channel: Channel, kind: int, value: object) -> None:
     try:
-        channel.send((kind, value))
+        if value is None:
+            channel.signal(kind)
+        else:
+            channel.send((kind, value))
     except ConnectionError:
         raise Stopped from None
 

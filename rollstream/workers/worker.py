@@ -168,9 +168,15 @@ class ProcessWorker(Worker):
         self._channel_end.close()
         self._status_end.close()
 
-    def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
+    def submit(
+        self, target: str | int | Callable[..., Any], args: Any, request: Request
+    ) -> Request:
+        """A number is a signal, for the hosted object's `on_signal`."""
         try:
-            self.channel.send((target, args))
+            if type(target) is int:
+                self.channel.signal(target)
+            else:
+                self.channel.send((target, args))
             self.pending.append(request)
         except ConnectionError:  # the status channel will say how it died
             self.pending.append(request)
@@ -189,7 +195,8 @@ class ProcessWorker(Worker):
 
     def read_channel(self) -> None:
         try:
-            self._note_reply(*self.channel.receive())
+            reply = self.channel.receive()
+            self._note_reply(*((reply, None) if type(reply) is int else reply))
         except EOFError:
             self.listening = False
         except BaseException as error:

@@ -14,8 +14,8 @@ from tensordict import TensorDict
 
 from rollstream import WorkerDied, WorkerError, WorkerTimeout
 from rollstream.envs import ParallelEnv, SerialEnv
+from rollstream.envs.parallel.env_workers import EnvWorkers
 from rollstream.testing import CountingEnv, FailingEnv, generate_seeds
-from rollstream.workers.pool import Pool
 from tests.envs.reference import assert_same_story, over_cuts, story, uneven
 from tests.support import leftovers
 from tests.support.collectors import Async, MultiSync, Sync, assert_counting, assert_same
@@ -104,17 +104,17 @@ def test_the_collectors_options_reach_the_envs(many):
 
 
 def test_resets_need_no_message_of_their_own_but_never_run_ahead_of_the_user(monkeypatch):
-    sent, submit = [], Pool.submit
+    sent, start = [], EnvWorkers.start
 
-    def record(pool, index, method, *args, **options):
-        sent.append(method)
-        return submit(pool, index, method, *args, **options)
+    def record(workers, worker, call, on_reply):
+        sent.append("step" if isinstance(call, int) else call[2])
+        start(workers, worker, call, on_reply)
 
     with parallel(4, Tally, {"length": 2}) as env, Sync(env, frames_per_batch=24) as collector:
         collector.next()
         assert collector.get_attr("resets") == [3] * 4
         collector.set_attr("length", 3)
-        monkeypatch.setattr(Pool, "submit", record)
+        monkeypatch.setattr(EnvWorkers, "start", record)
         assert (collector.next()["observation"][..., 2] == 3).all()
         assert sent == ["reset"] * 2 + ["step"] * 12
 

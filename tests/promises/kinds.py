@@ -17,7 +17,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import Autoreset, RecordEpisodeStatistics
 from gymnasium.wrappers import vector as vector_wrappers
 
-from rollstream import MultiSyncDataCollector, SyncDataCollector
+from rollstream import MultiSyncDataCollector, SyncDataCollector, VectorEnv
 from rollstream.envs import ParallelEnv, SerialEnv, TorchEnv
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
@@ -100,6 +100,10 @@ def forked(mode, **rules):
     return AsyncVectorEnv([partial(Game, **rules)] * 2, autoreset_mode=mode, context="fork")
 
 
+def drop_in(mode, **rules):
+    return VectorEnv([partial(Game, **rules)] * 2, autoreset_mode=mode, num_workers=2)
+
+
 def wrapped_vector(**rules):
     inner = vector(NEXT, member=autoresetting, **rules)
     return vector_wrappers.RecordEpisodeStatistics(inner, stats_key="outer")
@@ -129,6 +133,7 @@ KINDS = {
     "autoreset": (autoresetting, TWO),
     **{f"vector_{mode.value}": (partial(vector, mode), {}) for mode in AutoresetMode},
     **{f"async_{mode.value}": (partial(forked, mode), {}) for mode in AutoresetMode},
+    **{f"drop_in_{mode.value}": (partial(drop_in, mode), {}) for mode in AutoresetMode},
     "vector_wrapped": (wrapped_vector, {}),
     "pettingzoo": (ZooGame, TWO),
     "torch": (TorchGames, {}),

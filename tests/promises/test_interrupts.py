@@ -99,7 +99,7 @@ def test_a_step_that_fails_half_way_must_be_followed_by_a_reset():
 def test_a_forked_child_is_refused_and_leaves_the_parents_env_alone():
     with KINDS["parallel"][0]() as env, SyncDataCollector(env, frames_per_batch=2) as collector:
         collector.next()
-        shared = env._stepper.env._processes.shared_memory
+        shared = env._stepper.env._workers.memory
         memory = shared.view(shared.whole())
         memory_before = memory.copy()
         if (pid := os.fork()) == 0:

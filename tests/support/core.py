@@ -23,6 +23,7 @@ CORE = {
         the_console_shows_every_kind values_come_back_exactly torch_opens_the_single_file
         format_1_loads_and_goes_on a_checkpoint_gives_back_the_trained_policy every_command_has_help
         the_table a_run_is_saved_logged_and_resumed a_mistake_is_one_line the_floors_are_installed
+        random_calls_give_what_sync_vector_env_gives
     """,
     "ale_py": """
         atari_members_replay_one_by_one a_vector_env_gives_what_its_members_give_alone
@@ -47,6 +48,7 @@ CORE = {
         agents_leave_in_the_middle_of_an_episode attributes_are_set_beneath_wrappers
     """,
     "ray": "a_batch_comes_from_ray",
+    "stable_baselines3": "random_calls_give_what_dummy_vec_env_gives ppo_learns_the_same_weights",
     "tensorboard": """
         a_resumed_run_keeps_every_record_and_both_steps pictures_of_any_depth
         a_gif_plays_at_the_true_speed

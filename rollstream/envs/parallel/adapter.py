@@ -1,16 +1,15 @@
-"""A ParallelEnv's processes, and the adapter that steps them.
+"""The adapter through which a step loop drives a ParallelEnv's workers.
 
-All processes write into one shared array for each key, so a step costs one small message each way
-for each process. Between two steps of one batch nothing else can reach the envs, so a process then
-resets its ended envs without being asked, into a second set of arrays.
+All workers write into one shared array for each key. Between two steps of one batch nothing else
+can reach the envs, so a worker then resets its ended envs without being asked, into a second set of
+arrays.
 """
 
 from __future__ import annotations
 
-import os
-import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from gymnasium import Space
@@ -25,118 +24,54 @@ from rollstream.envs.base import (
     in_one_order,
     require_same_layout,
 )
-from rollstream.envs.global_settings import GlobalSettings
 from rollstream.envs.joined import by_part, require_same_outcome, spans
-from rollstream.envs.parallel.worker_side import (
+from rollstream.envs.parallel.array_stepper import (
     ACTIONS,
     FRESH,
     STEPPED,
-    AdapterInfo,
-    EnvWorker,
+    ArrayStepper,
     Options,
+    Reply,
     Unshared,
 )
-from rollstream.workers.pickling import Pickled
-from rollstream.workers.pool import GRACE, SHORT_GRACE, Pool
-from rollstream.workers.remote_objects import RemoteObjects, pack_call
-from rollstream.workers.shared_memory import Region, SharedArrays
-from rollstream.workers.worker import Request
+from rollstream.envs.parallel.env_workers import EnvWorkers
+from rollstream.envs.parallel.worker_side import signal
+from rollstream.workers.pool import GRACE
+from rollstream.workers.remote_objects import pack_call
+from rollstream.workers.shared_memory import Region
 
 
-class EnvWorkers(RemoteObjects):
-    """Offers what `EnvList` does. It holds no reference to its env, and so can be its finalizer."""
+class AdaptedWorkers(EnvWorkers):
+    """Offers what `EnvList` does, for envs in workers."""
 
-    def __init__(self, step_timeout: float | None, startup_timeout: float | None) -> None:
-        super().__init__(Pool(step_timeout, startup_timeout, (EnvWorker.__module__,)))
-        self.shared_memory = SharedArrays()
-        self._owner = os.getpid()
-        self._shares: list[slice] = []
+    def __init__(self, timeouts: tuple[float | None, float | None]) -> None:
+        super().__init__("ParallelEnv", timeouts)
         self._adapters: dict[Options, RemoteEnvs] = {}
-
-    def build(self, env_factories: Sequence[Pickled], count: int) -> None:
-        each, extra = divmod(len(env_factories), count)
-        self._shares = spans([each + (worker < extra) for worker in range(count)])
-        # From the caller's stream, which a seeded collector has seeded.
-        global_settings = GlobalSettings.current(), random.getrandbits(63)
-        requests = []
-        for worker, share in enumerate(self._shares):
-            self.pool.start(worker, EnvWorker, worker, self.shared_memory)
-            requests.append(
-                self.submit(worker, "build", env_factories[share], *global_settings, startup=True)
-            )
-        self.gather(requests)
-
-    def require_usable(self) -> None:
-        """Call it before writing shared memory too, which a forked child shares with its parent."""
-        if os.getpid() != self._owner:
-            raise RuntimeError(
-                "A ParallelEnv works only in the process that made it, and this is a fork of that "
-                "one. Make a new ParallelEnv here."
-            )
-        if self.pool.closed:
-            raise RuntimeError("This ParallelEnv has been closed, or has failed. Make a new one.")
-
-    def submit(self, worker: int, method: str, *args: object, startup: bool = False) -> Request:
-        self.require_usable()
-        try:
-            return self.pool.submit(worker, method, *args, startup=startup)
-        except BaseException:  # after half a request, answers would go to the wrong ones
-            self.close(SHORT_GRACE, strict=False)
-            raise
-
-    def gather(self, requests: Sequence[Request]) -> list[Any]:
-        self.wait(lambda: all(request.done for request in requests))
-        return [request.result for request in requests]
-
-    def wait(self, until: Callable[[], bool], limit: float | None = None) -> bool:
-        """Any failure ends all processes, since some would be a step ahead of the others."""
-        try:
-            return super().wait(until, limit)
-        except BaseException as error:
-            self.close(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
-            raise
 
     def adapt(self, settings: EnvSettings) -> RemoteEnvs:
         options = settings.float_dtype, settings.clip_actions, settings.info_keys
         if options not in self._adapters:
-            answers = self.ask("adapt", dict.fromkeys(range(len(self._shares)), (options,)))
-            adapters = [answer.open() for answer in answers]
-            slot = len(self._adapters)
-            self._adapters[options] = RemoteEnvs(self, slot, adapters, EnvSettings(*options))
+            self._adapters[options] = RemoteEnvs(self, options)
         return self._adapters[options]
 
-    def control(self, slot: int | None, calls: Sequence[Pickled]) -> list[Any]:
-        """Makes one call in each process, and joins the lists that they return."""
-        self.require_usable()
-        answers = self.ask("answer", {worker: (slot, call) for worker, call in enumerate(calls)})
-        return [result for answer in answers for result in answer.open() or ()]
-
-    def states(self) -> list[dict[str, Any]]:
-        return self.control(None, [pack_call("states")] * len(self._shares))
-
-    def load_states(self, states: Sequence[Mapping[str, Any]]) -> None:
-        self.control(None, [pack_call("load_states", states[share]) for share in self._shares])
-
     def close(self, grace: float = GRACE, *, strict: bool = True) -> None:
-        try:
-            self.pool.close(grace, strict=strict)
-        finally:
-            self._adapters.clear()
-            self.shared_memory.close()
+        self._adapters.clear()
+        super().close(grace, strict=strict)
 
 
 class RemoteEnvs(ArrayEnv):
-    """The adapters in a ParallelEnv's processes, seen as one.
+    """The adapters in a ParallelEnv's workers, seen as one.
 
     Attributes:
-        rows: Each process's envs.
+        rows: Each worker's envs.
     """
 
-    def __init__(
-        self, workers: EnvWorkers, slot: int, adapters: Sequence[AdapterInfo], settings: EnvSettings
-    ) -> None:
-        super().__init__([], settings)
-        self._workers, self._slot, first = workers, slot, adapters[0]
+    def __init__(self, workers: EnvWorkers, options: Options) -> None:
+        super().__init__([], EnvSettings(*options))
+        self._workers, everyone = workers, range(len(workers.shares))
+        self._stepper = workers.attach(ArrayStepper, [(options,) for _ in everyone])
+        answers = workers.ask("run", dict.fromkeys(everyone, (self._stepper, "describe")))
+        first, *_ = adapters = [answer.open() for answer in answers]
         for worker, info in enumerate(adapters):
             require_same_layout(first.layout, info.layout, f"An env of worker {worker}")
         self.rows = spans([info.num_envs for info in adapters])
@@ -154,13 +89,16 @@ class RemoteEnvs(ArrayEnv):
         self._actions = self._allocate(ACTIONS, actions)
         self._text_actions = [(k, a) for k, a in self._actions.items() if a.dtype == OBJECT]
         self.outcome = {}
-        workers.gather([self._share(worker, self._regions) for worker in range(len(adapters))])
+        for worker in everyone:
+            self._share(worker, self._regions)
+        workers.finish()
         self.expect_steps(0)
-        self._sent: dict[int, tuple[dict[int, Request], bool]] = {}
+        #: By a group's first row: how many workers step it, their replies, and `then_reset`.
+        self._sent: dict[int, tuple[int, dict[int, Reply], bool]] = {}
         self._already_reset: set[int] = set()
 
     def _allocate(self, kind: int, examples: Mapping[Key, Array]) -> dict[Key, Array]:
-        shared_memory = self._workers.shared_memory
+        shared_memory = self._workers.memory
         for key, example in examples.items():
             shape = (self.num_envs, *example.shape[1:])
             if example.dtype == OBJECT:
@@ -170,8 +108,9 @@ class RemoteEnvs(ArrayEnv):
                 self._arrays[kind, key] = shared_memory.view(region)
         return {key: self._arrays[kind, key] for key in examples}
 
-    def _share(self, worker: int, regions: Mapping[tuple[int, Key], Region]) -> Request:
-        return self._workers.submit(worker, "share", self._slot, regions, self.rows[worker])
+    def _share(self, worker: int, regions: Mapping[tuple[int, Key], Region]) -> None:
+        call = "run", self._stepper, "share", regions, self.rows[worker]
+        self._workers.start(worker, call, lambda _: None)
 
     def _take(self, worker: int, unshared: Unshared) -> None:
         """Stores what came in a message. Rewards come so only once, to show their shape."""
@@ -196,14 +135,15 @@ class RemoteEnvs(ArrayEnv):
         due = [p for p in positions if seeds is not None or p not in self._already_reset]
         self._already_reset.difference_update(positions)
         if due:
-            asked = {}
-            for worker, own in by_part(self.rows, due).items():
+            asked, replies = by_part(self.rows, due), dict[int, Unshared]()
+            for worker, own in asked.items():
                 rows = self.rows[worker]
                 arguments = own, seeds and seeds[rows], self.first_index + rows.start
-                asked[worker] = self._workers.submit(worker, "reset", self._slot, *arguments)
-            self._workers.gather(list(asked.values()))
-            for worker, request in asked.items():
-                self._take(worker, request.result)
+                call = "run", self._stepper, "reset", *arguments
+                self._workers.start(worker, call, partial(replies.__setitem__, worker))
+            self._workers.finish(lambda: len(replies) == len(asked))
+            for worker, unshared in replies.items():
+                self._take(worker, unshared)
         for key, array in self.observed.items():
             fresh = self._fresh[key]
             for position in positions:
@@ -229,21 +169,27 @@ class RemoteEnvs(ArrayEnv):
         for key, array in self._actions.items():
             array[group] = actions[key]
         self._steps_promised[group.start] -= 1
-        then_reset, requests = self._steps_promised[group.start] > 0, {}
+        then_reset, count = self._steps_promised[group.start] > 0, 0
+        replies: dict[int, Reply] = {}
         for worker, rows in enumerate(self.rows):
             if group.start <= rows.start < group.stop:
-                text = self._text_actions and [(key, a[rows]) for key, a in self._text_actions]
-                arguments = self._slot, then_reset, *text
-                requests[worker] = self._workers.submit(worker, "step", *arguments)
-        self._sent[group.start] = requests, then_reset
+                call: Any = signal(self._stepper, then_reset)
+                if self._text_actions:
+                    text = {key: array[rows] for key, array in self._text_actions}
+                    call = "run", self._stepper, "on_signal", then_reset, text
+                self._workers.start(worker, call, partial(replies.__setitem__, worker))
+                count += 1
+        self._sent[group.start] = count, replies, then_reset
 
     def recv(self, group: slice) -> list[Ending]:
-        requests, then_reset = self._sent.pop(group.start)
-        self._workers.gather(list(requests.values()))
+        count, replies, then_reset = self._sent.pop(group.start)
+        self._workers.finish(lambda: len(replies) == count)
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
-        for worker, request in requests.items():
-            ended, entries, unshared = request.result
+        for worker in sorted(replies):
+            if (reply := replies[worker]) is None:
+                continue
+            ended, entries, unshared = reply
             start = self.rows[worker].start
             for position, terminated, truncated in ended:
                 endings.append((start + position, terminated, truncated))
@@ -258,7 +204,7 @@ class RemoteEnvs(ArrayEnv):
 
     def _control(self, verb: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         call = pack_call(verb, *args, **kwargs)
-        return self._workers.control(self._slot, [call] * len(self.rows))
+        return self._workers.control(self._stepper, [call] * len(self.rows))
 
     def get_attr(self, name: str) -> list[Any]:
         return self._control("get_attr", name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import random
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from rollstream.common.serialization import UnsavableState, from_plain, to_plain
 from rollstream.envs.base import ArrayEnv, EnvSettings
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.joined import OwnEnv
-from rollstream.envs.parallel.adapter import EnvWorkers
+from rollstream.envs.parallel.adapter import AdaptedWorkers
 from rollstream.envs.parallel.stepper import Stepper
 from rollstream.envs.parallel.worker_side import EnvList
 from rollstream.workers.heartbeat import Heartbeat
@@ -41,7 +42,7 @@ Kwargs = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 class _ManyEnvs(OwnEnv):
     """What SerialEnv and ParallelEnv have in common."""
 
-    _host: EnvList | EnvWorkers
+    _host: EnvList | AdaptedWorkers
     _closed = False
 
     def _start(self) -> None:
@@ -254,7 +255,7 @@ class ParallelEnv(_ManyEnvs):
         startup_timeout: The same for building one.
     """
 
-    _host: EnvWorkers
+    _host: AdaptedWorkers
 
     def __init__(
         self,
@@ -284,9 +285,10 @@ class ParallelEnv(_ManyEnvs):
         self._launch()
 
     def _launch(self) -> None:
-        self._host = host = EnvWorkers(*self._timeouts)
+        self._host = host = AdaptedWorkers(self._timeouts)
         try:
-            host.build(self._env_factories, self._num_processes)
+            # From the caller's RNG, which a seeded collector has seeded.
+            host.build(self._env_factories, self._num_processes, random.getrandbits(63))
             self._start()
             # Made after the fork server's finalizer, so that at exit it runs before that one.
             weakref.finalize(self, host.close, SHORT_GRACE, strict=False)

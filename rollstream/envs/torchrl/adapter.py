@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gymnasium import Space
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rollstream.common.keys import Key
 from rollstream.common.optional import is_torchrl
@@ -20,6 +20,7 @@ from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.normalization import STATISTICS, read_statistics, write_statistics
 from rollstream.envs.torchrl.specs import TorchRLLeaf, read_spec, to_space
 from rollstream.envs.torchrl.vecnorm import keeping_shared, layers, require_shared
+from rollstream.envs.vector_types import WITH_SUB_ENVS
 
 
 class TorchRLEnvs(BatchedEnv):
@@ -191,7 +192,7 @@ def _owners(env: Any, name: str) -> list[tuple[Any, bool]]:
         return [owner for sub_env in inner._envs for owner in _owners(sub_env, name)]
     if is_torchrl(inner, "_EnvWrapper"):
         base_env = getattr(inner._env, "unwrapped", None)
-        is_vector = isinstance(base_env, (SyncVectorEnv, AsyncVectorEnv))
+        is_vector = isinstance(base_env, WITH_SUB_ENVS)
         if (
             is_vector
             and not hasattr(inner._env, name)

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from rollstream.common.arrays import Array
@@ -26,6 +26,7 @@ from rollstream.envs.conversion import checked, first_observation, pick_info
 from rollstream.envs.vector.atari import LifeLossTracker
 from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
 from rollstream.envs.vector.traits import read_traits
+from rollstream.envs.vector_types import WITH_SUB_ENVS
 
 # Attributes that these wrappers clear for all sub-envs, even when only some are reset.
 _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
@@ -42,7 +43,7 @@ class VectorEnvs(BaseVectorEnvs):
         super().__init__(env, settings)
         self._base_env = self._layers[-1]
         self._atari = LifeLossTracker(self._base_env, settings.heartbeat) if is_atari else None
-        self._has_sub_envs = isinstance(self._base_env, (SyncVectorEnv, AsyncVectorEnv))
+        self._has_sub_envs = isinstance(self._base_env, WITH_SUB_ENVS)
         self._defers_reset = self._same_step and type(self._base_env).step is SyncVectorEnv.step
         self._same_step &= not self._defers_reset
         #: The keys whose final observation has not yet been seen to survive an auto-reset.

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from gymnasium.vector import (
     AsyncVectorEnv,
     AutoresetMode,
-    SyncVectorEnv,
     VectorObservationWrapper,
     VectorWrapper,
 )
@@ -17,6 +16,7 @@ from gymnasium.wrappers import vector as wrappers
 from rollstream.common.keys import OBSERVATION
 from rollstream.common.optional import is_instance_of
 from rollstream.common.spaces import leaves
+from rollstream.envs.vector_types import WITH_SUB_ENVS
 
 _SINGLE_ENVS = "give the collector a single env's id or factory, with num_envs"
 
@@ -43,7 +43,7 @@ def read_traits(env: Any) -> Traits:
         layers.append(layers[-1].env)
     *outer, base_env = layers
     is_atari = is_instance_of(base_env, "ale_py", "AtariVectorEnv")
-    known = is_atari or isinstance(base_env, (SyncVectorEnv, AsyncVectorEnv))
+    known = is_atari or isinstance(base_env, WITH_SUB_ENVS)
     # The attribute first: ALE's metadata is shared, and shows the newest instance's mode.
     mode = base_env.autoreset_mode if known else base_env.metadata.get("autoreset_mode")
     mode = None if mode is None else AutoresetMode(mode)
