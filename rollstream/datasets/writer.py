@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from abc import ABC, abstractmethod
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -141,7 +142,7 @@ class DatasetWriter:
 
     def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
         """What to store as the episode's metadata, or `None` to leave the episode out."""
-        return {"env_index": episode.env_index}
+        return _metadata(episode)
 
     def _check_seed(self, seed: int | None) -> None:
         if seed is None or seed == self._seed:
@@ -207,3 +208,23 @@ class DatasetWriter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class SelectiveWriter(DatasetWriter, ABC):
+    """The base of a writer that chooses its episodes and their metadata. It is not public."""
+
+    @abstractmethod
+    def select(self, episode: WholeEpisode, metadata: dict[str, int]) -> dict[str, int] | None:
+        """Returns what to store in place of `metadata`, or `None` to leave the episode out."""
+
+    @property
+    def has_collector(self) -> bool:
+        """Whether `follow` has succeeded."""
+        return self._collector_info is not None
+
+    def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
+        return self.select(episode, _metadata(episode))
+
+
+def _metadata(episode: WholeEpisode) -> dict[str, int]:
+    return {"env_index": episode.env_index}

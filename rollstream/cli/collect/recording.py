@@ -22,9 +22,9 @@ from rollstream.common.progress_bar import ProgressBar
 from rollstream.common.seeding import derive, fresh_entropy, seed_chain
 from rollstream.common.spaces import leaves, sample
 from rollstream.common.text import printable
-from rollstream.datasets import DatasetWriter
 from rollstream.datasets.episodes import WholeEpisode
 from rollstream.datasets.layout import Spaces
+from rollstream.datasets.writer import SelectiveWriter
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
 from rollstream.envs.factory import EnvFactory, close_envs
@@ -140,7 +140,7 @@ def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
         raise ValueError(f"{problem}: it was trained on other actions than {spaces[1]}.")
 
 
-class Recorder(DatasetWriter):
+class Recorder(SelectiveWriter):
     """Writes each env's first episodes, up to a quota for each env that is fixed in advance.
 
     Keeping whichever episodes end first would favour short ones.
@@ -209,18 +209,18 @@ class Recorder(DatasetWriter):
                 self._remaining[episode.env_index] = max(0, remaining - counted)
                 self._chosen.add(episode.traj_id)
 
-    def _attributes(self, episode: WholeEpisode) -> dict[str, int] | None:
+    def select(self, episode: WholeEpisode, metadata: dict[str, int]) -> dict[str, int] | None:
         if episode.traj_id not in self._chosen:
             return None
         self._chosen.remove(episode.traj_id)
         if self._env_info.is_plain and not self._request.seed_once:
             return {"seed": self._first_seed + episode.traj_id}
         if episode.traj_id == episode.env_index:  # the env's first
-            return {"env_index": episode.env_index, "seed": self._env_seeds[episode.env_index]}
-        return super()._attributes(episode)
+            return {**metadata, "seed": self._env_seeds[episode.env_index]}
+        return metadata
 
     def report(self) -> str | None:
-        if self._collector_info is None:
+        if not self.has_collector:
             return None
         episodes, frames = self.episodes - self._before[0], self.frames - self._before[1]
         text = f"Wrote {episodes:,} episodes ({frames:,} frames) to {self._out}"
