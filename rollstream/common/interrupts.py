@@ -122,7 +122,8 @@ def _must_finish(frame: FrameType | None) -> bool:
 def uninterrupted(work: Callable[..., _Result], *args: Any) -> _Result:
     """Calls `work`, and postpones Ctrl-C until it returns. A second Ctrl-C takes effect at once.
 
-    This keeps it out of a save, and out of HDF5's calls, whose finalizers would swallow it.
+    This keeps it out of a save, out of HDF5's calls, whose finalizers would swallow it, and out of
+    Ray's calls and futures, where it could leave a lock held that Ray's thread then waits for.
     """
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
@@ -142,3 +143,13 @@ def uninterrupted(work: Callable[..., _Result], *args: Any) -> _Result:
         signal.signal(signal.SIGINT, handler)
         if presses:
             handler(signal.SIGINT, None)
+
+
+def postpones_interrupt(method: _Method) -> _Method:
+    """Makes each call of a method `uninterrupted`."""
+
+    @functools.wraps(method)
+    def postponing(*args: Any, **kwargs: Any) -> Any:
+        return uninterrupted(functools.partial(method, *args, **kwargs))
+
+    return cast(_Method, postponing)

@@ -111,19 +111,12 @@ def direct_members(value: Any) -> Members:
     return _attributes(value)
 
 
-def _attribute(value: object, name: str, default: Any = None) -> Any:
-    try:
-        return getattr(value, name, default)
-    except Exception:  # a user's `__getattr__` may raise anything, such as a dict's KeyError
-        return default
-
-
 def _attributes(value: Any) -> Members:
     """An object's attributes, and what the methods that run when it is called use."""
     kind: type = type(value)
-    held, (_, slots, methods) = _attribute(value, "__dict__", {}), class_info(kind)
+    held, (_, slots, methods) = members.attribute(value, "__dict__", {}), class_info(kind)
     if slots:
-        held = {**held, **{name: _attribute(value, name) for name in slots}}
+        held = {**held, **{name: members.attribute(value, name) for name in slots}}
     found = [
         (name, member)
         for name, member in held.items()
@@ -159,8 +152,8 @@ def _methods(kind: type, entry: str) -> list[FunctionType]:
     """A user's method, and the methods of the same class that it may call."""
     names, methods = [entry], []
     for name in names:
-        method = _attribute(kind, name)
-        if callable(method) and _attribute(method, "__wrapped__") is not None:
+        method = members.attribute(kind, name)
+        if callable(method) and members.attribute(method, "__wrapped__") is not None:
             method = inspect.unwrap(method)
         if isinstance(method, FunctionType) and not _in_library(method.__module__):
             methods.append(method)
@@ -185,7 +178,7 @@ def indirect_members(value: Any) -> Members:
             found = [(f"hooks.{position}", hook) for position, hook in enumerate(hooks)]
     elif isinstance(value, (dict, MappingProxyType, deque)):
         if len(value) <= LONGEST_CONTAINER:
-            is_state_dict = "_metadata" in (_attribute(value, "__dict__") or ())
+            is_state_dict = "_metadata" in (members.attribute(value, "__dict__") or ())
             found = [
                 (_key_name(key, position), item)
                 for position, (key, item) in enumerate(list(members.items(value)))
@@ -195,9 +188,9 @@ def indirect_members(value: Any) -> Members:
         return _functional_weights(value)
     kind: type = type(value)
     if class_info(kind).users_classes:
-        held = [(name, _attribute(value, name)) for name in members.slot_names(kind)]
+        held = [(name, members.attribute(value, name)) for name in members.slot_names(kind)]
         if isinstance(value, (dict, list, tuple)):
-            held += (_attribute(value, "__dict__") or {}).items()
+            held += (members.attribute(value, "__dict__") or {}).items()
         found += [("", kind), *_followed(held)]
     return found
 

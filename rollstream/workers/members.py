@@ -30,7 +30,14 @@ def members(value: object) -> Iterable[tuple[Any, Any]]:
         return captured(value) + used_globals(value)
     if isinstance(value, (functools.partial, MethodType)):
         return bound(value)
-    return [*getattr(value, "__dict__", {}).items(), *slots(value)]
+    return [*attribute(value, "__dict__", {}).items(), *slots(value)]
+
+
+def attribute(value: object, name: str, default: Any = None) -> Any:
+    try:
+        return getattr(value, name, default)
+    except Exception:  # a user's `__getattr__` may raise anything, such as a dict's KeyError
+        return default
 
 
 def items(container: Any) -> Iterable[tuple[Any, Any]]:
@@ -70,7 +77,7 @@ def used_globals(function: FunctionType) -> Members:
 
 def slots(value: object) -> Members:
     kind: type = type(value)
-    return [(name, getattr(value, name, None)) for name in slot_names(kind)]
+    return [(name, attribute(value, name)) for name in slot_names(kind)]
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ from tests.support import leftovers
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_behind():
-    if not leftovers.templates():  # it stays, and so does its one descriptor
+    if not leftovers.forkservers():  # it stays, and so does its one descriptor
         MultiSyncDataCollector([CountingEnv], frames_per_batch=1).shutdown()
     before = leftovers.holdings()
     yield

@@ -14,6 +14,7 @@ import pytest
 
 from rollstream.workers import launcher, suspensions
 from rollstream.workers.errors import WorkerError, WorkerTimeout
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import Pool
 from rollstream.workers.shared_memory import SharedArrays
 from tests.support import leftovers
@@ -89,7 +90,7 @@ def interrupt_often(trials, new_forkserver):
         with ThreadPoolExecutor(1) as thread:  # which a leaked lock would block
             thread.submit(launcher.warm_up, ()).result()
     whole_life([])
-    leftovers.wait_until(lambda: len(leftovers.templates()) == 1)
+    leftovers.wait_until(lambda: len(leftovers.forkservers()) == 1)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,8 @@ def test_a_fork_has_workers_of_its_own_even_if_a_thread_was_starting_ours():
 def test_a_fork_that_outlives_its_parent_keeps_no_worker_from_closing(tmp_path):
     script = """
         import os, signal
-        from rollstream.workers.pool import Pool
+        from rollstream.workers.pickling import Pickled
+from rollstream.workers.pool import Pool
         from tests.support.echo import Echo
 
         pool = Pool(60, 60, ())
@@ -170,7 +172,8 @@ def test_a_fork_that_outlives_its_parent_keeps_no_worker_from_closing(tmp_path):
 def test_a_suspension_counts_against_no_limit(tmp_path):
     script = """
         import os, time
-        from rollstream.workers.pool import Pool
+        from rollstream.workers.pickling import Pickled
+from rollstream.workers.pool import Pool
         from tests.support.echo import Echo
 
         pool = Pool(2, 60, ())
@@ -192,3 +195,16 @@ def test_a_stuck_worker_is_found_at_the_first_look_of_a_caller_who_was_elsewhere
         )
         with pytest.raises(WorkerTimeout):
             pool.wait(lambda: True)
+
+
+def test_what_cannot_be_pickled_is_named_past_a_getattr_that_raises():
+    class Settings:
+        __slots__ = ("lock", "unset")
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    settings = Settings()
+    settings.lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"\.lock"):
+        Pickled(settings, "The value", "Pass plain data.")

@@ -17,7 +17,7 @@ def is_alive(pid):
     return False
 
 
-def templates():
+def forkservers():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
@@ -28,7 +28,9 @@ def templates():
 
 def workers():
     """The pids of everything below the fork server: workers, and whatever they started."""
-    return [child.pid for template in templates() for child in template.children(recursive=True)]
+    return [
+        child.pid for forkserver in forkservers() for child in forkserver.children(recursive=True)
+    ]
 
 
 def shared_mappings():

@@ -10,7 +10,6 @@ import subprocess
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from types import FrameType
 from typing import Any
 
 from rollstream.common.extras import needs_extra
@@ -35,32 +34,6 @@ def _environment(changes: Mapping[str, str]) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
-
-
-@contextlib.contextmanager
-def ctrl_c_deferred() -> Iterator[None]:
-    """For short calls into Ray and its futures, where Ctrl-C could leave one of their locks held.
-
-    Ray's thread would then wait for it for ever, and bring no later pool an answer. A second
-    Ctrl-C is not deferred.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
-        yield
-        return
-    due: list[FrameType | None] = []
-
-    def defer(number: int, frame: FrameType | None) -> None:
-        signal.signal(number, handler)
-        due.append(frame)
-
-    try:
-        signal.signal(signal.SIGINT, defer)
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for frame in due:
-            handler(signal.SIGINT, frame)
 
 
 with needs_extra("ray", "backend='ray'"), _environment({}):

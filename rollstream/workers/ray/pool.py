@@ -14,10 +14,11 @@ from dataclasses import replace
 from time import monotonic
 from typing import Any
 
+from rollstream.common.interrupts import postpones_interrupt, uninterrupted
 from rollstream.workers.errors import WorkerDied, WorkerTimeout
 from rollstream.workers.pool import GRACE, Supervisor
 from rollstream.workers.process_settings import ProcessSettings
-from rollstream.workers.ray.cluster import Connection, amounts, ctrl_c_deferred, ray, shortage
+from rollstream.workers.ray.cluster import Connection, amounts, ray, shortage
 from rollstream.workers.ray.relay import Call, Local, Relay, Status
 from rollstream.workers.shared_memory import SharedArrays, SharedArraysCopy, SharedBytes
 from rollstream.workers.suspensions import suspended_since
@@ -92,7 +93,7 @@ class RayWorker(Worker):
         self._attempts = 0
         self._sent_unplaced: list[tuple[Call, Any]] = []
 
-    @ctrl_c_deferred()
+    @postpones_interrupt
     def launch(self) -> None:
         self._drop_actor()
         self._attempts += 1
@@ -103,7 +104,7 @@ class RayWorker(Worker):
             for call, shared_bytes in self._sent_unplaced:
                 self._send(call, shared_bytes)
 
-    @ctrl_c_deferred()
+    @postpones_interrupt
     def _drop_actor(self) -> None:
         actor, self._actor = self._actor, None
         self._answers.clear()
@@ -114,7 +115,7 @@ class RayWorker(Worker):
     def _send(self, call: Call, shared_bytes: Any) -> None:
         self._answers.append(self._link.expect(self._actor.call.remote(call, shared_bytes)))
 
-    @ctrl_c_deferred()
+    @postpones_interrupt
     def _order(self, method: str, *args: object) -> None:
         if self._is_reachable():
             beside = getattr(self._actor, method).options(concurrency_group=_SIDE)
@@ -125,7 +126,7 @@ class RayWorker(Worker):
             self._lose("Ray was shut down in this process. Shut the collector down first.")
         return not self.exited
 
-    @ctrl_c_deferred()
+    @postpones_interrupt
     def submit(self, target: str | Callable[..., Any], args: Any, request: Request) -> Request:
         self.pending.append(request)
         if not self._is_reachable():
@@ -134,11 +135,10 @@ class RayWorker(Worker):
         for position, arg in enumerate(args):
             if isinstance(arg, SharedArrays):
                 args[position] = (
-                    Local.EDITIONS if arg is self._link.snapshot_memory else Local.OUTPUT
+                    Local.SNAPSHOTS if arg is self._link.snapshot_memory else Local.OUTPUT
                 )
-            elif isinstance(
-                arg, SharedBytes
-            ):  # the relay keeps one, at the start of its shared memory
+            elif isinstance(arg, SharedBytes):
+                # The relay keeps only the latest, at the start of its shared memory.
                 args[position] = replace(arg, region=arg.region._replace(offset=0))
                 if arg.stamp != self._stamp:
                     shared_bytes, self._stamp = self._link.put(arg), arg.stamp
@@ -198,8 +198,7 @@ class RayWorker(Worker):
 
     @property
     def launched(self) -> bool:
-        with ctrl_c_deferred():
-            self.read()
+        uninterrupted(self.read)
         return self._placed or self.exited
 
     @property
@@ -289,7 +288,7 @@ class RayPool(Supervisor[RayWorker]):
             self._link.connection = Connection.hold(self._address, self._startup_limit.seconds)
             if self._link.connection.is_private:
                 self._require_room()
-        # Our own Ray is this machine, where workers share cores and surroundings as processes do.
+        # Our own Ray is this machine, where workers share cores and settings as processes do.
         is_private = self._link.connection.is_private
         need = {"num_cpus": 0 if is_private else 1, **self._needs[index]}
         process_settings = (
@@ -320,10 +319,13 @@ class RayPool(Supervisor[RayWorker]):
             self._link.bell.get(timeout=min(max(timeout, 0), _LOOK_SECONDS))
             while True:
                 self._link.bell.get_nowait()
-        with ctrl_c_deferred():
-            for worker in self.workers:  # all, since the bell does not say whom it rang for
-                worker.read()
+        self._read_all()
         return False
+
+    @postpones_interrupt
+    def _read_all(self) -> None:
+        for worker in self.workers:  # all, since the bell does not say whom it rang for
+            worker.read()
 
     def _wake(self) -> None:
         self._link.bell.put(None)

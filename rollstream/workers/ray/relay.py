@@ -36,9 +36,9 @@ Bytes = NDArray[np.uint8]
 
 
 class Local(Enum):
-    """Stands, among the arguments that build a hosted object, for an shared memory on its node."""
+    """Stands for a `SharedArrays` of the node, among the arguments that build a hosted object."""
 
-    EDITIONS = 0
+    SNAPSHOTS = 0
     OUTPUT = 1
 
 
@@ -64,10 +64,10 @@ class Status(NamedTuple):
 class _Unpacking:
     """Stands before the hosted object, in the worker."""
 
-    def __init__(self, heartbeat: Heartbeat, packed: bytes, *arenas: SharedArrays) -> None:
+    def __init__(self, heartbeat: Heartbeat, packed: bytes, *shared: SharedArrays) -> None:
         build, args = pickle.loads(packed)
         self._hosted = build(
-            heartbeat, *(arenas[a.value] if isinstance(a, Local) else a for a in args)
+            heartbeat, *(shared[a.value] if isinstance(a, Local) else a for a in args)
         )
         self.close = self._hosted.close
 
@@ -129,8 +129,8 @@ class Relay:
                     )
                 self._pool.wait(lambda: request.done or worker.exited)
         # Ray copies the view before it runs the next call, and until then the worker is idle.
-        image = self._view(self._output) if request.done and call.fetch else None
-        return self.status(), request.result, image
+        output = self._view(self._output) if request.done and call.fetch else None
+        return self.status(), request.result, output
 
     def _store(self, shared_bytes: Bytes) -> None:
         if (more := len(shared_bytes) - self._snapshot_memory.whole().shape[0]) > 0:
