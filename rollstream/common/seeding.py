@@ -15,7 +15,23 @@ _in_private_rngs = contextvars.ContextVar("in_private_rngs", default=False)
 
 
 def seed_generator(seed: int) -> int:
-    """The seed that follows `seed`. The chain is TorchRL's, so envs get the same seeds in both."""
+    """Returns the seed that follows `seed` in the chain that seeds a collector's envs.
+
+    The chain is TorchRL's, so envs get the same seeds in both libraries.
+
+    Args:
+        seed: One env's seed, which must not be negative.
+
+    Returns:
+        The next env's seed, which is below `2**32`.
+
+    Example:
+        >>> from rollstream import seed_generator
+        >>> from rollstream.envs import SerialEnv
+        >>> with SerialEnv(2, "CartPole-v1") as env:  # the envs get 7 and seed_generator(7)
+        ...     env.set_seed(7) == seed_generator(seed_generator(7))
+        True
+    """
     drawn = np.random.default_rng(seed).bytes(8)
     return int.from_bytes(drawn, "big") % 0xFFFFFFFF
 

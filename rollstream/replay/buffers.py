@@ -294,10 +294,20 @@ class TensorDictReplayBuffer:
         return rows.to(self.storage.device, non_blocking=False)
 
     def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
-        """Does nothing here, so that one training loop serves both kinds of buffer."""
+        """Does nothing here, so that one training loop serves both kinds of buffer.
+
+        Args:
+            index: The slots, as for the prioritized buffer.
+            priority: Their priorities.
+            generation: The sample's "index_generation".
+        """
 
     def update_tensordict_priority(self, sample: TensorDictBase) -> None:
-        """Does nothing here, so that one training loop serves both kinds of buffer."""
+        """Does nothing here, so that one training loop serves both kinds of buffer.
+
+        Args:
+            sample: What `sample()` returned.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """Takes a consistent copy of the rows, write position, priorities and RNG state.

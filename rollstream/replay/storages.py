@@ -61,7 +61,11 @@ class Storage:
             in_memory((self.max_size,), np.dtype(np.uint8))  # no row is smaller
 
     def check_room(self, row_bytes: int) -> None:
-        """Warns if a full buffer would not fit. It is no error, since a run may end sooner."""
+        """Warns if a full buffer would not fit. It is no error, since a run may end sooner.
+
+        Args:
+            row_bytes: The size of one row.
+        """
         size = self.max_size * row_bytes
         if size > ALWAYS_FITS and size > (available := available_memory()):
             warnings.warn(
@@ -73,11 +77,21 @@ class Storage:
             )
 
     def allocate(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-        """A new array of zeros, or of empty strings for non-tensor data."""
+        """Returns a new array of zeros, or of empty strings for non-tensor data.
+
+        Args:
+            shape: The array's shape, as `[rows, ...]`.
+            dtype: Its numpy dtype.
+        """
         return in_memory(shape, dtype)
 
     def copy(self, values: Array, rows: int | None = None) -> Array:
-        """A new array that starts with `values`, and by default is no longer."""
+        """Returns a new array that starts with `values`.
+
+        Args:
+            values: The first rows, as `[rows, ...]`.
+            rows: The new array's length; by default that of `values`.
+        """
         length = len(values) if rows is None else rows
         array = self.allocate((length, *values.shape[1:]), values.dtype)
         array[: len(values)] = values
@@ -153,7 +167,11 @@ class LazyMemmapStorage(Storage):
         self._require_disk(self.max_size)  # no row is smaller than a byte
 
     def check_room(self, row_bytes: int) -> None:
-        """Does nothing, since `allocate` has reserved the room."""
+        """Does nothing, since `allocate` has reserved the room.
+
+        Args:
+            row_bytes: The size of one row.
+        """
 
     def _require_disk(self, size: int) -> None:
         """Checks for space first, since a reservation that fails would briefly fill the disk."""

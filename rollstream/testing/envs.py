@@ -50,7 +50,12 @@ class CountingEnv(gymnasium.Env[Observation, np.int64]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
-        """Starts an episode, and returns the `[3]` observation and an empty info."""
+        """Starts an episode, and returns the `[3]` observation and an empty info.
+
+        Args:
+            seed: Seeds the RNG that draws episode lengths.
+            options: Part of Gymnasium's interface. This env has none.
+        """
         super().reset(seed=seed)
         length = self.length
         if not isinstance(length, int):
@@ -59,7 +64,17 @@ class CountingEnv(gymnasium.Env[Observation, np.int64]):
         return self._state.copy(), {}
 
     def step(self, action: np.int64) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
-        """Returns Gymnasium's five values. Raises `RuntimeError` outside an episode."""
+        """Takes one step.
+
+        Args:
+            action: 0, 1 or 2.
+
+        Returns:
+            The `[3]` observation, the reward, `terminated`, `truncated` and the info.
+
+        Raises:
+            RuntimeError: The env is outside an episode.
+        """
         steps, total, length = self._state.tolist()
         if steps >= length:
             raise RuntimeError("CountingEnv was stepped outside an episode. Reset it first.")

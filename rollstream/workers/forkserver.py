@@ -87,9 +87,8 @@ def run_forkserver(control_fd: int, parent: int | None, preload: list[str]) -> N
     import resource  # not on Windows
 
     parent = parent or os.getppid()
-    with contextlib.suppress(
-        OSError, ValueError
-    ):  # the user may yet raise theirs, for more workers
+    # The user may yet raise their own limit, for more workers.
+    with contextlib.suppress(OSError, ValueError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

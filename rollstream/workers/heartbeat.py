@@ -23,7 +23,7 @@ class Stopped(BaseException):
 
 
 class Heartbeat:
-    """A hosted object's link to its supervisor. `Heartbeat()` links to nobody, for inline use."""
+    """A hosted object's link to its supervisor. Outside a worker, `Heartbeat()` links to nobody."""
 
     def __init__(self, file: Descriptor | None = None) -> None:
         self._file = file

@@ -19,7 +19,7 @@ from rollstream.workers.libc import libc
 
 
 class Region(NamedTuple):
-    """Where an array lies in an `SharedArrays`. Small enough to send in place of the array."""
+    """Where an array lies in a `SharedArrays`. Small enough to send in place of the array."""
 
     offset: int
     shape: tuple[int, ...]

@@ -24,7 +24,7 @@ def test_the_chain_is_torchrls():
     assert [seed_generator(seed) for seed in range(50)] == [theirs(seed) for seed in range(50)]
 
 
-def test_nearby_seeds_share_no_stream():
+def test_nearby_seeds_share_no_rng():
     seeds = [seed for first in range(20) for seed in generate_seeds(first, 32)]
     assert len(set(seeds)) == len(seeds)
 
@@ -79,7 +79,7 @@ def draws(batch):
 
 
 @pytest.mark.parametrize("seed", [None, 0])
-def test_every_workers_streams_differ(seed):
+def test_every_workers_rngs_differ(seed):
     with make(
         MultiSync, CountingEnv, draws, steps=2, num_envs=3, num_workers=3, seed=seed
     ) as collector:
@@ -96,7 +96,7 @@ def test_unseeded_collectors_differ(kind):
 
 
 @over(*ALL)
-def test_the_users_streams_are_left_alone(kind):
+def test_the_users_rngs_are_left_alone(kind):
     def noisy_env():
         random.random(), np.random.random(), torch.rand(1)
         return CountingEnv()

@@ -23,7 +23,7 @@ def assert_as_eager(env, policy, **options):
 @pytest.mark.parametrize(
     "options", [pytest.param({}, marks=pytest.mark.exhaustive), {"num_envs": 2}]
 )
-def test_a_torchrl_env_that_carries_the_memory(options):
+def test_a_torchrl_env_that_carries_the_recurrent_state(options):
     from torchrl.envs import GymEnv, InitTracker, StepCounter
     from torchrl.modules import GRUModule
 

@@ -95,7 +95,7 @@ def test_only_an_update_replaces_the_snapshot_and_nothing_exports_again(exports)
     assert noise.unique().numel() == noise.numel()
 
 
-def test_a_seed_repeats_whatever_the_batch_length_and_spares_the_users_stream():
+def test_a_seed_repeats_whatever_the_batch_length_and_spares_the_users_rng():
     policy = zoo.Sampler()
     stream = torch.get_rng_state()
     with compiled(policy, steps=300) as long, compiled(policy, steps=100) as short:
@@ -133,7 +133,7 @@ def test_nan_weights_raise_as_they_do_eagerly(monkeypatch):
     "options",
     [{}, pytest.param({"initial_state": {"hidden": torch.ones(4)}}, marks=pytest.mark.exhaustive)],
 )
-def test_memory_and_env_streams_match_eager(options):
+def test_recurrent_state_and_env_rngs_match_eager(options):
     policy, options = zoo.Recurrent(), {"env": lambda: CountingEnv((2, 6)), **options}
     with (
         compiled(policy, **options) as ours,

@@ -54,7 +54,7 @@ def test_a_batch_that_is_stored_on_the_cpu_never_sits_on_the_device(storing):
 
 def test_a_distant_policy_costs_one_upload_and_one_wait_a_step():
     found = traffic(lambda: CountingEnv(1000), 20, num_envs=2, policy_device=DEVICE)
-    # The memory is stored, as "total" and under "next", but never sent back.
+    # The recurrent state is stored, as "total" and under "next", but never sent back.
     assert found == {"staged": 20, "upload": 20, "download": 4 * 20, "event": 20, "synchronize": 1}
 
 

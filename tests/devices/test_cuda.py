@@ -32,7 +32,7 @@ class Noisy(nn.Module):
 
 @pytest.mark.parametrize("compile_policy", [False, "cudagraph"])
 @over(Sync, MultiSync)
-def test_a_seed_covers_cuda_and_spares_the_users_stream(kind, compile_policy):
+def test_a_seed_covers_cuda_and_spares_the_users_rng(kind, compile_policy):
     def noise(seed):
         options = {"seed": seed, "policy_device": "cuda", "compile_policy": compile_policy}
         with make(kind, CountingEnv, Noisy(), steps=8, **options) as collector:

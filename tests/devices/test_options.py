@@ -79,7 +79,9 @@ def test_bench_refuses_an_absent_device():
     assert "--storing-device names cuda:99" in result.stderr
 
 
-def test_on_the_cpu_a_torchrl_step_that_ends_no_episode_leaves_the_memory_alone(monkeypatch):
+def test_on_the_cpu_a_torchrl_step_that_ends_no_episode_leaves_the_recurrent_state_alone(
+    monkeypatch,
+):
     from tests.devices.torchrl_echo import TorchRLEcho
 
     masks = []

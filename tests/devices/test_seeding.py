@@ -55,7 +55,7 @@ def test_a_worker_is_seeded_before_it_uses_cuda(cuda):
 
 
 @pytest.mark.parametrize("used_before", [True, False])
-def test_private_streams_spare_the_users(cuda, used_before):
+def test_private_rngs_spare_the_users(cuda, used_before):
     untouched, streams = LazyCuda(), PrivateRNGs()
     for each in (cuda, untouched):
         each.manual_seed_all(7)

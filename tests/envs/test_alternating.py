@@ -93,6 +93,6 @@ def test_one_half_steps_while_the_policy_serves_the_other(tmp_path):
         (partial(ParallelEnv, 2, CountingEnv, num_processes=1), "even num_processes"),
     ],
 )
-def test_what_has_no_two_halves_is_refused(env, message):
+def test_what_has_no_two_groups_is_refused(env, message):
     with pytest.raises(ValueError, match=message):
         Sync(env, frames_per_batch=6, alternate_envs=True)

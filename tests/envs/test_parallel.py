@@ -203,7 +203,7 @@ def test_state_is_saved_for_each_env(many):
             env.load_state_dict({"worker0": {}})
 
 
-def test_processes_share_the_envs_and_draw_from_streams_of_their_own():
+def test_processes_share_the_envs_and_draw_from_rngs_of_their_own():
     with parallel(5, Tally) as env, parallel(2, Tally) as other:
         draws = env.call("draws")
         first, second = env.worker_pids
@@ -276,7 +276,7 @@ def test_each_env_is_closed_once(many, tmp_path):
 
 
 def test_nothing_outlives_a_forgotten_env():
-    parallel(2, CountingEnv).close()  # starts the template, which stays
+    parallel(2, CountingEnv).close()  # starts the fork server, which stays
     gc.collect()
     before = leftovers.holdings()
     env = parallel(2, CountingEnv)

@@ -273,13 +273,13 @@ def test_a_signal_handler_can_save_and_shut_down(background):
 
 @pytest.mark.process_only
 @pytest.mark.exhaustive
-def test_a_killed_template_is_reported_and_replaced():
+def test_a_killed_fork_server_is_reported_and_replaced():
     collector = make(MultiSync, CountingEnv, steps=2)
     pids = collector.worker_pids
-    (template,) = leftovers.templates()
-    template.kill()
-    leftovers.wait_until(lambda: not any(map(leftovers.is_alive, [template.pid, *pids])))
-    with pytest.raises(WorkerDied, match="template"):
+    (forkserver,) = leftovers.forkservers()
+    forkserver.kill()
+    leftovers.wait_until(lambda: not any(map(leftovers.is_alive, [forkserver.pid, *pids])))
+    with pytest.raises(WorkerDied, match="fork server"):
         collector.next()
     with make(MultiSync, CountingEnv, steps=2) as collector:
         assert [batch.numel() for batch in take(collector, 2)] == [4, 4]

@@ -38,7 +38,7 @@ def test_nothing_accumulates_over_batches(batches):
 
 @pytest.mark.parametrize("collectors", [8, pytest.param(50, marks=pytest.mark.exhaustive)])
 def test_nothing_accumulates_over_collectors(collectors):
-    pids, kept = [os.getpid(), leftovers.templates()[0].pid], []
+    pids, kept = [os.getpid(), leftovers.forkservers()[0].pid], []
     before = counts(pids)
     for _ in range(collectors):
         with make(MultiAsync, CountingEnv, Stamped(), steps=2) as collector:
@@ -64,7 +64,7 @@ def test_idle_workers_never_wake(kind):
     with make(kind, CountingEnv, steps=2) as collector:
         collector.next()
         collector.get_attr("length")
-        processes = [*map(psutil.Process, collector.worker_pids), *leftovers.templates()]
+        processes = [*map(psutil.Process, collector.worker_pids), *leftovers.forkservers()]
         leftovers.wait_until(lambda: all(p.status() == psutil.STATUS_SLEEPING for p in processes))
         time.sleep(0.2)
         before = [process.num_ctx_switches() for process in processes]

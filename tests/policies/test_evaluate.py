@@ -108,7 +108,7 @@ def test_exploration_is_off_unless_asked_for():
     assert explore(None) != explore(None)
 
 
-def test_memory_starts_afresh_in_each_episode():
+def test_recurrent_state_starts_afresh_in_each_episode():
     class Countdown(nn.Module):
         def forward(self, observation, left):
             return {"action": left, ("next", "left"): (left - 1).clamp(min=0)}
@@ -119,7 +119,7 @@ def test_memory_starts_afresh_in_each_episode():
 
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_module_and_the_random_streams_are_left_as_they_were(seed, fails):
+def test_the_module_and_the_rngs_are_left_as_they_were(seed, fails):
     def draw():
         return random.random(), np.random.rand(), torch.rand(()).item()
 

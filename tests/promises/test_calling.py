@@ -60,7 +60,7 @@ def test_every_kind_of_policy_acts_alike(kind, path):
 
 
 @over_cells
-def test_memory_and_counters_start_afresh_with_each_episode(kind, path):
+def test_recurrent_state_and_counters_start_afresh_with_each_episode(kind, path):
     with playing(kind, path, Counting(), steps=5) as (_, collect):
         batch = collect()
     counts = [[0, 1, 2, 0, 1]] * 2

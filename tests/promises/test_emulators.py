@@ -68,7 +68,7 @@ def test_a_cut_or_episodic_life_starts_a_new_atari_game(mode):
 
 
 @pytest.mark.exhaustive
-def test_a_time_limit_that_falls_on_a_lost_life_gives_no_filler_row():
+def test_a_time_limit_that_falls_on_a_lost_life_gives_no_dummy_row():
     def play(**options):
         env = breakout(1, NEXT, noop_max=0, **options)
         with SyncDataCollector(env, fire, frames_per_batch=70, seed=0) as collector:

@@ -20,7 +20,7 @@ QUICK = [
 
 
 @cells()
-def test_no_row_is_a_filler_and_last_observations_are_kept(kind, path):
+def test_no_row_is_a_dummy_step_and_final_observations_are_kept(kind, path):
     with playing(kind, path, steps=7) as (_, collect):
         batch = collect()
     steps = [0, 1, 2, 0, 1, 2, 0]
@@ -31,7 +31,7 @@ def test_no_row_is_a_filler_and_last_observations_are_kept(kind, path):
 
 
 @cells(["evaluate"])
-def test_evaluation_counts_no_filler(kind, path):
+def test_evaluation_counts_no_dummy_step(kind, path):
     factory, options = KINDS[kind]
     result = evaluate(partial(factory, reward=5.0), episodes=5, **options)
     assert (result.lengths.tolist(), result.returns.tolist()) == ([3] * 5, [7] * 5)
@@ -107,7 +107,7 @@ FILLING = {
 
 
 @pytest.mark.parametrize("name", FILLING)
-def test_an_env_that_must_take_filler_steps_is_refused_however_it_is_wrapped(name, monkeypatch):
+def test_an_env_that_must_take_dummy_steps_is_refused_however_it_is_wrapped(name, monkeypatch):
     forking = partial(AsyncVectorEnv.__init__, context="fork")  # "spawn" is slow
     monkeypatch.setattr(AsyncVectorEnv, "__init__", lambda *args, **kw: forking(*args, **kw))
     with pytest.raises(ValueError, match=r"next-step autoreset.*collector"):

@@ -1,4 +1,4 @@
-"""Starting, joining and losing Ray, with actors and templates that start as a user's do."""
+"""Starting, joining and losing Ray, with actors and fork servers that start as a user's do."""
 
 import contextlib
 import os

@@ -25,8 +25,8 @@ def serve(listener_fd, forkserver_fd):
     from rollstream.workers.channel import Channel, Descriptor
     from rollstream.workers.ray import relay  # noqa: F401
 
-    template, listener = Channel(Descriptor(forkserver_fd)), socket.socket(fileno=listener_fd)
-    launcher.warm_up = lambda preload, shielded=False: template
+    forkserver, listener = Channel(Descriptor(forkserver_fd)), socket.socket(fileno=listener_fd)
+    launcher.warm_up = lambda preload, shielded=False: forkserver
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
         client, _ = listener.accept()

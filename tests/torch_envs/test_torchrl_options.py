@@ -237,7 +237,7 @@ def test_spaces():
 @pytest.mark.parametrize("primed", [False, True])
 @pytest.mark.parametrize("tracked", [False, True])
 @pytest.mark.parametrize("options", [{}, {"num_envs": 2}], ids=str)
-def test_lstm_memory_needs_no_set_up(primed, tracked, options):
+def test_lstm_recurrent_state_needs_no_set_up(primed, tracked, options):
     lstm = modules.LSTMModule(input_size=1, hidden_size=3, in_key="observation", out_key="features")
     head = TensorDictModule(lambda x: x.argmax(-1), ["features"], ["action"])
 

@@ -155,7 +155,7 @@ class RemoteEnvs(ArrayEnv):
         if extra or not {group.start for group in groups} <= {rows.start for rows in self.rows}:
             sizes = [rows.stop - rows.start for rows in self.rows]
             raise ValueError(
-                f"alternate_envs needs two equal halves, but the processes hold {sizes} envs. Give "
+                f"alternate_envs needs two equal groups, but the processes hold {sizes} envs. Give "
                 "ParallelEnv an even num_processes that divides its number of envs."
             )
         return groups

@@ -86,7 +86,22 @@ class _ManyEnvs(OwnEnv):
 
     @aborts_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seeds the envs at their next reset, as a collector would. Returns the following seed."""
+        """Seeds the envs at their next full reset, as a collector would.
+
+        Args:
+            seed: The first env's seed. Each later env gets `seed_generator` of the one before.
+            static_seed: Whether every env gets `seed` itself.
+
+        Returns:
+            The seed that follows those used.
+
+        Example:
+            >>> with SerialEnv(2, "CartPole-v1") as env:
+            ...     _ = env.set_seed(0, static_seed=True)
+            ...     first, second = env.reset()["observation"]
+            >>> first.equal(second)
+            True
+        """
         seed = checks.integer(0)("seed", seed)
         self._live.seed_actions(derive(seed, 0))
         self._pending_seeds, following = seed_chain(seed, self.batch_size[0], static_seed)
@@ -94,7 +109,20 @@ class _ManyEnvs(OwnEnv):
 
     @aborts_on_unwinding
     def reset(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        """Starts new episodes, in all envs or in those that `tensordict["_reset"]` marks."""
+        """Starts new episodes, in all envs or in some.
+
+        Args:
+            tensordict: If it has "_reset", a flag for each env, only the marked envs are reset.
+
+        Returns:
+            A new TensorDict of shape `[envs]`, with every env's current observation. Its "done",
+            "terminated" and "truncated" are false, and have the shape `[envs, 1]`.
+
+        Example:
+            >>> with SerialEnv(2, "CartPole-v1") as env:
+            ...     env.reset()["observation"].shape
+            torch.Size([2, 4])
+        """
         stepper, count = self._live, self.batch_size[0]
         marks = None if tensordict is None else tensordict.get("_reset", None)
         positions = list(range(count))
@@ -108,14 +136,47 @@ class _ManyEnvs(OwnEnv):
 
     @aborts_on_unwinding
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Takes `tensordict`'s actions, writes the results under its "next", and returns it."""
+        """Steps every env once, and resets none.
+
+        Args:
+            tensordict: Of shape `[envs]`, with an "action" of shape `[envs, *action shape]`.
+
+        Returns:
+            `tensordict` itself. Its "next" now holds the observation, and "reward", "done",
+            "terminated" and "truncated" of shape `[envs, 1]`.
+
+        Raises:
+            RuntimeError: An env has not been reset, at the start or since its episode ended.
+
+        Example:
+            >>> with SerialEnv(2, "CartPole-v1") as env:
+            ...     tensordict = env.reset().set("action", torch.tensor([0, 1]))
+            ...     env.step(tensordict)["next", "reward"].tolist()
+            [[1.0], [1.0]]
+        """
         return self._live.step(tensordict)
 
     @aborts_on_unwinding
     def step_and_maybe_reset(
         self, tensordict: TensorDictBase
     ) -> tuple[TensorDictBase, TensorDictBase]:
-        """Returns what `step` does, and the next step's input, in which ended envs are reset."""
+        """Steps every env once, and resets those whose episodes have ended.
+
+        Args:
+            tensordict: As for `step`.
+
+        Returns:
+            What `step` returns, with an ended episode's final observation under "next", and the
+            next step's input, with the new episode's first observation. Both have shape `[envs]`.
+
+        Example:
+            >>> from rollstream.testing import CountingEnv
+            >>> with SerialEnv(1, CountingEnv, {"length": 1}) as env:
+            ...     tensordict = env.reset().set("action", torch.tensor([2]))
+            ...     stepped, following = env.step_and_maybe_reset(tensordict)
+            >>> stepped["next", "observation"].tolist(), following["observation"].tolist()
+            ([[1.0, 2.0, 1.0]], [[0.0, 0.0, 1.0]])
+        """
         stepped = self.step(tensordict)
         return stepped, self._stepper.following(stepped)
 
@@ -126,26 +187,62 @@ class _ManyEnvs(OwnEnv):
         """Resets, and returns up to `max_steps` steps as `[envs, time]`, without gradients.
 
         Args:
-            max_steps: For each env.
-            policy: As for a collector, but called in the mode that it is in.
+            max_steps: The most steps that each env takes.
+            policy: As for a collector, but it stays in the train or eval mode that it is in.
+                `None` takes random actions.
             break_when_any_done: Stop at the first episode's end; else reset that env and go on.
+
+        Returns:
+            A TensorDict of shape `[envs, time]`, whose rows are as `step` returns them.
+
+        Example:
+            >>> with SerialEnv(2, "CartPole-v1") as env:
+            ...     env.rollout(30, break_when_any_done=False).shape
+            torch.Size([2, 30])
         """
         max_steps = checks.integer(1)("max_steps", max_steps)
         return self._live.rollout(self.reset(), max_steps, policy, break_when_any_done)
 
     @aborts_on_unwinding
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every env, through wrappers. Returns the results in env order."""
+        """Calls a method of every env, through wrappers.
+
+        Args:
+            name: The method's name.
+            *args: Its positional arguments, the same for every env.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The results, in env order.
+        """
         return self._live.env.call(name, *args, **kwargs)
 
     @aborts_on_unwinding
     def get_attr(self, name: str) -> list[Any]:
-        """An attribute of every env, found through wrappers, in env order."""
+        """Reads an attribute of every env, through wrappers.
+
+        Args:
+            name: The attribute's name.
+
+        Returns:
+            The values, in env order.
+        """
         return self._live.env.get_attr(name)
 
     @aborts_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
-        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        """Sets an existing attribute of every env, on whichever wrapper has it.
+
+        Args:
+            name: The attribute's name.
+            value: The value that every env gets.
+
+        Example:
+            >>> with SerialEnv(2, "CartPole-v1") as env:
+            ...     env.set_attr("gravity", 1.6)
+            ...     env.get_attr("gravity")
+            [1.6, 1.6]
+        """
         self._live.env.set_attr(name, value)
 
     @aborts_on_interrupt
@@ -166,7 +263,11 @@ class _ManyEnvs(OwnEnv):
 
     @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Gives each env its part of a `state_dict()`."""
+        """Gives each env its part of a `state_dict()`.
+
+        Args:
+            state_dict: What `state_dict` returned, for the same number of envs.
+        """
         self._require_open()
         names = [f"worker{index}" for index in range(self._count)]
         if state_dict and set(state_dict) != set(names):
@@ -219,6 +320,12 @@ class SerialEnv(_ManyEnvs):
         num_workers: The number of envs, under TorchRL's name for it.
         create_env_fn: A Gymnasium id or a factory, or a list with one for each env.
         create_env_kwargs: Arguments for the factory, or a list with a dict for each env.
+
+    Example:
+        >>> from rollstream.envs import SerialEnv
+        >>> with SerialEnv(3, "CartPole-v1") as env:
+        ...     env.rollout(5)["observation"].shape  # [envs, time, features]
+        torch.Size([3, 5, 4])
     """
 
     def __init__(self, num_workers: int, create_env_fn: Any, create_env_kwargs: Kwargs = None):
@@ -252,7 +359,13 @@ class ParallelEnv(_ManyEnvs):
         create_env_kwargs: Arguments for the factory, or a list with a dict for each env.
         num_processes: By default one for each usable core, and at most one for each env.
         step_timeout: Seconds that one call of an env may take; `None` for no limit.
-        startup_timeout: The same for building one.
+        startup_timeout: Seconds that building one env may take; `None` for no limit.
+
+    Example:
+        >>> from rollstream.envs import ParallelEnv
+        >>> with ParallelEnv(4, "CartPole-v1", num_processes=2) as env:
+        ...     env.rollout(5)["observation"].shape  # [envs, time, features]
+        torch.Size([4, 5, 4])
     """
 
     _host: AdaptedWorkers
@@ -305,12 +418,17 @@ class ParallelEnv(_ManyEnvs):
 
     @property
     def worker_pids(self) -> list[int]:
-        """The ids of the processes."""
+        """The process ids of the workers."""
         return self._host.pids()
 
     @aborts_on_interrupt
     def set_attr(self, name: str, value: Any) -> None:
-        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        """Sets an existing attribute of every env, on whichever wrapper has it.
+
+        Args:
+            name: The attribute's name.
+            value: The value that every env gets. It must be picklable.
+        """
         super().set_attr(name, value)
         self._assignments.pop(name, None)  # a copy replays them in the order of last use
         self._assignments[name] = Pickled(value, "The value", "Pass plain data.")

@@ -66,7 +66,7 @@ class Stepper:
             flags[:, position, 0] = True, terminated, truncated
             self.idle.add(position)
         after = self._pack({**env.observed, **env.outcome}, flags)
-        if (written := tensordict.get("next", None)) is not None:  # the policy's memory
+        if (written := tensordict.get("next", None)) is not None:  # the recurrent state
             after.update({k: v for k, v in flatten(written).items() if after.get(k, None) is None})
         return tensordict.set("next", after)
 
@@ -80,13 +80,13 @@ class Stepper:
         return actions
 
     def following(self, stepped: TensorDictBase) -> TensorDictBase:
-        """The next step's input, with ended envs reset and their memory zeroed."""
+        """The next step's input, with ended envs reset and their recurrent state zeroed."""
         ended = sorted(self.idle)
         root = self.reset(ended)
         for key, value in flatten(stepped.get("next")).items():
             if key not in self.env.outcome and root.get(key, None) is None:
-                root.set(key, memory := value.clone())
-                memory[ended] = 0
+                root.set(key, state := value.clone())
+                state[ended] = 0
         return root
 
     def rollout(

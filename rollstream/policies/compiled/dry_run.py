@@ -60,10 +60,10 @@ class DryRun:
         if len(self._batch_size) == 1 and (own := self._batch_size[0]) < rows <= 2 * own:
             # If rows affect one another, the padded check fails and this worker gets its own trace.
             with contextlib.suppress(NotCompilable, Exception):
-                filler = torch.arange(rows) % own
+                padded = torch.arange(rows) % own
                 wider: Any = copy.copy(self._eager)
                 wider.batch_size, self._real_rows = torch.Size([rows]), own
-                return self._trace(wider, {k: v[filler] for k, v in self._examples[0].items()})
+                return self._trace(wider, {k: v[padded] for k, v in self._examples[0].items()})
         self._real_rows = None
         return self._trace(self._eager, self._examples[0])
 

@@ -1,6 +1,6 @@
 """Writes a state to disk so that it is always either the old one or the new one, and reads it.
 
-Format 1 has two forms. Both are built from the *sealed file*: what `torch.save` writes, then the
+Format 1 has two backends. Both are built from the *sealed file*: what `torch.save` writes, then the
 line `rollstream-KIND VVVV CCCCCCCC`, with the format version in decimal and, in hexadecimal, the
 CRC-32 of every byte before the last space. Later formats keep that line.
 

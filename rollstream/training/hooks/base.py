@@ -83,6 +83,10 @@ class TrainerHookBase:
         return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores what `state_dict` returned."""
+        """Restores the hook's state from a checkpoint.
+
+        Args:
+            state_dict: What `state_dict` returned, on a hook that was set up in the same way.
+        """
         if state_dict:
             raise ValueError(f"{type(self).__name__} has no load_state_dict for {[*state_dict]}.")

@@ -226,7 +226,11 @@ class ReplayBufferTrainer(TrainerHookBase):
         trainer.register_op("process_optim_batch", self.sample, priority=-math.inf)
 
     def extend(self, batch: TensorDictBase) -> None:
-        """Stores a batch, flattened or padded as the options say."""
+        """Stores a batch, flattened or padded as the options say.
+
+        Args:
+            batch: A batch from the collector.
+        """
         if self.max_dims is not None:
             batch = _padded(batch, self.max_dims)
         elif self.flatten_tensordicts or batch.ndim == 1:
@@ -235,13 +239,21 @@ class ReplayBufferTrainer(TrainerHookBase):
             self.replay_buffer.extend(batch)
 
     def sample(self, batch: TensorDictBase | None = None) -> TensorDictBase:
-        """Returns a sample from the buffer, which takes the place of `batch`."""
+        """Returns a sample from the buffer, which takes the place of `batch`.
+
+        Args:
+            batch: The collected batch that the trainer passes. It is not read.
+        """
         buffer = self.replay_buffer
         sample = buffer.sample() if self.batch_size is None else buffer.sample(self.batch_size)
         return sample if self.device is None else sample.to(self.device)  # type: ignore[no-any-return]
 
     def update_priority(self, batch: TensorDictBase) -> None:
-        """Gives the buffer the priorities in a sample, such as `td_error`, if it takes any."""
+        """Gives the buffer the priorities in a sample, such as `td_error`, if it takes any.
+
+        Args:
+            batch: What `sample` returned, after the loss has written priorities into it.
+        """
         if hasattr(self.replay_buffer, "update_tensordict_priority"):
             self.replay_buffer.update_tensordict_priority(batch)
 
@@ -307,14 +319,22 @@ class RewardNormalizer(TrainerHookBase):
         }
 
     def update_reward_stats(self, batch: TensorDictBase) -> None:
-        """Adds a batch's rewards, without its padding, to the moving statistics."""
+        """Adds a batch's rewards, without its padding, to the moving statistics.
+
+        Args:
+            batch: A batch of any shape, with rewards under `reward_key`.
+        """
         rewards = real_values(batch, self.reward_key).detach().cpu().double()
         total, squares = float(rewards.sum()), float(rewards.square().sum())
         new = {"count": rewards.numel(), "sum": total, "squares": squares}
         self._sums = {name: self.decay * old + new[name] for name, old in self._sums.items()}
 
     def normalize_reward(self, batch: TensorDictBase) -> TensorDictBase:
-        """Returns a shallow copy of the batch with standardised rewards."""
+        """Returns a shallow copy of the batch with standardised rewards.
+
+        Args:
+            batch: A batch of any shape, with rewards under `reward_key`.
+        """
         count, total, squares = (self._sums[name] for name in ("count", "sum", "squares"))
         require_batch(self, batch if count else None)
         if (rewards := batch.get(self.reward_key, None)) is None:

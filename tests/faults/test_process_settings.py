@@ -123,9 +123,9 @@ def test_several_at_once_after_torch_has_used_its_threads():
 @pytest.mark.process_only
 @pytest.mark.exhaustive
 def test_a_collector_outlives_the_thread_that_made_it():
-    (template,) = leftovers.templates()
-    template.terminate()  # so that the thread starts the fork server too
-    leftovers.wait_until(lambda: not leftovers.is_alive(template.pid))
+    (forkserver,) = leftovers.forkservers()
+    forkserver.terminate()  # so that the thread starts the fork server too
+    leftovers.wait_until(lambda: not leftovers.is_alive(forkserver.pid))
     made = []
     thread = threading.Thread(target=lambda: made.append(make(MultiSync, CountingEnv, steps=3)))
     thread.start()
@@ -150,7 +150,7 @@ class Reports(CountingEnv):
 
 
 @pytest.mark.on_ray
-def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypatch):
+def test_each_collector_gets_the_callers_current_process_settings(tmp_path, monkeypatch):
     for name, dtype in (("a", torch.float32), ("b", torch.float64)):
         (folder := tmp_path / name).mkdir()
         (folder / "a_module_of_the_users.py").write_text(f"NAME = {name!r}")
@@ -160,7 +160,7 @@ def test_each_collector_gets_the_callers_current_surroundings(tmp_path, monkeypa
         torch.set_default_dtype(dtype)
         try:
             with MultiSync([Reports], frames_per_batch=1) as collector:
-                assert collector.call("surroundings") == [(str(folder), name, name, 1, dtype)]
+                assert collector.call("process_settings") == [(str(folder), name, name, 1, dtype)]
         finally:
             torch.set_default_dtype(torch.float32)
 

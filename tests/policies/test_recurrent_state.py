@@ -63,7 +63,7 @@ class PrivateGru(Gru):
 
 
 class InPlaceGru(Gru):
-    """Overwrites the memory that it is given, and later spoils what it returned."""
+    """Overwrites the recurrent state that it is given, and later spoils what it returned."""
 
     returned = None
 
@@ -101,15 +101,15 @@ def test_a_gru_needs_no_setup(kind, policy):
 
 
 @over(Sync, MultiSync)
-def test_private_memory_is_carried_and_not_stored(kind):
+def test_private_recurrent_state_is_carried_and_not_stored(kind):
     assert_as_by_hand(collect(kind, PrivateGru()), gru_by_hand(stored=False))
 
 
-def test_memory_is_kept_by_a_background_worker():
+def test_recurrent_state_is_kept_by_a_background_worker():
     assert_as_by_hand(collect(Async, Gru()), gru_by_hand())
 
 
-def test_each_async_worker_keeps_its_own_memory():
+def test_each_async_worker_keeps_its_own_recurrent_state():
     cell, latest = build(nn.GRUCell), {}
     with collector(MultiAsync, Gru(), track_env_index=True) as running:
         for row in torch.cat([batch.reshape(-1) for batch in take(running, 8)]):
@@ -192,7 +192,7 @@ BREAKS = {
 
 
 @here_and_in_workers("case", BREAKS, ["each batch", "warm-up"])
-def test_memory_returns_to_initial_state_exactly_when_the_env_is_reset(kind, case):
+def test_recurrent_state_returns_to_initial_state_exactly_when_the_env_is_reset(kind, case):
     options, by_hand = case
     first = torch.linspace(-1, 1, SIZE)
     rows = collect(kind, Gru(), initial_state={"hidden": first.double().numpy()}, **options)
@@ -200,7 +200,7 @@ def test_memory_returns_to_initial_state_exactly_when_the_env_is_reset(kind, cas
 
 
 @over(Sync, MultiSync)
-def test_reset_clears_memory_and_a_weight_update_does_not(kind):
+def test_reset_clears_recurrent_state_and_a_weight_update_does_not(kind):
     with collector(kind, Gru()) as running:
         batches = [running.next()]
         running.update_policy_weights_()
@@ -210,7 +210,7 @@ def test_reset_clears_memory_and_a_weight_update_does_not(kind):
     assert_as_by_hand(torch.cat(batches, 1), gru_by_hand(), restart_every=2 * STEPS)
 
 
-def test_memory_is_absent_only_on_the_very_first_call():
+def test_recurrent_state_is_absent_only_on_the_very_first_call():
     absent = []
 
     def policy(td):
@@ -284,7 +284,7 @@ def test_a_counter_with_a_fallback_is_not_silently_withheld_from_a_copy():
 
 
 class Remembering(nn.Module):
-    """Writes what a function makes of a valid memory and the number of earlier calls."""
+    """Writes what a function makes of a valid recurrent state and the number of earlier calls."""
 
     def __init__(self, function):
         super().__init__()
@@ -312,7 +312,7 @@ class Remembering(nn.Module):
         (lambda h, n: {"hidden": h}, {"step_count": [9]}, "initial_state has 'step_count'"),
     ],
 )
-def test_a_mistake_with_memory_is_named(write, initial_state, message):
+def test_a_mistake_with_recurrent_state_is_named(write, initial_state, message):
     with pytest.raises(ValueError, match=message):
         collect(Sync, Remembering(write), initial_state=initial_state)
 
