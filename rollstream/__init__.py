@@ -51,7 +51,15 @@ __all__ = [
 ]
 
 # Names load on first use: the command line and the fork server start before torch does.
-_HOMES = ("workers.errors", "common.seeding", "policies", "envs.parallel.vector_env", "collectors")
+# Those that are not listed here come from `collectors`.
+_MODULES = {
+    "RandomPolicy": "policies",
+    "VectorEnv": "envs.parallel.vector_env",
+    "WorkerDied": "workers.errors",
+    "WorkerError": "workers.errors",
+    "WorkerTimeout": "workers.errors",
+    "seed_generator": "common.seeding",
+}
 _PACKAGES = (
     "collectors",
     "datasets",
@@ -67,10 +75,9 @@ _PACKAGES = (
 def __getattr__(name: str) -> Any:
     if name in (*_PACKAGES, "sb3"):
         return importlib.import_module(f"rollstream.{name}")
-    for home in _HOMES if name in __all__ else ():
-        module = importlib.import_module(f"rollstream.{home}")
-        if hasattr(module, name):
-            return getattr(module, name)
+    if name in __all__:
+        module = importlib.import_module(f"rollstream.{_MODULES.get(name, 'collectors')}")
+        return getattr(module, name)
     raise AttributeError(f"module 'rollstream' has no attribute {name!r}")
 
 

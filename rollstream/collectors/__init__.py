@@ -1,4 +1,4 @@
-"""The collectors. Each is only a choice of where rollouts run and of when they are asked."""
+"""The collectors. They run in the user's process, and ask runners (`rollout/`) for rollouts."""
 
 import sys
 

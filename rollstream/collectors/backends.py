@@ -41,7 +41,7 @@ def _strategy(name: str, value: Any) -> Any:
     return value
 
 
-#: Ray's own names. It checks the rest of what they hold before anything starts.
+#: Ray's own actor options. Ray checks them further before anything starts.
 _FOR_EACH_WORKER: dict[str, Check] = {
     "num_cpus": _amount,
     "num_gpus": _amount,
@@ -83,7 +83,7 @@ def require_portable(env_factory: Pickled) -> None:
 def make_pool(
     settings: Mapping[str, Any], workers: int, preload: Sequence[str], snapshot_memory: SharedArrays
 ) -> Supervisor[Any]:
-    """Starts nothing yet. We write `snapshot_memory`, and the workers read it."""
+    """Makes the backend's pool, with no worker yet. Workers read weights in `snapshot_memory`."""
     limits = settings["step_timeout"], settings["startup_timeout"]
     if settings["backend"] == "process":
         return Pool(*limits, preload)

@@ -20,11 +20,17 @@ from rollstream.collectors.batching import BatchArrays, BatchMaker
 from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
-from rollstream.collectors.plan import EnvShare, arrange, check_devices, require_possible, share_out
+from rollstream.collectors.plan import (
+    EnvShare,
+    check_devices,
+    plan_batches,
+    require_feasible_sizes,
+    split_envs,
+)
 from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.state import read_state, write_state
-from rollstream.collectors.stats import Progress, Stats
+from rollstream.collectors.stats import Counters, Stats
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer
 from rollstream.common.interrupts import aborts_on_interrupt
@@ -40,7 +46,6 @@ class BaseCollector(ABC):
     _options: ClassVar[type]
     _fixed_workers: ClassVar[int | None] = None
     _joins_workers: ClassVar[bool] = False
-    _inline: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "_options" in vars(cls):
@@ -53,32 +58,32 @@ class BaseCollector(ABC):
         self._settings = settings = resolve(type(self).__name__, self._options, options)
         frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
         _require_consistent(policy, settings)
-        require_possible(settings, frames_per_batch)
-        shares = share_out(create_env_fn, settings, self._fixed_workers)
+        require_feasible_sizes(settings, frames_per_batch)
+        shares = split_envs(create_env_fn, settings, self._fixed_workers)
         self._seeds = Seeds(settings["seed"])
-        self._runners = runners = self._make_source(shares, policy)
+        self._runners = runners = self._make_runners(shares, policy)
         self._lifecycle = Lifecycle(runners)
         with self._lifecycle.working():
             runners.build()
-            check_devices(runners.descriptions, settings)
-            batch_layout = arrange(
-                runners.descriptions, settings, frames_per_batch, self._joins_workers
+            check_devices(runners.specs, settings)
+            batch_layout = plan_batches(
+                runners.specs, settings, frames_per_batch, self._joins_workers
             )
-            runners.place(batch_layout.placements)
-            runners.begin(self._seeds.initial(runners.sizes, _copies(shares)))
-            self._batches = BatchMaker(batch_layout, settings, runners.descriptions)
+            runners.allocate(batch_layout.slices)
+            runners.begin(self._seeds.initial(runners.sizes, _gets_duplicate_env(shares)))
+            self._batches = BatchMaker(batch_layout, settings, runners.specs)
         # Made after the fork server's finalizer, so that at exit it runs before that one.
         finalizer = weakref.finalize(self, self._lifecycle.close)
         if settings["backend"] == "ray":  # and before Ray's own exit handler
             atexit.register(finalizer)
         self._resets_due = True
         self._env_states_are_current = False
-        self._progress = Progress(settings, batch_layout.rows * batch_layout.steps, len(shares))
+        self._counters = Counters(settings, batch_layout.rows * batch_layout.steps, len(shares))
         per_batch = settings["trajs_per_batch"]
         self._queue = EpisodeQueue(per_batch, sum(runners.sizes)) if per_batch else None
 
     @abstractmethod
-    def _make_source(self, shares: list[EnvShare], policy: Any) -> Runners: ...
+    def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners: ...
 
     def _stop_soon(self) -> None:
         if hasattr(self, "_lifecycle"):
@@ -105,7 +110,7 @@ class BaseCollector(ABC):
 
     def __len__(self) -> int:
         """The number of batches in the whole run."""
-        return self._progress.total_batches()
+        return self._counters.total_batches()
 
     def __bool__(self) -> bool:
         return True
@@ -116,11 +121,11 @@ class BaseCollector(ABC):
             self._lifecycle.check()
             raise RuntimeError("After start(), batches go to replay_buffer: sample from that.")
         settings = self._settings
-        if settings["update_at_each_batch"] and self._progress.wants():
+        if settings["update_at_each_batch"] and self._counters.needs_more():
             self.update_policy_weights_()
         with self._lifecycle.working():
             try:
-                batch = self._collect() if self._progress.wants() else None
+                batch = self._collect() if self._counters.needs_more() else None
             except StopIteration as error:  # from user code; it must not pass for the run's end
                 raise RuntimeError("The env or the policy raised StopIteration.") from error
         if batch is None:
@@ -128,11 +133,11 @@ class BaseCollector(ABC):
         if settings["split_trajs"] and self._queue is None:
             batch = split_trajectories(batch)
         try:
-            return cast(TensorDictBase, self._hand_over(batch))
+            return cast(TensorDictBase, self._deliver(batch))
         except StopIteration as error:
             raise RuntimeError("postproc or replay_buffer raised StopIteration.") from error
 
-    def _hand_over(self, batch: TensorDictBase) -> Any:
+    def _deliver(self, batch: TensorDictBase) -> Any:
         if (postproc := self._settings["postproc"]) is not None:
             result = postproc(batch)
             batch = batch if result is None else result
@@ -144,27 +149,27 @@ class BaseCollector(ABC):
 
     def _collect(self) -> TensorDictBase:
         if self._queue is None:
-            rows, frames, _ = self._step()
-            self._progress.record_batch(frames)
-            self._runners.collect_ahead(self._progress)
+            rows, frames, _ = self._collect_rollouts()
+            self._counters.record_batch(frames)
+            self._runners.collect_ahead(self._counters)
             return self._batches.shape(rows)
         while (episodes := self._queue.pop()) is None:
-            rows, _, finished_ids = self._step()
-            self._runners.collect_ahead(self._progress)
+            rows, _, finished_ids = self._collect_rollouts()
+            self._runners.collect_ahead(self._counters)
             self._queue.add(rows, finished_ids)
-        self._progress.record_batch(int(episodes.arrays[MASK].sum()))
+        self._counters.record_batch(int(episodes.arrays[MASK].sum()))
         if self._settings["set_truncated"]:
             flag_last_steps(episodes)
         return episodes.to_batch(episodes.arrays[MASK].shape)
 
-    def _step(self) -> tuple[BatchArrays, int, set[int]]:
+    def _collect_rollouts(self) -> tuple[BatchArrays, int, set[int]]:
         """One round of rollouts: the rows, how many are real, and the ids that ended."""
         asked_at, self._resets_due = monotonic(), False
         self._env_states_are_current = False
-        rollouts = self._runners.collect(self._progress)
+        rollouts = self._runners.collect(self._counters)
         rows = self._batches.join(rollouts)
         finished_ids = {episode[3] for rollout in rollouts for episode in rollout.episodes}
-        frames = self._progress.record_rollouts(rollouts, asked_at, self._runners.policy_version)
+        frames = self._counters.record_rollouts(rollouts, asked_at, self._runners.policy_version)
         return rows, frames, finished_ids
 
     @aborts_on_interrupt
@@ -208,13 +213,13 @@ class BaseCollector(ABC):
         """
         seed, static = integer(0)("seed", seed), flag("static_seed", static_seed)
         with self._lifecycle.working():
-            starts, following = self._seeds.set(seed, self._runners.sizes, static)
-            self._begin(starts)
+            plans, following = self._seeds.set(seed, self._runners.sizes, static)
+            self._begin(plans)
         return following
 
-    def _begin(self, starts: list[ResetPlan]) -> None:
+    def _begin(self, plans: list[ResetPlan]) -> None:
         self._env_states_are_current = False
-        self._runners.begin(starts)
+        self._runners.begin(plans)
         self._resets_due = True
         if self._queue is not None:
             self._queue.clear()
@@ -226,11 +231,11 @@ class BaseCollector(ABC):
                 f"call({name!r}) would change the envs behind the collector's back, and later rows "
                 "would be false. Use the collector's own reset(), set_seed() or shutdown()."
             )
-        return [each for part in self._control("call", name, args, kwargs) for each in part]
+        return [each for results in self._control("call", name, args, kwargs) for each in results]
 
     def get_attr(self, name: str) -> list[Any]:
         """An attribute of every env, found through wrappers, in env order."""
-        return [each for part in self._control("get_attr", name, (), {}) for each in part]
+        return [each for results in self._control("get_attr", name, (), {}) for each in results]
 
     def set_attr(self, name: str, value: Any) -> None:
         """Sets an existing attribute of every env, on whichever wrapper has it."""
@@ -242,7 +247,8 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def _control(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
-        # The user should see the new episodes, but what they set should reach those too.
+        # Reads do the pending resets first, to see the new episodes. Writes leave them pending, so
+        # that what they set affects those episodes.
         with self._lifecycle.working():
             if self._resets_due and verb in ("call", "get_attr"):
                 self._env_states_are_current = False
@@ -257,13 +263,13 @@ class BaseCollector(ABC):
     def pop_episodes(self) -> list[Episode]:
         """The episodes that ended since the last call. At least the newest 10,000 are kept."""
         self._lifecycle.check(closed_is_fine=True)
-        return self._progress.pop_episodes()
+        return self._counters.pop_episodes()
 
     @aborts_on_interrupt
     def stats(self) -> Stats:
         """Frames, speed, recent return, restarts, and where the time went."""
         self._lifecycle.check(closed_is_fine=True)
-        return self._progress.stats(self._runners.restarts, self._runners.policy_version)
+        return self._counters.stats(self._runners.restarts, self._runners.policy_version)
 
     @property
     def worker_pids(self) -> list[int]:
@@ -274,27 +280,23 @@ class BaseCollector(ABC):
     def state_dict(self) -> dict[str, Any]:
         """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
         runners, lifecycle = self._runners, self._lifecycle
-        if lifecycle.can_ask:
+        if lifecycle.usable:
             try:
                 with lifecycle.working(tolerant=True):
-                    runner_states = runners.call("state")
-                    runners.env_states = [
-                        copy.deepcopy(env_state) for _, env_state in runner_states
-                    ]
+                    states = runners.call("state")
+                    runners.env_states = [copy.deepcopy(env_state) for _, env_state in states]
                     self._env_states_are_current = True
-                    return write_state(
-                        runners, self._progress, self._seeds, runner_states, self._inline
-                    )
+                    return write_state(runners, self._counters, self._seeds, states)
             except Exception as error:
-                if lifecycle.can_ask:
+                if lifecycle.usable:
                     raise
                 lifecycle.postpone(error)  # now, it would cost the user the checkpoint
-        if runners.descriptions[0].loads_state and not self._env_states_are_current:
+        if runners.specs[0].loads_state and not self._env_states_are_current:
             message = "The envs cannot be asked now, so their state is the last that was saved."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         weights = runners.known_weights()
         known = [(weights, copy.deepcopy(env_state)) for env_state in runners.env_states]
-        return write_state(runners, self._progress, self._seeds, known, self._inline)
+        return write_state(runners, self._counters, self._seeds, known)
 
     @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -305,22 +307,20 @@ class BaseCollector(ABC):
         Raises:
             ValueError: The state does not fit this collector, which is left as it was.
         """
-        runners, progress = self._runners, self._progress
-        loaded = read_state(
-            state_dict, runners, self._inline, bool(self._settings["policy_factory"])
-        )
+        runners, counters = self._runners, self._counters
+        loaded = read_state(state_dict, runners)
         with self._lifecycle.working():
             self._seeds.continue_from(loaded.seeds)
-            runners.load_states(loaded.runner_states, loaded.policy_version)
-            runners.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.runner_states]
+            runners.load_states(loaded.per_runner, loaded.policy_version)
+            runners.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.per_runner]
             # Never backwards: ids that this collector has handed out stay used.
             pairs = zip(runners.episode_counts, loaded.episode_counts, strict=True)
             runners.episode_counts = [np.maximum(*pair).tolist() for pair in pairs]
-            starts = self._seeds.fresh(runners.sizes, salt=loaded.frames_stepped)
-            counted = zip(starts, runners.episode_counts, strict=True)
-            self._begin([start._replace(episode_counts=counts) for start, counts in counted])
-            progress.frames, progress.batches = loaded.frames, loaded.batches
-            progress.frames_stepped = loaded.frames_stepped
+            plans = self._seeds.fresh(runners.sizes, salt=loaded.frames_stepped)
+            counted = zip(plans, runners.episode_counts, strict=True)
+            self._begin([plan._replace(episode_counts=counts) for plan, counts in counted])
+            counters.frames, counters.batches = loaded.frames, loaded.batches
+            counters.frames_stepped = loaded.frames_stepped
 
     @aborts_on_interrupt
     def shutdown(self) -> None:
@@ -364,7 +364,9 @@ def _require_consistent(policy: Any, settings: Settings) -> None:
             "Call update_policy_weights_(module) in your loop."
         )
     if policy is None and not has_factory and settings["initial_state"] is not None:
-        raise ValueError("initial_state is a policy's memory, but there is no policy. Give one.")
+        raise ValueError(
+            "initial_state is a policy's recurrent state, but there is no policy. Give one."
+        )
     if settings["trajs_per_batch"] and settings["reset_at_each_iter"]:
         raise ValueError(
             "reset_at_each_iter would cut the episodes of trajs_per_batch at every rollout. Call "
@@ -377,7 +379,7 @@ def _require_consistent(policy: Any, settings: Settings) -> None:
         )
 
 
-def _copies(shares: list[EnvShare]) -> list[bool]:
+def _gets_duplicate_env(shares: list[EnvShare]) -> list[bool]:
     """Which workers get a copy of an env that an earlier worker gets too."""
     firsts: dict[int, int] = {}
     return [

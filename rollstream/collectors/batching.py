@@ -1,4 +1,4 @@
-"""Copies the parts of a batch into memory that the user owns, and gives it its shape."""
+"""Joins rollouts into one batch, in memory that the user owns, and gives it its shape."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict, to
 from rollstream.common.keys import TRAJ_IDS, Key, show
 from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import CPU, Fence, move, queue_copy
-from rollstream.rollout.devices import joined
+from rollstream.rollout.devices import joined_device
 from rollstream.rollout.infos import InfoLayout
-from rollstream.rollout.runner import Rollout, RunnerInfo, float_dtype
+from rollstream.rollout.runner import Rollout, RunnerSpec, float_dtype
 
 
 class BatchArrays(NamedTuple):
@@ -50,7 +50,7 @@ class BatchArrays(NamedTuple):
     ) -> TensorDictBase:
         late = {k: a for k, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype != OBJECT}
         leaves = {**arrays, **move({key: to_tensor(a) for key, a in late.items()}, device)}
-        Fence([device]).wait()  # so that the user may read the batch from any stream
+        Fence([device]).wait()  # so that the user may read the batch from any CUDA stream
         structure = self.structure
         if structure is None:
             structure = TensorDictStructure()
@@ -65,37 +65,43 @@ def name_time(batch: TensorDictBase) -> TensorDictBase:
 
 
 class BatchMaker:
+    """Turns the rollouts behind one batch into a TensorDict: first `join`, then `shape`."""
+
     def __init__(
-        self, batch_layout: BatchLayout, settings: Settings, descriptions: Sequence[RunnerInfo]
+        self, batch_layout: BatchLayout, settings: Settings, specs: Sequence[RunnerSpec]
     ) -> None:
         self._layout = batch_layout
-        self._devices = [description.device_plan.batch for description in descriptions]
-        self._joined_device = joined(self._devices)
+        self._devices = [spec.device_plan.batch for spec in specs]
+        self._joined_device = joined_device(self._devices)
         self._mixes_workers = bool(settings["trajs_per_batch"])
         examples = cast(Mapping[Key, Array | None], settings["info_keys"])
         self._infos = InfoLayout(examples, float_dtype(settings)) if examples else None
 
-    def join(self, parts: Sequence[Rollout]) -> BatchArrays:
-        """The one copy out of the rollouts' buffers, into memory on the batch's device."""
-        for part in parts[1:]:
-            _require_alike(parts[0].arrays, part)
-        is_joined = len(parts) > 1 or self._mixes_workers
-        device = self._joined_device if is_joined else self._devices[parts[0].worker]
+    def join(self, rollouts: Sequence[Rollout]) -> BatchArrays:
+        """Copies the runners' buffers to the batch's device. This is a batch's only copy."""
+        for rollout in rollouts[1:]:
+            _require_alike(rollouts[0].arrays, rollout)
+        is_joined = len(rollouts) > 1 or self._mixes_workers
+        device = self._joined_device if is_joined else self._devices[rollouts[0].worker]
         axis = int(self._layout.joined_in_time > 1 and not self._mixes_workers)
         arrays = {}
-        for key in parts[0].arrays:
+        for key in rollouts[0].arrays:
             host_reads = self._mixes_workers and key == TRAJ_IDS  # to cut episodes apart
             arrays[key] = _concatenate(
-                [part.arrays[key] for part in parts], axis, CPU if host_reads else device
+                [rollout.arrays[key] for rollout in rollouts], axis, CPU if host_reads else device
             )
         if self._infos is not None:
-            first_rows = accumulate((len(part.episode_counts) for part in parts), initial=0)
-            infos = [(row, part.infos) for part, row in zip(parts, first_rows, strict=False)]
+            first_rows = accumulate(
+                (len(rollout.episode_counts) for rollout in rollouts), initial=0
+            )
+            infos = [
+                (row, rollout.infos) for rollout, row in zip(rollouts, first_rows, strict=False)
+            ]
             dense = self._infos.dense(infos, (self._layout.rows, self._layout.steps))
             for key, array in dense.items():
-                arrays[key] = np.concatenate(np.split(array, len(parts)), 1) if axis else array
+                arrays[key] = np.concatenate(np.split(array, len(rollouts)), 1) if axis else array
         Fence([device or CPU]).wait()  # the buffers are about to be written again
-        return BatchArrays(arrays, parts[0].branch_shapes, parts[0].structure, device)
+        return BatchArrays(arrays, rollouts[0].branch_shapes, rollouts[0].structure, device)
 
     def shape(self, rows: BatchArrays) -> TensorDictBase:
         return rows.to_batch(self._layout.shape)
@@ -114,13 +120,13 @@ def _concatenate(pieces: Sequence[Any], axis: int, device: torch.device | None) 
     return whole
 
 
-def _require_alike(first: Mapping[Key, Array], part: Rollout) -> None:
+def _require_alike(first: Mapping[Key, Array], rollout: Rollout) -> None:
     """Policies from a factory, or envs with vector rewards, may differ between workers."""
-    for key in first.keys() | part.arrays.keys():
-        a, b = first.get(key), part.arrays.get(key)
+    for key in first.keys() | rollout.arrays.keys():
+        a, b = first.get(key), rollout.arrays.get(key)
         if a is None or b is None or a.dtype != b.dtype or a.shape[2:] != b.shape[2:]:
             had, has = ("nothing" if x is None else f"{x.dtype}{list(x.shape[2:])}" for x in (a, b))
             raise ValueError(
-                f"Worker {part.worker} has {show(key)} as {has}, but worker 0 has it as {had}, so "
-                "they cannot share a batch. Give every worker the same kind of env and policy."
+                f"Worker {rollout.worker} has {show(key)} as {has}, but worker 0 has it as {had}, "
+                "so they cannot share a batch. Give every worker the same kind of env and policy."
             )

@@ -25,7 +25,10 @@ class _Episode:
 
 
 class EpisodeQueue:
-    """Releases episodes in the order in which they began: by their ends, short ones would lead."""
+    """Releases episodes in the order in which they began.
+
+    The order in which they end would favour short episodes.
+    """
 
     def __init__(self, per_batch: int, total_envs: int) -> None:
         self._per_batch, self._total_envs = per_batch, total_envs

@@ -20,7 +20,7 @@ from rollstream.envs.normalization import frozen, statistics_of_policy
 from rollstream.policies.discovery import find_modules
 from rollstream.rollout.episodes import Episode
 
-# Enough to hide the cost of a batch, and few to waste after the last episode.
+# Enough steps to spread the cost of a batch, and few enough to waste after the last episode.
 _STEPS_AT_ONCE = 32
 
 #: The collector's options that say how to build and call things. The others shape batches or cut
@@ -39,7 +39,8 @@ PASSED_ON = (
     "trust_policy",
 )
 
-#: Is given the envs and the policy, and surrounds their episodes. It yields a factor for returns.
+#: Takes the envs and the policy, and gives a context to run the episodes in. That yields the factor
+#: by which returns are multiplied.
 Setup = Callable[[Sequence[Any], Any], contextlib.AbstractContextManager[float]]
 
 
@@ -99,9 +100,9 @@ def evaluate(
         )
 
     @contextlib.contextmanager
-    def setup(envs: Sequence[Any], acting: Any) -> Iterator[float]:
+    def setup(envs: Sequence[Any], acting_policy: Any) -> Iterator[float]:
         closed_here = [] if EnvFactory(env).is_instance else envs
-        statistics = statistics_of_policy(find_modules(acting))
+        statistics = statistics_of_policy(find_modules(acting_policy))
         with saving_recordings(closed_here, None), frozen(envs, statistics) as scale:
             yield scale
 

@@ -1,4 +1,4 @@
-"""Who may use a source when, and its one way out: any failure in mid-use shuts it down."""
+"""Lets one thread at a time use a collector's runners, and shuts them down after a failure."""
 
 from __future__ import annotations
 
@@ -28,10 +28,10 @@ class Lifecycle:
         self._closed_because: str | None = None
         self._released = False
         self._background: threading.Thread | None = None
-        self._unraised: BaseException | None = None
+        self._pending_error: BaseException | None = None
 
     @property
-    def can_ask(self) -> bool:
+    def usable(self) -> bool:
         """False after shutdown, and in a signal handler that interrupted a call of ours."""
         return self._closed_because is None and threading.get_ident() not in self._callers
 
@@ -47,10 +47,10 @@ class Lifecycle:
 
     @contextlib.contextmanager
     def working(self, *, tolerant: bool = False) -> Iterator[None]:
-        """Gives sole use of the source.
+        """Locks the runners for this thread. An error inside the block shuts them down.
 
         Args:
-            tolerant: An error that leaves every worker sound is the caller's, and ends nothing.
+            tolerant: Only raise the error, and shut nothing down, if no worker has failed.
         """
         self._require_owner()
         self._require_open()
@@ -104,11 +104,11 @@ class Lifecycle:
 
     def postpone(self, error: BaseException) -> None:
         """Leaves an error for the next call to raise."""
-        self._unraised = error
+        self._pending_error = error
 
     def raise_pending(self) -> None:
-        if self._unraised is not None and threading.current_thread() is not self._background:
-            error, self._unraised = self._unraised, None
+        if self._pending_error is not None and threading.current_thread() is not self._background:
+            error, self._pending_error = self._pending_error, None
             if self._background is not None:
                 self._background.join(2 * GRACE)  # it is shutting the workers down
             raise error
@@ -125,7 +125,7 @@ class Lifecycle:
         if self._closed_because is not None:
             if not closed_is_fine:
                 self._require_open()
-        elif self.can_ask and os.getpid() == self._owner:
+        elif self.usable and os.getpid() == self._owner:
             with self._calling():
                 if self._lock.acquire(blocking=False):
                     with self._holding(tolerant=False):
@@ -134,7 +134,7 @@ class Lifecycle:
     def _fail(self, error: BaseException) -> None:
         if self._closed_because is None:
             if threading.current_thread() is self._background:
-                self._unraised = error
+                self._pending_error = error
             self._closed_because = f" after a {type(error).__name__}"
         with contextlib.suppress(Warning):  # under -W error, one would take this error's place
             self._release(GRACE if isinstance(error, Exception) else SHORT_GRACE, strict=False)
@@ -146,7 +146,7 @@ class Lifecycle:
             self._released = True
             self._runners.close(grace, strict)
         except BaseException as error:
-            self._released = isinstance(error, Exception)  # Ctrl-C leaves the rest to do
+            self._released = isinstance(error, Exception)  # after Ctrl-C, a later call finishes
             raise
 
     def run_in_background(self, step: Callable[[], bool]) -> None:
@@ -199,6 +199,6 @@ class Lifecycle:
             self._background.join(grace)
         if strict:
             self.raise_pending()
-        elif self._unraised is not None:
-            error, self._unraised = self._unraised, None
+        elif self._pending_error is not None:
+            error, self._pending_error = self._pending_error, None
             warnings.warn(f"The collector had failed: {error!r}", RuntimeWarning, 2)

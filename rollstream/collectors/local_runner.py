@@ -13,7 +13,7 @@ from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import EnvShare
 from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
-from rollstream.collectors.stats import Progress
+from rollstream.collectors.stats import Counters
 from rollstream.common.seeding import PrivateRNGs, seed_rngs
 from rollstream.policies.compiled.compiler import explain, require_compilable
 from rollstream.policies.compiled.copying import copy_policy
@@ -21,16 +21,20 @@ from rollstream.policies.compiled.refusal import NotCompilable
 from rollstream.policies.copy_rules import UnsentTensorDicts
 from rollstream.policies.devices import weight_devices
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights
-from rollstream.rollout.devices import assign, must_move
+from rollstream.rollout.devices import must_move, requested_devices
 from rollstream.rollout.runner import ResetPlan, Rollout, Runner, build_policy, with_modes
 from rollstream.workers.heartbeat import Heartbeat
 
 
 class LocalRunner(Runners):
+    """Calls its runner directly. With a seed, it swaps in RNG states of its own for each call."""
+
+    in_process = True
+
     def __init__(self, share: EnvShare, policy: Any, settings: Settings, seeds: Seeds) -> None:
         self._share, self._policy, self._settings, self._seeds = share, policy, settings, seeds
         require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
-        (self._requested,) = assign(settings, 1)
+        (self._requested,) = requested_devices(settings, 1)
         self._heartbeat = Heartbeat()
         self.runner = Runner(self._heartbeat, settings)
         self._private_rngs = PrivateRNGs()
@@ -41,20 +45,20 @@ class LocalRunner(Runners):
 
     def build(self) -> None:
         if any(device is not None and device.type == "cuda" for device in self._requested):
-            torch.cuda.init()  # only then has it generators to set aside and to seed
+            torch.cuda.init()  # CUDA's RNGs can be saved and seeded only after this
         with self._rngs():
             if self._seeds.seeded:
                 seed_rngs(self._seeds.for_building(0))
             if factory := self._settings["policy_factory"]:
                 self._policy = build_policy(factory)
-            self.runner.acting = self._acting_policy()
-            self.descriptions = [self.runner.build(*self._share, self._policy, self._requested)]
-        is_copy = self.runner.acting is not self._policy
+            self.runner.acting_policy = self._copy_policy_if_needed()
+            self.specs = [self.runner.build(*self._share, self._policy, self._requested)]
+        is_copy = self.runner.acting_policy is not self._policy
         self._unsent = UnsentTensorDicts(self._policy if is_copy else None)
         self.env_states = [{}]
         self.episode_counts = [[0] * self.sizes[0]]
 
-    def _acting_policy(self) -> Any:
+    def _copy_policy_if_needed(self) -> Any:
         """A copy if the policy is to be compiled or moved, and can be copied; else the policy."""
         choice, device = self._settings["compile_policy"], self._requested.policy
         moves = must_move(device, weight_devices(self._policy))
@@ -70,38 +74,39 @@ class LocalRunner(Runners):
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         if method == "state":  # lazy parameters take their shape at the first step
-            self.descriptions[0] = self.descriptions[0]._replace(
-                weights=WeightSpec.of(self._policy)
-            )
+            self.specs[0] = self.specs[0]._replace(weights=WeightSpec.of(self._policy))
         with self._rngs():
             return [getattr(self.runner, method)(*(arguments[0] if arguments else ()))]
 
-    def begin(self, starts: Sequence[ResetPlan]) -> None:
-        super().begin(starts if self._seeds.seeded else [starts[0]._replace(rng_seed=None)])
+    def begin(self, plans: Sequence[ResetPlan]) -> None:
+        super().begin(plans if self._seeds.seeded else [plans[0]._replace(rng_seed=None)])
 
-    def collect(self, progress: Progress) -> list[Rollout]:
-        (rollout,) = rollouts = self.call("collect", [(progress.warming_up(), self.policy_version)])
+    def collect(self, counters: Counters) -> list[Rollout]:
+        (rollout,) = rollouts = self.call("collect", [(counters.warming_up(), self.policy_version)])
         self._warn_once(rollout.warning)
         self.episode_counts = [rollout.episode_counts]
         return rollouts
 
     def publish(self, weights: Any) -> None:
-        given, acting = self._policy if weights is None else weights, self.runner.acting
-        if given is not acting:
-            values = WeightSpec.of(acting).resolve(given, own=given is self._policy)
+        given, acting_policy = (
+            self._policy if weights is None else weights,
+            self.runner.acting_policy,
+        )
+        if given is not acting_policy:
+            values = WeightSpec.of(acting_policy).resolve(given, own=given is self._policy)
             self._unsent.warn_if_changed()
             self.runner.use_weights(with_modes(values, self._policy, self._settings))
         self.policy_version += 1
 
     def known_weights(self) -> Weights:
-        return copy_weights(self.runner.acting)
+        return copy_weights(self.runner.acting_policy)
 
-    def acts_with_users_own(self, parameters: Sequence[Any]) -> bool:
-        acting = self.runner.acting
-        if acting is not self._policy:
+    def acts_with_parameters(self, parameters: Sequence[Any]) -> bool:
+        acting_policy = self.runner.acting_policy
+        if acting_policy is not self._policy:
             return False
-        if self._settings["policy_factory"] and isinstance(acting, torch.nn.Module):
-            return not set(map(id, acting.parameters())).isdisjoint(map(id, parameters))
+        if self.has_policy_factory and isinstance(acting_policy, torch.nn.Module):
+            return not set(map(id, acting_policy.parameters())).isdisjoint(map(id, parameters))
         return True
 
     def interrupt(self) -> None:

@@ -36,7 +36,7 @@ from rollstream.rollout.infos import check_info_keys
 
 
 class Option(NamedTuple):
-    """`local` options are not sent to workers with the rest, so they need not be picklable."""
+    """A default and a check. A `local` option is not sent to workers, so need not pickle."""
 
     default: Any
     check: Check
@@ -74,7 +74,7 @@ def check_device(name: str, value: Any) -> torch.device:
 
 
 def _remote_device(name: str, value: Any) -> torch.device:
-    """Only a Ray worker can tell whether it has this one, and its first GPU is its current one."""
+    """A device on a Ray node, which only the worker can check. Plain 'cuda' is its first GPU."""
     device = _parse_device(name, value)
     return indexed(torch.device(device.type, device.index or 0))
 

@@ -15,7 +15,7 @@ from rollstream.envs.base import require_same_layout
 from rollstream.envs.factory import EnvFactory
 from rollstream.rollout.buffer import require_memory
 from rollstream.rollout.devices import engine_for
-from rollstream.rollout.runner import Placement, RunnerInfo
+from rollstream.rollout.runner import BatchSlice, RunnerSpec
 from rollstream.workers.resources import (
     DESCRIPTORS_PER_WORKER,
     default_workers,
@@ -33,15 +33,15 @@ class EnvShare(NamedTuple):
     env_count: int
 
 
-def require_possible(settings: Settings, frames_per_batch: int) -> None:
-    """Refuses sizes that no env could make fit. `arrange` checks again once the envs are known."""
+def require_feasible_sizes(settings: Settings, frames_per_batch: int) -> None:
+    """Refuses sizes too large for any env. `plan_batches` checks again once envs are known."""
     num_envs = settings["num_envs"] or 1
     require_room_for_envs(num_envs, "num_envs")
     what = f"A batch of {frames_per_batch:,} frames, even without observations and actions,"
     require_memory(frames_per_batch * _FRAME_BYTES, what)
 
 
-def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> list[EnvShare]:
+def split_envs(create_env_fn: Any, settings: Settings, workers: int | None) -> list[EnvShare]:
     """Splits the factory calls among workers, as evenly as possible.
 
     Args:
@@ -65,9 +65,9 @@ def share_out(create_env_fn: Any, settings: Settings, workers: int | None) -> li
         workers = next(iter(claims.values()))
     else:
         workers = 1 if first.is_instance else default_workers(num_envs)
-    if workers > 1:  # one may be no process at all
+    if workers > 1:  # a single runner may be in this process
         local = settings["backend"] == "process"
-        # Each has a buffer, besides what its pool holds.
+        # Each worker needs a file descriptor for its buffer, besides those that the pool holds.
         require_room_for_workers(workers, "num_workers", 1 + local * DESCRIPTORS_PER_WORKER, local)
     env_factories = [
         EnvFactory(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)
@@ -102,22 +102,22 @@ def require_equal_shares(sizes: Sequence[int]) -> None:
         )
 
 
-def check_devices(descriptions: Sequence[RunnerInfo], settings: Settings) -> None:
-    """Refuses, or warns of, what shows only once the policies are built."""
-    for device in {description.device_plan.batch for description in descriptions}:
+def check_devices(specs: Sequence[RunnerSpec], settings: Settings) -> None:
+    """Checks the device options against where the built envs and policies really are."""
+    for device in {spec.device_plan.batch for spec in specs}:
         if settings["backend"] == "ray" and device not in (None, CPU, *present_devices()):
             raise ValueError(
                 f"Batches would be on {device}, like the workers' envs and policy, but this "
                 "machine does not have that device. Give storing_device='cpu'."
             )
     if choice := settings["compile_policy"]:
-        for description in descriptions:
-            engine_for(choice, description.device_plan.policy)
-    unmoved = [each for each in descriptions if each.unreached is not None]
+        for spec in specs:
+            engine_for(choice, spec.device_plan.policy)
+    unmoved = [each for each in specs if each.unreachable_device is not None]
     if unmoved and not settings["trust_policy"]:
         warnings.warn(
-            f"The policy cannot be moved to {unmoved[0].unreached}, because it holds no module "
-            "or tensor that can be found and copied. It is called as it is, with inputs on "
+            f"The policy cannot be moved to {unmoved[0].unreachable_device}, because it holds no "
+            "module or tensor that can be found and copied. It is called as it is, with inputs on "
             f"{unmoved[0].device_plan.policy}. Make it an nn.Module that can be deep-copied, or "
             "pass trust_policy=True if this is right.",
             RuntimeWarning,
@@ -130,28 +130,29 @@ class BatchLayout:
     """How `[rows, steps]`, with a row for each env behind a batch, becomes the user's shape.
 
     Attributes:
+        slices: Each runner's share of the rows.
         shape: The batch's shape, time included.
         joined_in_time: The number of workers whose rows are laid end to end in time, or 1.
     """
 
-    placements: list[Placement]
+    slices: list[BatchSlice]
     rows: int
     steps: int
     shape: tuple[int, ...]
     joined_in_time: int
 
 
-def arrange(
-    descriptions: Sequence[RunnerInfo], settings: Settings, frames_per_batch: int, joined: bool
+def plan_batches(
+    specs: Sequence[RunnerSpec], settings: Settings, frames_per_batch: int, joined: bool
 ) -> BatchLayout:
     """Lays batches out, now that the envs are known.
 
     Args:
         joined: Whether a batch holds all workers' rows, and not one worker's.
     """
-    sizes = [description.num_envs for description in descriptions]
-    for worker, description in enumerate(descriptions):
-        require_same_layout(descriptions[0].layout, description.layout, f"Worker {worker}'s env")
+    sizes = [spec.num_envs for spec in specs]
+    for worker, spec in enumerate(specs):
+        require_same_layout(specs[0].layout, spec.layout, f"Worker {worker}'s env")
     if not joined:
         require_equal_shares(sizes)
     total = sum(sizes)
@@ -163,13 +164,13 @@ def arrange(
             f"batch, so each batch will have {steps * rows} frames.",
             stacklevel=6,
         )
-    frame_bytes = descriptions[0].frame_bytes + _FRAME_BYTES
+    frame_bytes = specs[0].frame_bytes + _FRAME_BYTES
     require_memory(total * steps * frame_bytes, f"A batch of {steps * rows:,} frames")
-    shapes = [description.batch_shape for description in descriptions]
+    shapes = [spec.batch_shape for spec in specs]
     shape, in_time = _shape(shapes, settings, rows, steps, joined)
     firsts = accumulate(sizes[:-1], initial=0)
-    placements = [Placement(first, total, steps) for first in firsts]
-    return BatchLayout(placements, rows, steps, shape, in_time)
+    slices = [BatchSlice(first, total, steps) for first in firsts]
+    return BatchLayout(slices, rows, steps, shape, in_time)
 
 
 def _shape(

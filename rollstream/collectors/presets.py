@@ -28,7 +28,6 @@ class SyncDataCollector(BaseCollector):
 
     _options = Options
     _fixed_workers = 1
-    _inline = True
     _runners: LocalRunner
 
     def __init__(
@@ -46,7 +45,7 @@ class SyncDataCollector(BaseCollector):
             )
         super().__init__(create_env_fn, policy, frames_per_batch, options)
 
-    def _make_source(self, shares: list[EnvShare], policy: Any) -> LocalRunner:
+    def _make_runners(self, shares: list[EnvShare], policy: Any) -> LocalRunner:
         return LocalRunner(shares[0], policy, self._settings, self._seeds)
 
     @property
@@ -123,7 +122,7 @@ class MultiSyncDataCollector(_WorkerCollector):
     ) -> None:
         super().__init__(create_env_fn, policy, frames_per_batch, options)
 
-    def _make_source(self, shares: list[EnvShare], policy: Any) -> Runners:
+    def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners:
         return SyncWorkerGroup(shares, policy, self._settings, self._seeds)
 
 
@@ -152,7 +151,7 @@ class MultiaSyncDataCollector(_WorkerCollector):
     ) -> None:
         super().__init__(create_env_fn, policy, frames_per_batch, options)
 
-    def _make_source(self, shares: list[EnvShare], policy: Any) -> Runners:
+    def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners:
         require_equal_shares([share.env_count for share in shares])
         return AsyncWorkerGroup(shares, policy, self._settings, self._seeds)
 

@@ -24,26 +24,28 @@ class Seeds:
         self._draws = 0
 
     def for_building(self, worker: int) -> int:
-        """For the RNGs that the factories draw from."""
+        """The seed for a worker's global RNGs while its env and policy factories run."""
         return derive(self._entropy, _BUILD, worker)
 
     def initial(self, sizes: Sequence[int], copies: Sequence[bool]) -> list[ResetPlan]:
         """Unseeded envs are left alone, unless they are copies and would repeat one another."""
-        starts, _ = _starts(self._entropy, sizes)
+        plans, _ = _reset_plans(self._entropy, sizes)
         return [
-            start if self.seeded or is_copy else start._replace(env_seeds=None)
-            for start, is_copy in zip(starts, copies, strict=True)
+            plan if self.seeded or is_copy else plan._replace(env_seeds=None)
+            for plan, is_copy in zip(plans, copies, strict=True)
         ]
 
     def set(self, seed: int, sizes: Sequence[int], static: bool) -> tuple[list[ResetPlan], int]:
-        """The starts for a new seed, and the seed that follows the last env's."""
+        """The plans for a new seed, and the seed that follows the last env's."""
         self.seeded, self._entropy, self._draws = True, seed, 0
-        return _starts(seed, sizes, static)
+        return _reset_plans(seed, sizes, static)
 
     def fresh(self, sizes: Sequence[int], salt: int = 0) -> list[ResetPlan]:
-        """Starts that repeat no earlier ones, for a resume or a replaced worker."""
+        """Plans with seeds that were not used before, for a resume or a replaced worker."""
         self._draws += 1
-        return _starts(seed_generator(derive(self._entropy, _FRESH, self._draws, salt)), sizes)[0]
+        return _reset_plans(
+            seed_generator(derive(self._entropy, _FRESH, self._draws, salt)), sizes
+        )[0]
 
     def repeatable(self) -> int | None:
         """The user's seed, unless a resume or a restart has moved on from it."""
@@ -64,9 +66,11 @@ class Seeds:
         self._entropy, self._draws = other._entropy, other._draws
 
 
-def _starts(seed: int, sizes: Sequence[int], static: bool = False) -> tuple[list[ResetPlan], int]:
-    starts, following, actions = [], seed, derive(seed, _ACTIONS)
+def _reset_plans(
+    seed: int, sizes: Sequence[int], static: bool = False
+) -> tuple[list[ResetPlan], int]:
+    plans, following, actions = [], seed, derive(seed, _ACTIONS)
     for worker, size in enumerate(sizes):
         env_seeds, following = seed_chain(following, size, static)
-        starts.append(ResetPlan(env_seeds, actions, derive(seed, _RNGS, worker)))
-    return starts, following
+        plans.append(ResetPlan(env_seeds, actions, derive(seed, _RNGS, worker)))
+    return plans, following

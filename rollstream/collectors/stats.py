@@ -1,4 +1,4 @@
-"""What has been collected so far, and so what is still to be asked for."""
+"""Counts what has been collected, for `stats()` and to decide whether to collect more."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ class Stats(TypedDict):
     wait_seconds: float
 
 
-class Progress:
+class Counters:
     """Counts frames, episodes and time.
 
     Attributes:
-        frames: Handed over.
+        frames: Delivered to the user.
         frames_stepped: More than `frames` while `trajs_per_batch` waits for episodes to end.
     """
 
@@ -76,12 +76,12 @@ class Progress:
         """For `start`'s thread and the user's. A forked child cannot wait for its parent's."""
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
-    def wants(self, ahead: int = 0) -> bool:
-        """Whether another rollout is needed, beyond some that are under way."""
+    def needs_more(self, ahead: int = 0) -> bool:
+        """Whether another rollout is needed, besides the `ahead` that are under way."""
         return self.frames + (0 if self._by_episode else ahead * self._batch_frames) < self._total
 
     def warming_up(self, ahead: int = 0) -> bool:
-        """Whether that rollout is to act at random."""
+        """Whether the rollout after those `ahead` falls within `init_random_frames`."""
         return self.frames_stepped + ahead * self._batch_frames < self._warm_up
 
     def total_batches(self) -> int:
@@ -95,7 +95,7 @@ class Progress:
         return self.batches + max(0, -((self.frames - int(self._total)) // self._batch_frames))
 
     def record_rollouts(self, rollouts: Sequence[Rollout], asked_at: float, version: int) -> int:
-        """Returns the number of frames in them."""
+        """Counts rollouts as they arrive, and returns their number of frames."""
         frames = sum(rollout.steps_taken * len(rollout.episode_counts) for rollout in rollouts)
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
         with self._lock:
@@ -104,8 +104,8 @@ class Progress:
             acted = rollouts[0].policy_version
             self._policy_lag = None if acted is None else version - acted
             self._episodes.extend(episodes)
-            for tell in self._listeners:
-                tell(episodes)
+            for listener in self._listeners:
+                listener(episodes)
             self._recent.extend(episode[0] for episode in episodes)
             self._env_seconds += sum(rollout.env_seconds for rollout in rollouts)
             self._policy_seconds += sum(rollout.policy_seconds for rollout in rollouts)
@@ -119,11 +119,11 @@ class Progress:
         self.frames += frames
         self.batches += 1
 
-    def add_listener(self, tell: EpisodeListener) -> None:
-        """Has it told of the episodes that are kept now, and of all later ones as they end."""
+    def add_listener(self, listener: EpisodeListener) -> None:
+        """Calls it with the episodes that are kept now, and with all later ones as they end."""
         with self._lock:
-            tell(self._episodes)
-            self._listeners.append(tell)
+            listener(self._episodes)
+            self._listeners.append(listener)
 
     def pop_episodes(self) -> list[Episode]:
         with self._lock:

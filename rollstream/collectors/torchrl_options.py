@@ -23,7 +23,7 @@ _GROUPS = {
     ("traj_format",): "Episodes come padded; batch[batch['collector', 'mask']] joins them.",
     ("worker_idx",): "Use create_env_kwargs, with one dict a worker, to tell workers apart.",
     ("init_fn",): "Do that work in create_env_fn or policy_factory, which run in the worker.",
-    ("auto_register_policy_transforms",): "Leave it out: a policy's memory needs no set-up.",
+    ("auto_register_policy_transforms",): "Leave it out: recurrent state needs no set-up.",
     ("pre_collect_hook", "post_collect_hook"): "Use postproc, or the body of your loop.",
     ("compact_obs",): "Use postproc to drop ('next', 'observation').",
 }

@@ -30,12 +30,10 @@ class VideoRecorder:
     """Records the first `episodes` episodes of `num_envs` envs, numbered as a collector does."""
 
     def __init__(
-        self, source: Any, kwargs: Mapping[str, Any] | None, episodes: int, num_envs: int
+        self, env: Any, kwargs: Mapping[str, Any] | None, episodes: int, num_envs: int
     ) -> None:
-        self._env_factory = EnvFactory(source, kwargs)
-        self._mode_is_ours = (
-            isinstance(source, str) and "render_mode" not in self._env_factory.kwargs
-        )
+        self._env_factory = EnvFactory(env, kwargs)
+        self._mode_is_ours = isinstance(env, str) and "render_mode" not in self._env_factory.kwargs
         if self._mode_is_ours:
             self._env_factory.kwargs["render_mode"] = "rgb_array"
         self._videos: list[list[Array]] = [[] for _ in range(episodes)]
@@ -55,7 +53,7 @@ class VideoRecorder:
             if self._mode_is_ours and "unexpected keyword argument 'render_mode'" in str(error):
                 raise ValueError(f"This env takes no render_mode. {_REMEDY}") from error
             raise
-        if problem := _why_not(env):
+        if problem := _why_not_recordable(env):
             close_envs([] if self._env_factory.is_instance else [env])
             raise ValueError(f"{problem} {_REMEDY}")
         self._built += 1
@@ -88,7 +86,7 @@ def saving_recordings(envs: Sequence[Any], frames: int | None, label: str = "") 
         transform.dump(suffix=f"env{index}" if index else None)
 
 
-def _why_not(env: Any) -> str | None:
+def _why_not_recordable(env: Any) -> str | None:
     # An EnvPool is both.
     if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
         return f"A {type(env).__name__} cannot be recorded."

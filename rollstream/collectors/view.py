@@ -15,7 +15,7 @@ from rollstream.policies.copy_rules import holds_any
 
 
 class View:
-    """A `CollectorView`, which explains each member."""
+    """Implements `common.collector_view.CollectorView`, where each member is documented."""
 
     def __init__(self, collector: BaseCollector) -> None:
         self._collector = collector
@@ -35,25 +35,22 @@ class View:
 
     def acts_with_copy_of(self, parameters: Sequence[Tensor]) -> bool:
         runners = self._collector._runners
-        if runners.acts_with_users_own(parameters):
+        if runners.acts_with_parameters(parameters):
             return False
-        if self.options["policy_factory"] is None:
+        if not runners.has_policy_factory:
             return holds_any(runners._policy, parameters)
         # Judged by shapes, since a factory's policy has nothing else in common with its model.
         shapes = {tuple(each.shape) for each in parameters if not is_lazy(each)}
-        return not shapes.isdisjoint(runners.descriptions[0].weights.shapes.values())
+        return not shapes.isdisjoint(runners.specs[0].weights.shapes.values())
 
     def raise_fault(self) -> None:
         self._collector._lifecycle.check()
 
     def check_state(self, state: Any) -> None:
-        collector = self._collector
-        read_state(
-            state, collector._runners, collector._inline, bool(self.options["policy_factory"])
-        )
+        read_state(state, self._collector._runners)
 
     def listen(self, listener: EpisodeListener) -> None:
-        self._collector._progress.add_listener(listener)
+        self._collector._counters.add_listener(listener)
 
 
 view_of.register(BaseCollector, View)

@@ -12,16 +12,16 @@ from rollstream.collectors.options import Settings, for_workers
 from rollstream.collectors.plan import EnvShare
 from rollstream.collectors.runners import Runners, RunnerState
 from rollstream.collectors.seeds import Seeds
-from rollstream.collectors.stats import Progress
+from rollstream.collectors.stats import Counters
 from rollstream.envs.global_settings import GlobalSettings
 from rollstream.policies.compiled.compiler import Exports, require_compilable
 from rollstream.policies.copy_rules import UnsentTensorDicts, pickle_policy
 from rollstream.policies.snapshots import Snapshot, SnapshotWriter
 from rollstream.policies.weights import Weights, WeightSpec
 from rollstream.rollout.buffer import BufferReader
-from rollstream.rollout.devices import assign
+from rollstream.rollout.devices import requested_devices
 from rollstream.rollout.remote_runner import RemoteRunner, RunnerConfig
-from rollstream.rollout.runner import MODES, Placement, ResetPlan, Rollout, preempts, with_modes
+from rollstream.rollout.runner import MODES, BatchSlice, ResetPlan, Rollout, preempts, with_modes
 from rollstream.workers.pickling import Pickled
 from rollstream.workers.remote_objects import Refusal, RemoteObjects, pack_call
 from rollstream.workers.shared_memory import SharedArrays
@@ -62,21 +62,21 @@ class WorkerGroup(RemoteObjects, Runners):
         super().__init__(pool, settings["max_restarts"])
         self.pending: dict[int, PendingRollout] = {}
         self._readers: dict[int, BufferReader] = {}
-        self._placements: Sequence[Placement] = ()
+        self._slices: Sequence[BatchSlice] = ()
         self.env_states = [{} for _ in shares]
-        self._assignments: dict[tuple[str, str], Pickled] = {}
+        self._attributes_set: dict[tuple[str, str], Pickled] = {}
         self._exports: Exports = {}
         self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
 
     def build(self) -> None:
-        self.descriptions = self.pool.gather([self._start(w) for w in range(len(self._configs))])
-        for worker, answer in enumerate(self.descriptions):
+        self.specs = self.pool.gather([self._start(w) for w in range(len(self._configs))])
+        for worker, answer in enumerate(self.specs):
             if isinstance(answer, Refusal):
                 raise ValueError(f"Worker {worker}: {answer.text}")
         self.episode_counts = [[0] * size for size in self.sizes]
-        self.descriptions[0].weights.require_built()
+        self.specs[0].weights.require_built()
         if self._settings["policy_factory"] is None:
-            self._snapshots.publish(self.descriptions[0].weights.resolve(self._policy, own=True), 0)
+            self._snapshots.publish(self.specs[0].weights.resolve(self._policy, own=True), 0)
         if not self._settings["max_restarts"]:
             self._configs = []
 
@@ -89,13 +89,13 @@ class WorkerGroup(RemoteObjects, Runners):
         self.pool.start(worker, RemoteRunner, settings, buffer, self._snapshots.shared_memory)
         return self.pool.submit(worker, "set_up", self._configs[worker], startup=True)
 
-    def place(self, placements: Sequence[Placement]) -> None:
+    def allocate(self, slices: Sequence[BatchSlice]) -> None:
         # Not through `call`: a failure in the constructor is never retried.
-        self.pool.gather([self.pool.submit(w, "place", p) for w, p in enumerate(placements)])
-        self._placements = placements
+        self.pool.gather([self.pool.submit(w, "allocate", p) for w, p in enumerate(slices)])
+        self._slices = slices
 
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
-        return self._call_some(method, dict(enumerate(arguments or [()] * len(self.descriptions))))
+        return self._call_some(method, dict(enumerate(arguments or [()] * len(self.specs))))
 
     def _call_some(
         self, method: str, arguments: dict[int, tuple[Any, ...]], startup: bool = False
@@ -109,19 +109,19 @@ class WorkerGroup(RemoteObjects, Runners):
 
     def control(self, verb: str, name: str, args: Any, kwargs: Any) -> list[Any]:
         call = pack_call("control", verb, name, args, kwargs)
-        answers = self.call("answer", [(call,)] * len(self.descriptions))
+        answers = self.call("answer", [(call,)] * len(self.specs))
         if verb.startswith("set_"):
-            self._assignments.pop((verb, name), None)  # replayed in the order of last use
-            self._assignments[verb, name] = call
+            self._attributes_set.pop((verb, name), None)  # replayed in the order of last use
+            self._attributes_set[verb, name] = call
         if verb == "set_policy_attr":
-            self._needs_compiling(range(len(self.descriptions)))
+            self._needs_compiling(range(len(self.specs)))
         return [answer.open() for answer in answers]
 
-    def begin(self, starts: Sequence[ResetPlan]) -> None:
+    def begin(self, plans: Sequence[ResetPlan]) -> None:
         dropped, self.pending = self.pending, {}
-        super().begin(starts)
-        for task in dropped.values():  # only now are their workers done with the snapshots
-            self._snapshots.release(task.snapshot)
+        super().begin(plans)
+        for pending in dropped.values():  # only now are their workers done with the snapshots
+            self._snapshots.release(pending.snapshot)
 
     def load_states(self, states: Sequence[RunnerState], policy_version: int) -> None:
         self._snapshots.publish(states[0][0], policy_version)
@@ -129,7 +129,7 @@ class WorkerGroup(RemoteObjects, Runners):
 
     def publish(self, weights: Any) -> None:
         given = self._policy if weights is None else weights
-        values = self.descriptions[0].weights.resolve(given, own=given is self._policy)
+        values = self.specs[0].weights.resolve(given, own=given is self._policy)
         self._unsent.warn_if_changed()
         values = with_modes(values, self._policy, self._settings)
         self._snapshots.publish(values, self.policy_version + 1)
@@ -169,7 +169,9 @@ class WorkerGroup(RemoteObjects, Runners):
     def wait_for(self, until: Callable[[], bool]) -> None:
         """Waits for rollouts. Past `max_idle_count`, the first late worker counts as stuck."""
         while not self.wait(until, limit := self._settings["max_idle_count"]):
-            late = next(worker for worker, task in self.pending.items() if not task.request.done)
+            late = next(
+                worker for worker, pending in self.pending.items() if not pending.request.done
+            )
             self.pool.time_out(
                 self.pool.workers[late],
                 f"Failed to gather all collector output within {limit} seconds. If the envs are "
@@ -177,12 +179,12 @@ class WorkerGroup(RemoteObjects, Runners):
             )
 
     def take(self, worker: int) -> Rollout:
-        task = self.pending.pop(worker)
-        self._snapshots.release(task.snapshot)
-        rollout: Rollout = task.request.result
+        pending = self.pending.pop(worker)
+        self._snapshots.release(pending.snapshot)
+        rollout: Rollout = pending.request.result
         self.episode_counts[worker] = rollout.episode_counts
         self._warn_once(rollout.warning)
-        image = task.request.image
+        image = pending.request.image  # on Ray, a copy of the worker's buffer
         reader = self._readers[worker] if image is None else BufferReader(cast(SharedArrays, image))
         return rollout._replace(
             arrays={**reader.read(rollout.regions), **rollout.arrays}, worker=worker
@@ -190,16 +192,16 @@ class WorkerGroup(RemoteObjects, Runners):
 
     def _restart(self, worker: int) -> None:
         self._start(worker)
-        start = self._seeds.fresh(self.sizes)[worker]
-        start = start._replace(episode_counts=self.episode_counts[worker])
-        arguments = self._placements[worker], start, self.env_states[worker]
+        plan = self._seeds.fresh(self.sizes)[worker]
+        plan = plan._replace(episode_counts=self.episode_counts[worker])
+        arguments = self._slices[worker], plan, self.env_states[worker]
         self.pool.submit(
-            worker, "take_over", *arguments, [*self._assignments.values()], startup=True
+            worker, "take_over", *arguments, [*self._attributes_set.values()], startup=True
         )
         self._needs_compiling([worker])
-        if task := self.pending.get(worker):  # even if done: its episodes ended with the worker
-            self._snapshots.release(task.snapshot)
-            self.issue(worker, task.random)
+        if pending := self.pending.get(worker):  # even if done: its episodes ended with the worker
+            self._snapshots.release(pending.snapshot)
+            self.issue(worker, pending.random)
 
     def close(self, grace: float, strict: bool) -> None:
         try:
@@ -215,19 +217,19 @@ class WorkerGroup(RemoteObjects, Runners):
 class SyncWorkerGroup(WorkerGroup):
     """Every worker contributes to every batch, and is idle between batches."""
 
-    def collect(self, progress: Progress) -> list[Rollout]:
+    def collect(self, counters: Counters) -> list[Rollout]:
         self.compile()
-        workers = range(len(self.descriptions))
+        workers = range(len(self.specs))
         quorum = len(workers)
         if preempts(self._settings):
             # Rounded first, or 0.7 of 10 workers would be 8.
             quorum = math.ceil(round((self._settings["preemptive_threshold"] or 0) * quorum, 9))
         for worker in workers:
             self.pool.workers[worker].hurry(quorum == 0)
-            self.issue(worker, progress.warming_up())
+            self.issue(worker, counters.warming_up())
 
         def all_done() -> bool:
-            done = sum(task.request.done for task in self.pending.values())
+            done = sum(pending.request.done for pending in self.pending.values())
             if quorum <= done < len(workers):
                 for process in self.pool.workers:
                     process.hurry(True)
@@ -240,26 +242,26 @@ class SyncWorkerGroup(WorkerGroup):
 class AsyncWorkerGroup(WorkerGroup):
     """A batch is one worker's rollout, and that worker starts its next before the user gets it."""
 
-    def collect(self, progress: Progress) -> list[Rollout]:
+    def collect(self, counters: Counters) -> list[Rollout]:
         self.compile()
-        self.collect_ahead(progress)
+        self.collect_ahead(counters)
         self.wait_for(lambda: self._ready() is not None)
         worker = self._ready()
         assert worker is not None
         return [self.take(worker)]
 
     def _ready(self) -> int | None:
-        """The longest-standing finished task, so no worker starves. Warm-up batches go first."""
-        warming_up = any(task.random for task in self.pending.values())
-        for worker, task in self.pending.items():
-            if task.request.done and task.random == warming_up:
+        """The worker with the oldest finished request, so none starves. Warm-up goes first."""
+        warming_up = any(pending.random for pending in self.pending.values())
+        for worker, pending in self.pending.items():
+            if pending.request.done and pending.random == warming_up:
                 return worker
         return None
 
-    def collect_ahead(self, progress: Progress) -> None:
-        for worker in range(len(self.descriptions)):
-            if worker not in self.pending and progress.wants(len(self.pending)):
-                self.issue(worker, progress.warming_up(len(self.pending)))
+    def collect_ahead(self, counters: Counters) -> None:
+        for worker in range(len(self.specs)):
+            if worker not in self.pending and counters.needs_more(len(self.pending)):
+                self.issue(worker, counters.warming_up(len(self.pending)))
 
 
 def _configs(
@@ -271,7 +273,7 @@ def _configs(
     else:
         WeightSpec.of(policy).require_built()
         packed = pickle_policy(policy)
-    global_settings, devices = GlobalSettings.current(), assign(settings, len(shares))
+    global_settings, devices = GlobalSettings.current(), requested_devices(settings, len(shares))
     return [
         RunnerConfig(
             global_settings,

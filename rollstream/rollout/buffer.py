@@ -1,4 +1,4 @@
-"""The preallocated arrays that a rollout fills, and the parent's view of them."""
+"""The preallocated arrays that a rollout fills, and the collector's view of them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _ALWAYS_FITS = 1 << 24
 
 
 def require_memory(nbytes: int, what: str) -> None:
-    """Refuses what the system would accept now and kill us for later."""
+    """Refuses a batch that could be allocated, but would run out of memory as it is filled."""
     needed = 2 * nbytes  # the buffer, and the user's copy
     if needed > _ALWAYS_FITS and needed > (available := available_memory()):
         raise MemoryError(
@@ -33,13 +33,13 @@ def require_memory(nbytes: int, what: str) -> None:
 
 
 class RolloutBuffer:
-    """One `[rows, steps, ...]` array for each key, in shared memory if an shared memory is given.
+    """One `[rows, steps, ...]` array for each key, in shared memory if that is given.
 
     Attributes:
         arrays: Allocated at first use, as zeros, and reused for every batch.
         branch_shapes: The further batch dimensions of nested TensorDicts, such as agents.
         structure: In place of `branch_shapes`, where the keys come from an env's own TensorDicts.
-            Ragged entries are then among the arrays, as objects, which travel in the export.
+            Ragged entries are then among the arrays, as objects, and travel in the worker's reply.
         resident: Tensors on a device that hold some keys' values in place of their arrays. `None`
             unless the batch is made in this process, straight from the buffer.
         pinnable: Whether arrays get pages of their own even when unshared, for uploading.
@@ -83,7 +83,7 @@ class RolloutBuffer:
             array[:, step:] = blank((), array.dtype)
 
     def export(self) -> tuple[dict[Key, Any], bytes]:
-        """The arrays that are not in shared memory, and for a `BufferReader` where the rest lie."""
+        """Returns the unshared arrays, and the shared ones' locations for a `BufferReader`."""
         unshared = {key: array for key, array in self.arrays.items() if key not in self._regions}
         return {**unshared, **(self.resident or {})}, self._packed_regions
 

@@ -29,7 +29,7 @@ def require_present(name: str, device: Device, present: Sequence[Device]) -> Dev
     return device
 
 
-def assign(options: Mapping[str, Any], workers: int) -> list[RequestedDevices]:
+def requested_devices(options: Mapping[str, Any], workers: int) -> list[RequestedDevices]:
     """Each worker's devices. `device` fills the roles that are not named."""
     columns = {}
     for name in ("device", *_ROLES):
@@ -52,7 +52,7 @@ def must_move(requested: Device | None, found: Iterable[Device]) -> bool:
 
 
 class DevicePlan(NamedTuple):
-    """Where one rollout's tensors are.
+    """Where one runner's tensors are.
 
     Attributes:
         env: Where observations arise, and actions are needed.
@@ -71,7 +71,7 @@ class DevicePlan(NamedTuple):
 
     @property
     def gathers(self) -> bool:
-        """Whether a whole batch may gather on the env's device. If not, it leaves step by step."""
+        """Whether a rollout is kept on the env's device, and not copied out step by step."""
         return self.env != CPU and self.batch == self.env
 
     def to_synchronize(self, no_cuda_sync: bool) -> list[Device]:
@@ -80,10 +80,10 @@ class DevicePlan(NamedTuple):
         return [] if no_cuda_sync else [device for device in used if device != CPU]
 
 
-def plan_route(
+def plan_devices(
     requested: RequestedDevices, env: Device | None, policy: Device | None
 ) -> DevicePlan:
-    """The route for an env and a policy that have been moved, as far as they can be.
+    """The plan for an env and a policy that have been moved, as far as they can be.
 
     Args:
         env: Where its tensors are; `None` if it speaks numpy.
@@ -96,7 +96,7 @@ def plan_route(
     return DevicePlan(env or CPU, acts_on or env or CPU, requested.storing or shared)
 
 
-def joined(devices: Iterable[Device | None]) -> Device | None:
+def joined_device(devices: Iterable[Device | None]) -> Device | None:
     """The device of a batch with rows from workers whose own batches would be on these."""
     first, *others = set(devices)
     return CPU if others else first

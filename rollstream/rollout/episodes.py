@@ -52,7 +52,7 @@ class EpisodeTracker:
         begun = self.counts[:, None] + starts.cumsum(axis=1)
         ids = (begun - 1) * self._total_envs + self._indices[:, None]
 
-        # A run is the part of one episode that lies in this batch.
+        # `first` and `last` bound each stretch of one episode within this rollout.
         starts[:, 0] = True
         first = np.flatnonzero(starts)
         last = np.append(first[1:], starts.size) - 1

@@ -34,7 +34,7 @@ def check_info_keys(name: str, value: Any) -> dict[Key, Array | None]:
 
 
 class InfoLog:
-    """Gathers a rollout's entries, in the worker."""
+    """Gathers one rollout's info entries, in the runner."""
 
     def __init__(self) -> None:
         self._rows: dict[Key, list[tuple[int, int, Array]]] = {}
@@ -63,7 +63,7 @@ def _require_alike(key: Key, shape: Any, dtype: Any, new_shape: Any, new_dtype: 
 
 
 class InfoLayout:
-    """Remembers each key that any worker has seen, and makes the dense arrays, in the parent."""
+    """Remembers each key that any worker has seen, and makes dense arrays for the batch."""
 
     def __init__(self, examples: Mapping[Key, Array | None], float_dtype: FloatDtype) -> None:
         self._float_dtype = float_dtype
@@ -80,19 +80,19 @@ class InfoLayout:
         return dtype
 
     def dense(
-        self, parts: Sequence[tuple[int, Mapping[Key, SparseInfo]]], shape: tuple[int, int]
+        self, rollouts: Sequence[tuple[int, Mapping[Key, SparseInfo]]], shape: tuple[int, int]
     ) -> dict[Key, Array]:
         """The "info" and "has_info" arrays, from each rollout's first row and its entries."""
-        for _, part in parts:
-            for key, sparse in part.items():
+        for _, infos in rollouts:
+            for key, sparse in infos.items():
                 self._learn(key, sparse.values)
         arrays = {}
         for key, (trailing, dtype) in self._known.items():
             values = arrays[("next", "info", *key)] = blank(shape + trailing, dtype)
             present = arrays[("next", "has_info", *key)] = np.zeros(shape, bool)
-            for first_row, part in parts:
-                if key in part:
-                    envs, steps, found = part[key]
+            for first_row, infos in rollouts:
+                if key in infos:
+                    envs, steps, found = infos[key]
                     what = f"info[{show(key)}]"
                     values[envs + first_row, steps] = conform(found, found.shape, dtype, what)
                     present[envs + first_row, steps] = True

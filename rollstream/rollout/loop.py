@@ -58,14 +58,14 @@ class StepLoop(ABC):
             self._seed_actions(entropy)
 
     def run(self, random: bool) -> tuple[Array, Array]:
-        """Fills the buffer, or takes at least one step if the collector says to hurry.
+        """Fills the buffer, or takes at least one step if the rollout is preempted.
 
         Args:
             random: Store and take uniform actions in place of the policy's.
 
         Returns:
-            Two arrays of `[envs, steps taken]`: where an episode really ended, our cuts included,
-            and the rewards, summed over agents and components.
+            Two arrays of `[envs, steps taken]`: where an episode ended, also by the collector's own
+            truncation, and the rewards, summed over agents and components.
         """
         self.env_seconds = self.policy_seconds = 0.0
         steps = self._take_steps(random or self.actor is None)
@@ -83,7 +83,7 @@ class StepLoop(ABC):
 
     @abstractmethod
     def observe(self) -> Values:
-        """A copy of what the policy will be shown next, after the resets that are due."""
+        """A copy of the policy's next inputs, after the resets that are due."""
 
     def drain_infos(self) -> Mapping[Key, SparseInfo]:
         """The last rollout's entries for `info_keys`."""
@@ -97,7 +97,7 @@ class StepLoop(ABC):
 
     @abstractmethod
     def _take_steps(self, random: bool) -> int:
-        """Returns how many it took."""
+        """Steps the envs and stores each step. Returns the number of steps."""
 
     @abstractmethod
     def _reward_keys(self) -> Iterable[Key]: ...

@@ -24,12 +24,15 @@ from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import OutputWriter
 
 
-class _Group:
+class _EnvGroup:
     """Envs that step together, with their rows of the env's arrays and of the buffer.
 
     Attributes:
+        inputs: For each observation key: the env's array, the buffer's column, and the function
+            that makes the policy's input from the array.
+        results: For each key under "next": the env's array and the buffer's column.
         to_reset: Its envs whose episodes have ended, counted from the first env of all.
-        next_cut: The earliest time at which `max_frames_per_traj` ends one of its episodes.
+        next_cut: The earliest step at which `max_frames_per_traj` ends one of its episodes.
     """
 
     uniform: UniformActions
@@ -39,7 +42,7 @@ class _Group:
     ) -> None:
         self.rows, self.actor = rows, actor
         self.observed = {key: array[rows] for key, array in env.observed.items()}
-        self.shown = [
+        self.inputs = [
             (
                 key,
                 now,
@@ -73,7 +76,7 @@ class NumpyLoop(StepLoop):
     ) -> None:
         super().__init__(env, actor, buffer, settings)
         self._env, self.num_groups = env, len(groups)
-        self._groups = [_Group(env, rows, actor, buffer) for rows in groups]
+        self._groups = [_EnvGroup(env, rows, actor, buffer) for rows in groups]
         _, self._terminated, self._truncated = self._add_flags()
         for name, agents in env.agent_groups.items():
             buffer.branch_shapes[name,] = buffer.branch_shapes["next", name] = (agents,)
@@ -125,8 +128,8 @@ class NumpyLoop(StepLoop):
                     group.actor = self.actor.twin()
                 group.actor.caller = self.actor.caller
 
-    def _reset(self, groups: list[_Group], step: int) -> None:
-        """Begins the next episode in each of these groups' envs that needs one."""
+    def _reset(self, groups: list[_EnvGroup], step: int) -> None:
+        """Auto-reset: resets the envs whose episodes have ended, and their recurrent state."""
         if not (positions := [position for group in groups for position in group.to_reset]):
             return
         started = monotonic()
@@ -143,12 +146,12 @@ class NumpyLoop(StepLoop):
                 group.next_cut = int(self._cut_times[group.rows].min())
             group.to_reset = []
 
-    def _act(self, group: _Group, step: int, random: bool) -> None:
+    def _act(self, group: _EnvGroup, step: int, random: bool) -> None:
         """The first half of a step: stores the observations and actions, and sends the actions."""
         if group.to_reset:
             self._reset([group], step)
         actor, inputs = group.actor, {}
-        for key, now, column, convert in group.shown:
+        for key, now, column, convert in group.inputs:
             column[step] = now
             if actor is not None:
                 inputs[key] = convert(now)
@@ -165,7 +168,7 @@ class NumpyLoop(StepLoop):
         self._env.send(actions, group.rows)
         self.env_seconds += monotonic() - started
 
-    def _store(self, group: _Group, step: int) -> None:
+    def _store(self, group: _EnvGroup, step: int) -> None:
         """The second half: waits for the envs, and stores all that lies under "next"."""
         env, started = self._env, monotonic()
         endings = env.recv(group.rows)
@@ -183,8 +186,8 @@ class NumpyLoop(StepLoop):
             self._truncate(due, step)
             group.to_reset = sorted({*group.to_reset, *due.tolist()})
 
-    def _bind_results(self, group: _Group) -> list[tuple[Array, Array]]:
-        """Only after the first step is the reward's shape known."""
+    def _bind_results(self, group: _EnvGroup) -> list[tuple[Array, Array]]:
+        """Allocates the columns under "next", once the first step has shown the reward's shape."""
         for key, now in {**self._env.observed, **self._env.outcome}.items():
             column = self._buffer.column(("next", *key), now.shape[1:], now.dtype)
             group.results.append((now[group.rows], column[:, group.rows]))
@@ -193,9 +196,8 @@ class NumpyLoop(StepLoop):
     def _truncate(self, envs: Array | slice, step: int) -> None:
         self._truncated[envs, step] = True
         arrays = self._buffer.arrays
-        for (
-            name
-        ) in self._env.agent_groups:  # an agent that has left keeps the flags that it left with
+        for name in self._env.agent_groups:
+            # An agent that has left keeps the flags that it left with.
             present = arrays["next", name, "mask"][envs, step, :, None]
             arrays["next", name, "truncated"][envs, step] |= present
             arrays["next", name, "done"][envs, step] |= present

@@ -14,10 +14,10 @@ from rollstream.policies.discovery import set_eval
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.rollout.devices import RequestedDevices
 from rollstream.rollout.runner import (
-    Placement,
+    BatchSlice,
     ResetPlan,
     Runner,
-    RunnerInfo,
+    RunnerSpec,
     Settings,
     build_policy,
     explores,
@@ -53,15 +53,15 @@ class RemoteRunner(Runner):
         super().__init__(heartbeat, settings, buffer)
         self._snapshots = SnapshotReader(snapshots)
         self._stamp = 0
-        self._unfit: str | None = None
+        self._device_error: str | None = None
 
-    def set_up(self, config: RunnerConfig) -> RunnerInfo | Refusal:
+    def set_up(self, config: RunnerConfig) -> RunnerSpec | Refusal:
         config.global_settings.adopt()
         seed_rngs(config.build_seed)
         requested = config.devices
-        self._unfit = _missing_device(requested)
-        if self._unfit is not None:
-            return Refusal(ValueError, self._unfit)
+        self._device_error = _missing_device(requested)
+        if self._device_error is not None:
+            return Refusal(ValueError, self._device_error)
         make_current([requested.policy, requested.env])
         policy = config.policy.open_on(requested.policy)
         if config.is_factory:
@@ -69,12 +69,12 @@ class RemoteRunner(Runner):
         if requested.policy is not None:
             move_policy(policy, requested.policy)
         if self._settings["policy_mode"] == "eval":
-            # For good: it is our copy, and rollouts then have no modes to switch.
+            # Set once, since this is the worker's own copy. Rollouts then have no modes to switch.
             set_eval(policy, explores(self._settings))
         return self.build(config.env_factory.open(), config.env_count, policy, requested)
 
     def call(self, snapshot: Snapshot | None, method: str, *args: Any) -> Any:
-        """Every request comes through here. It says which copy of the weights to use."""
+        """Loads the weight snapshot that a request names, if it is new, and runs the request."""
         if snapshot is not None and snapshot.stamp != self._stamp:
             self.use_weights(self._snapshots.read(snapshot))
             self._stamp = snapshot.stamp
@@ -84,20 +84,21 @@ class RemoteRunner(Runner):
             return Refusal(UnsavableState, str(error))
 
     def answer(self, call: Pickled) -> Pickled | Refusal:
+        """Runs a `control` call, and returns its error as a `Refusal`, so the worker lives on."""
         return answer(self, call)
 
     def take_over(
         self,
-        placement: Placement,
-        start: ResetPlan,
+        batch_slice: BatchSlice,
+        plan: ResetPlan,
         env_state: Mapping[str, Any],
         calls: list[Pickled],
     ) -> None:
-        """Brings a replacement to where the failed worker was."""
-        if self._unfit is not None:
-            raise ValueError(self._unfit)
-        self.place(placement)
-        self.begin(start)
+        """Gives a replacement the failed worker's env state, episode counts and attributes."""
+        if self._device_error is not None:
+            raise ValueError(self._device_error)
+        self.allocate(batch_slice)
+        self.begin(plan)
         self.load_state({}, env_state)
         for call in calls:
             self.control(*call.open()[1])

@@ -37,7 +37,7 @@ from rollstream.policies.extra_state import deserialise, serialise
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.choose_loop import make_loop
-from rollstream.rollout.devices import DevicePlan, RequestedDevices, engine_for, plan_route
+from rollstream.rollout.devices import DevicePlan, RequestedDevices, engine_for, plan_devices
 from rollstream.rollout.episodes import EpisodeTracker
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings as Settings
@@ -48,8 +48,8 @@ from rollstream.workers.shared_memory import SharedArrays
 MODES = "<modes>"
 
 
-class RunnerInfo(NamedTuple):
-    """What a runner turned out to hold, once built."""
+class RunnerSpec(NamedTuple):
+    """Describes a built runner's envs, policy weights and devices to its collector."""
 
     num_envs: int
     batch_shape: tuple[int, ...]
@@ -59,11 +59,11 @@ class RunnerInfo(NamedTuple):
     weights: WeightSpec
     device_plan: DevicePlan
     #: The `policy_device` that the policy could not be moved to.
-    unreached: torch.device | None
+    unreachable_device: torch.device | None
 
 
-class Placement(NamedTuple):
-    """A runner's place in its collector."""
+class BatchSlice(NamedTuple):
+    """A runner's first env index, the collector's number of envs, and a rollout's steps."""
 
     first_index: int
     total_envs: int
@@ -71,7 +71,7 @@ class Placement(NamedTuple):
 
 
 class ResetPlan(NamedTuple):
-    """How a runner begins new episodes. What a field of `None` would set goes on as it was."""
+    """The seeds and episode counts for new episodes. A field of `None` changes nothing."""
 
     env_seeds: Sequence[int] | None = None
     action_entropy: int | None = None
@@ -80,12 +80,12 @@ class ResetPlan(NamedTuple):
 
 
 class Rollout(NamedTuple):
-    """One runner's part of a batch.
+    """The steps that one runner has taken for one batch.
 
     Attributes:
-        arrays: `[envs, steps, ...]` by key. Those in shared memory join once it has arrived.
-        regions: Where those lie, pickled.
-        branch_shapes: As the buffer's, and so is `structure`.
+        arrays: `[envs, steps, ...]` by key. The collector adds those in shared memory on arrival.
+        regions: Where the shared arrays are, pickled.
+        branch_shapes: As in `RolloutBuffer`, and so is `structure`.
         policy_version: `None` in the random warm-up.
         warning: Why the policy is not compiled, if it should have been.
     """
@@ -143,7 +143,7 @@ def build_policy(factory: Any) -> Any:
 
 
 class Runner:
-    """Call `build`, `place` and `begin`, then `collect` for each batch, and always `close`.
+    """Call `build`, `allocate` and `begin`, then `collect` for each batch, and always `close`.
 
     Args:
         shared_memory: In a worker, the shared memory for the buffer. `None` in the user's process.
@@ -160,8 +160,8 @@ class Runner:
         self._compiler: Compiler | None = None
         self._compiled_rows = 0
         self.policy: Any = None
-        #: The policy itself, unless the host has put a snapshot of it here.
-        self.acting: Any = None
+        #: What is called at each step: `policy`, or the copy that `LocalRunner` made of it.
+        self.acting_policy: Any = None
 
     def build(
         self,
@@ -169,16 +169,16 @@ class Runner:
         count: int,
         policy: Any,
         requested: RequestedDevices,
-    ) -> RunnerInfo:
+    ) -> RunnerSpec:
         """Makes the envs. An env that the user built is closed only if it is our copy."""
-        settings, envs, owns_instance = self._settings, self._to_close, self._memory is not None
-        if env_factory.is_instance and not owns_instance:
+        settings, envs, in_worker = self._settings, self._to_close, self._memory is not None
+        if env_factory.is_instance and not in_worker:
             envs = []
         self.policy = policy
-        if self.acting is None:
-            self.acting = policy
-        if owns_instance or self.acting is not policy:
-            flatten_rnns(self.acting)
+        if self.acting_policy is None:
+            self.acting_policy = policy
+        if in_worker or self.acting_policy is not policy:
+            flatten_rnns(self.acting_policy)
         make_envs([env_factory] * count, self._heartbeat, envs)
         if requested.env is not None:
             envs[:] = [move_env(each, requested.env) for each in envs]
@@ -196,9 +196,9 @@ class Runner:
         )
         if policy is None:  # random actions are drawn where the env is
             requested = requested._replace(policy=None)
-        home = next(iter(weight_devices(self.acting)), None)
-        self._device_plan = plan_route(requested, env_device(env), home)
-        return RunnerInfo(
+        weights_device = next(iter(weight_devices(self.acting_policy)), None)
+        self._device_plan = plan_devices(requested, env_device(env), weights_device)
+        return RunnerSpec(
             env.num_envs,
             env.batch_shape,
             env.layout(),
@@ -206,49 +206,50 @@ class Runner:
             env.loads_state(),
             WeightSpec.of(policy),
             self._device_plan,
-            None if self._has_reached(requested.policy) else requested.policy,
+            None if self._policy_is_on(requested.policy) else requested.policy,
         )
 
-    def _has_reached(self, device: torch.device | None) -> bool:
-        """A callable with no module or tensor in sight may hide some, most likely on the CPU."""
+    def _policy_is_on(self, device: torch.device | None) -> bool:
+        """A callable in which no weights are found may still have some, presumably on the CPU."""
         if device is None:
             return True
         return self._device_plan.policy == device and (
-            device == CPU or bool(find_roots(self.acting))
+            device == CPU or bool(find_roots(self.acting_policy))
         )
 
-    def place(self, placement: Placement) -> None:
-        env, self._placement = self.env, placement
-        env.first_index = placement.first_index
-        self._buffer = RolloutBuffer(env.num_envs, placement.steps, self._memory)
+    def allocate(self, batch_slice: BatchSlice) -> None:
+        """Makes the buffer and the step loop, once the collector knows every runner's envs."""
+        env = self.env
+        env.first_index = batch_slice.first_index
+        self._buffer = RolloutBuffer(env.num_envs, batch_slice.steps, self._memory)
         if self._memory is None:
-            self._buffer.resident, self._buffer.pinnable = (
-                {},
-                self._device_plan.batch not in (None, CPU),
-            )
-        self._episodes = EpisodeTracker(env.first_index, placement.total_envs, [0] * env.num_envs)
-        self._loop = make_loop(env, self.acting, self._buffer, self._settings, self._device_plan)
+            self._buffer.resident = {}
+            self._buffer.pinnable = self._device_plan.batch not in (None, CPU)
+        self._episodes = EpisodeTracker(env.first_index, batch_slice.total_envs, [0] * env.num_envs)
+        self._loop = make_loop(
+            env, self.acting_policy, self._buffer, self._settings, self._device_plan
+        )
         self._to_synchronize = self._device_plan.to_synchronize(self._settings["no_cuda_sync"])
         if (choice := self._settings["compile_policy"]) and self._loop.actor is not None:
             device = self._device_plan.policy
             engine = engine_for(choice, device)
-            self._compiler = Compiler(choice, engine, self.acting, self._loop.actor, device)
+            self._compiler = Compiler(choice, engine, self.acting_policy, self._loop.actor, device)
 
-    def begin(self, start: ResetPlan) -> None:
-        """Abandons the running episodes."""
-        if start.rng_seed is not None:
-            seed_rngs(start.rng_seed)
-        if start.episode_counts is not None:
-            self._episodes.counts = np.maximum(self._episodes.counts, start.episode_counts)
+    def begin(self, plan: ResetPlan) -> None:
+        """Abandons the running episodes. The step loop resets the envs at their next step."""
+        if plan.rng_seed is not None:
+            seed_rngs(plan.rng_seed)
+        if plan.episode_counts is not None:
+            self._episodes.counts = np.maximum(self._episodes.counts, plan.episode_counts)
         self._episodes.abandon()
-        self._loop.begin(start.env_seeds, start.action_entropy)
+        self._loop.begin(plan.env_seeds, plan.action_entropy)
         if self._compiler is not None:
             self._compiler.discard_noise()
 
     @contextlib.contextmanager
     def _acting_modes(self) -> Iterator[None]:
         exploration = set_interaction_type(self._settings["exploration_type"])
-        switched = self.acting if self._settings["policy_mode"] == "eval" else None
+        switched = self.acting_policy if self._settings["policy_mode"] == "eval" else None
         with torch.no_grad(), exploration, evaluating(switched, explores(self._settings)):
             yield
 
@@ -272,6 +273,7 @@ class Runner:
             return self._compiler.compile(known, rows // self._loop.num_groups)
 
     def collect(self, random: bool, version: int) -> Rollout:
+        """Fills the buffer, with random actions or the policy's, whose weights are `version`."""
         settings, buffer, loop = self._settings, self._buffer, self._loop
         if self._compiler is not None:
             self.compile({}, self._compiled_rows or self.env.num_envs)
@@ -310,7 +312,7 @@ class Runner:
     def control(self, verb: str, name: str, args: Any, kwargs: Any) -> Any:
         """Runs `call`, `get_attr` or `set_attr` on the envs, or `set_policy_attr`."""
         if verb == "set_policy_attr":
-            set_policy_attr(self.acting, name, *args)
+            set_policy_attr(self.acting_policy, name, *args)
             if self._compiler is not None:
                 self._compiler.stale = True
             return None
@@ -318,7 +320,7 @@ class Runner:
 
     def state(self) -> tuple[Weights, dict[str, Any]]:
         """Copies of the policy's weights and of the envs' state, in their stored forms."""
-        return copy_weights(self.acting), to_plain(self.env.state_dict())
+        return copy_weights(self.acting_policy), to_plain(self.env.state_dict())
 
     def load_state(self, weights: Weights, env_state: Mapping[str, Any]) -> None:
         if env_state:
@@ -326,10 +328,11 @@ class Runner:
         self.use_weights(weights)
 
     def use_weights(self, weights: Weights) -> None:
+        """Copies weights into the acting policy."""
         weights = dict(weights)
         modes = weights.pop(MODES, None)
-        changed = modes is not None and write_modes(self.acting, deserialise(modes))
-        changed |= write_weights(self.acting, weights, self._device_plan.policy)
+        changed = modes is not None and write_modes(self.acting_policy, deserialise(modes))
+        changed |= write_weights(self.acting_policy, weights, self._device_plan.policy)
         if self._compiler is not None:
             self._compiler.weights_changed()
             self._compiler.stale |= changed  # a graph holds modes and extra state as constants

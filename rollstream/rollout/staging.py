@@ -21,10 +21,10 @@ class Staging:
     """On the CPU, steps are written straight into the buffer.
 
     Attributes:
-        home: Where what lasts for a whole batch may be.
+        home: The device for values that are kept until the end of the rollout.
     """
 
-    home = CPU
+    storage_device = CPU
 
     def slots(self, column: Array, key: Key | None = None) -> Slots:
         """A tensor for each step of a buffer's column. Give its key unless the host reads it."""
@@ -32,7 +32,7 @@ class Staging:
         return tensor.unbind(0)
 
     def keep(self, value: Tensor) -> Tensor:
-        """A copy at `home`, which may be read after `flush`."""
+        """A copy at `storage_device`, which may be read after `flush`."""
         return value.clone()
 
     def stepped(self, step: int) -> None:
@@ -42,33 +42,35 @@ class Staging:
         """Completes the buffer."""
 
 
-class Gathering(Staging):
-    """The whole batch gathers on the device, and no step transfers anything.
+class WholeBatchStaging(Staging):
+    """Keeps the whole rollout on the env's device, so that no step transfers anything.
 
     Args:
         resident: Gets the columns that the host does not read, which then stay on the device.
     """
 
     def __init__(self, device: torch.device, resident: dict[Key, Tensor] | None) -> None:
-        self.home, self._resident = device, resident
+        self.storage_device, self._resident = device, resident
         self._pairs: list[tuple[Array, Tensor]] = []
 
     def slots(self, column: Array, key: Key | None = None) -> Slots:
-        twin = torch.zeros(column.shape, dtype=torch_dtype(column.dtype), device=self.home)
+        on_device = torch.zeros(
+            column.shape, dtype=torch_dtype(column.dtype), device=self.storage_device
+        )
         if key is not None and self._resident is not None:
-            self._resident[key] = twin.transpose(0, 1)
+            self._resident[key] = on_device.transpose(0, 1)
         else:  # in the buffer's order, or torch would rearrange it on the host
-            self._pairs.append((column.swapaxes(0, 1), twin.transpose(0, 1)))
-        return twin.unbind(0)
+            self._pairs.append((column.swapaxes(0, 1), on_device.transpose(0, 1)))
+        return on_device.unbind(0)
 
     def flush(self) -> None:
-        for host, twin in self._pairs:
-            queue_copy(host, twin, self.home)
-        Fence([self.home]).wait()
+        for host, on_device in self._pairs:
+            queue_copy(host, on_device, self.storage_device)
+        Fence([self.storage_device]).wait()
 
 
-class Streaming(Staging):
-    """The device holds one step, which leaves for the host before the next overwrites it."""
+class PerStepStaging(Staging):
+    """Keeps one step on the device, and copies it to the CPU before the next overwrites it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._outbox = device, Outbox()
@@ -97,7 +99,7 @@ def make_staging(device_plan: DevicePlan, buffer: RolloutBuffer) -> Staging:
     if device_plan.env == CPU:
         return Staging()
     return (
-        Gathering(device_plan.env, buffer.resident)
+        WholeBatchStaging(device_plan.env, buffer.resident)
         if device_plan.gathers
-        else Streaming(device_plan.env)
+        else PerStepStaging(device_plan.env)
     )

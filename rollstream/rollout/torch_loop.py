@@ -38,7 +38,7 @@ class TorchLoop(StepLoop):
     ) -> None:
         super().__init__(env, actor, buffer, settings)
         self._env, self._staging = env, staging
-        self._shown = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.observed}
+        self._observations = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.observed}
         self._actions = {leaf.key: self._slots(leaf.key, leaf) for leaf in env.action_leaves[0]}
         self._results = {leaf.key: self._slots(("next", *leaf.key), leaf) for leaf in env.observed}
         _, terminated, truncated = self._add_flags()
@@ -46,11 +46,13 @@ class TorchLoop(StepLoop):
         self._results[_TRUNCATED] = staging.slots(truncated.T)
         self._rewards: Slots = ()
         rows = slice(0, env.num_envs)
-        self._writer = OutputWriter(buffer, rows, env.action_leaves[0], self._shown, [REWARD])
+        self._writer = OutputWriter(
+            buffer, rows, env.action_leaves[0], self._observations, [REWARD]
+        )
         self._outputs = dict(self._actions)
         self._output_keys: set[Key] | None = None
         self._infos: dict[Key, list[tuple[slice, int, torch.Tensor]]] = {}
-        self._latest = {key: self._results[key][0] for key in self._shown}
+        self._latest = {key: self._results[key][0] for key in self._observations}
         self._to_reset = torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
         self._reset_due = True
         self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
@@ -79,7 +81,7 @@ class TorchLoop(StepLoop):
 
     def _take_steps(self, random: bool) -> int:
         self._seed_envs()
-        drawn = self._draw() if random else {}
+        drawn = self._draw_random_actions() if random else {}
         for step in range(self._buffer.steps):
             self._act(step, self._observe(step), drawn)
             self._step(step)
@@ -89,14 +91,18 @@ class TorchLoop(StepLoop):
         self._staging.flush()
         return step + 1
 
-    def _draw(self) -> Tensors:
-        """A whole batch's random actions, in one transfer if the batch gathers on the device."""
+    def _draw_random_actions(self) -> Tensors:
+        """A whole batch's random actions, moved at once if the rollout stays on the device."""
         steps = [self._uniform() for _ in range(self._buffer.steps)]
         stacked = {key: np.stack([each[key] for each in steps]) for key in self._actions}
-        return move({key: torch.from_numpy(a) for key, a in stacked.items()}, self._staging.home)
+        return move(
+            {key: torch.from_numpy(a) for key, a in stacked.items()}, self._staging.storage_device
+        )
 
     def _observe(self, step: int) -> Tensors:
-        observed = {key: slots[step].copy_(self._latest[key]) for key, slots in self._shown.items()}
+        observed = {
+            key: slots[step].copy_(self._latest[key]) for key, slots in self._observations.items()
+        }
         if not self._reset_due:  # `observe` has done them already
             return observed
         self._latest, self._reset_due = observed, False

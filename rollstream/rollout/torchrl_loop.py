@@ -48,7 +48,9 @@ class TorchRLLoop(StepLoop):
     ) -> None:
         super().__init__(env, actor, buffer, settings)
         self._env, self._beat = env, self._heartbeat.beat
-        self._drivers = [TorchRLStepper(each, settings["max_frames_per_traj"]) for each in env.envs]
+        self._steppers = [
+            TorchRLStepper(each, settings["max_frames_per_traj"]) for each in env.envs
+        ]
         self._shape, self._size = env.batch_shape, math.prod(env.batch_shape)
         self._batch_size = policy_batch_size(env, settings)
         self._structure = buffer.structure = env.structure
@@ -83,8 +85,8 @@ class TorchRLLoop(StepLoop):
         self._abandoned = True
 
     def _seed_actions(self, entropy: int) -> None:
-        for position, driver in enumerate(self._drivers):
-            driver.seed_actions(derive(entropy, self._env.first_index + position * self._size))
+        for position, stepper in enumerate(self._steppers):
+            stepper.seed_actions(derive(entropy, self._env.first_index + position * self._size))
 
     def _take_steps(self, random: bool) -> int:
         self.reset_now()
@@ -93,16 +95,16 @@ class TorchRLLoop(StepLoop):
             self._staging.stepped(step)
             if self.actor is not None and self.actor.stateful and self._may_have_ended(step):
                 flags = [self._after.read(key, step).flatten(1) for key in self._ends]
-                self._forget(torch.cat(flags, 1).bool().any(1))
+                self._reset_recurrent_state(torch.cat(flags, 1).bool().any(1))
             if self._heartbeat.hurry:
                 break
         self._staging.flush()
         return step + 1
 
     def _may_have_ended(self, step: int) -> bool:
-        """To know it of an env on another device, the step would have to wait."""
-        is_away = self._env.device != CPU
-        return any(is_away or self._after.columns[key][step].any() for key in self._ends)
+        """Always true off the CPU, where reading the flags would make the step wait."""
+        off_cpu = self._env.device != CPU
+        return any(off_cpu or self._after.columns[key][step].any() for key in self._ends)
 
     def _rows(self, position: int) -> slice:
         return slice(position * self._size, (position + 1) * self._size)
@@ -111,42 +113,44 @@ class TorchRLLoop(StepLoop):
         if not self._abandoned:
             return
         seeds, self._abandoned = self._take_seeds(), False
-        for position, driver in enumerate(self._drivers):
+        for position, stepper in enumerate(self._steppers):
             started = self._beat()
-            driver.reset(None if seeds is None else seeds[self._rows(position)])
+            stepper.reset(None if seeds is None else seeds[self._rows(position)])
             self.env_seconds += monotonic() - started
-        self._forget(torch.ones(self._buffer.rows, dtype=torch.bool, device=self._env.device))
+        self._reset_recurrent_state(
+            torch.ones(self._buffer.rows, dtype=torch.bool, device=self._env.device)
+        )
 
-    def _forget(self, rows: torch.Tensor) -> None:
+    def _reset_recurrent_state(self, rows: torch.Tensor) -> None:
         if self.actor is not None and self.actor.stateful:
             self.actor.begin_episodes(rows.reshape(self._batch_size))
 
     def observe(self) -> Leaves:
         self.reset_now()
-        return self._join(self._show())
+        return self._join(self._reset_and_observe())
 
-    def _show(self) -> list[Leaves]:
-        """Resets the envs whose episodes have ended, and returns what each one shows."""
-        for driver in self._drivers:
+    def _reset_and_observe(self) -> list[Leaves]:
+        """Resets the envs whose episodes have ended, and returns every env's observations."""
+        for stepper in self._steppers:
             started = self._beat()
-            driver.reset_ended()
+            stepper.reset_ended()
             self.env_seconds += monotonic() - started
-        return [self._observe(driver) for driver in self._drivers]
+        return [self._observe(stepper) for stepper in self._steppers]
 
     def _step(self, step: int, random: bool) -> None:
-        shown = self._show()
-        outputs = {} if self.actor is None else self._act(self.actor, shown)
+        observations = self._reset_and_observe()
+        outputs = {} if self.actor is None else self._act(self.actor, observations)
         ndim = len(self._shape)
-        for position, (driver, seen) in enumerate(zip(self._drivers, shown, strict=True)):
-            row = {**seen, **self._hand_over(driver, position, outputs, seen)}
+        for position, (stepper, seen) in enumerate(zip(self._steppers, observations, strict=True)):
+            row = {**seen, **self._give_outputs(stepper, position, outputs, seen)}
             if random:
                 self._beat()
-                driver.draw_actions()
-                drawn = self._structure.split(driver.current, ndim)
+                stepper.draw_actions()
+                drawn = self._structure.split(stepper.current, ndim)
                 row.update((key, value) for key, value in drawn.items() if self._is_action(key))
             self._before.write(step, self._rows(position), row)
             started = self._beat()
-            result = driver.step(step < self._followed)
+            result = stepper.step(step < self._followed)
             self.env_seconds += monotonic() - started
             after = self._structure.split(result, ndim, ("next",))
             self._after.write(step, self._rows(position), after)
@@ -160,26 +164,28 @@ class TorchRLLoop(StepLoop):
             return key not in self._env.states
         return self._is_action(key) or key[-1] == "_reset"
 
-    def _observe(self, driver: TorchRLStepper) -> Leaves:
+    def _observe(self, stepper: TorchRLStepper) -> Leaves:
         declared, stale = self._env.observations, self._stale or ()
         return {
             key: value
-            for key, value in self._structure.split(driver.current, len(self._shape)).items()
+            for key, value in self._structure.split(stepper.current, len(self._shape)).items()
             if key in declared or not (key in stale or self._is_left_over(key))
         }
 
-    def _join(self, shown: list[Leaves]) -> Leaves:
+    def _join(self, observations: list[Leaves]) -> Leaves:
         """One input for the policy, in new memory."""
         if self._shape:
-            inputs = concatenate(shown, [self._shape] * len(shown), 0)
+            inputs = concatenate(observations, [self._shape] * len(observations), 0)
         else:
-            inputs = concatenate([unsqueeze(seen, 0) for seen in shown], [(1,)] * len(shown), 0)
+            inputs = concatenate(
+                [unsqueeze(seen, 0) for seen in observations], [(1,)] * len(observations), 0
+            )
             if not self._batch_size:
                 inputs = {key: value[0, ...] for key, value in inputs.items()}
         return inputs
 
-    def _act(self, actor: Actor, shown: list[Leaves]) -> Leaves:
-        inputs = self._join(shown)
+    def _act(self, actor: Actor, observations: list[Leaves]) -> Leaves:
+        inputs = self._join(observations)
         written = self._call_policy(actor, inputs)
         outputs = {
             key: value if isinstance(value, torch.Tensor) else _as_leaf(value)
@@ -216,8 +222,8 @@ class TorchRLLoop(StepLoop):
                     f"is {type(entry.spec).__name__} of shape {entry.shape}. Match the spec."
                 )
 
-    def _hand_over(
-        self, driver: TorchRLStepper, position: int, outputs: Leaves, seen: Leaves
+    def _give_outputs(
+        self, stepper: TorchRLStepper, position: int, outputs: Leaves, seen: Leaves
     ) -> Leaves:
         """Gives an env its rows of the policy's outputs, and returns what is to be stored."""
         index: Any = (position, ...) if self._batch_size else ...
@@ -228,13 +234,13 @@ class TorchRLLoop(StepLoop):
             if value.shape[: len(self._batch_size)] != self._batch_size and is_private(key):
                 continue
             value = value[index]
-            # Under "next", an env gets only the memory that it has a primer for, and returns it.
+            # Under "next", an env gets only recurrent state that it has a primer for.
             if key[0] != "next" or key[1:] in seen:
                 given[key] = value.clone() if isinstance(value, torch.Tensor) else value
             if key[0] != "next" or key[1:] not in seen:
                 stored[key] = value
         if given:
-            driver.current.update(self._structure.build(given, self._shape))
+            stepper.current.update(self._structure.build(given, self._shape))
         return stored
 
     def _episode_ends(self, steps: int) -> Array:
@@ -290,7 +296,7 @@ class _Writer:
                 continue
             if column.dtype == OBJECT:
                 objects = as_objects(value, self._shape)
-                value = np.fromiter(map(_own, objects.flat), OBJECT, objects.size)
+                value = np.fromiter(map(_private_copy, objects.flat), OBJECT, objects.size)
                 value = value.reshape(-1, *objects.shape[ndim:])
             else:
                 value = to_numpy(value).reshape(len(target), *value.shape[ndim:])
@@ -336,7 +342,7 @@ class _Writer:
         return column
 
 
-def _own(item: Any) -> Any:
+def _private_copy(item: Any) -> Any:
     """A copy that the env cannot change later."""
     if isinstance(item, torch.Tensor):
         return item.detach().to("cpu", copy=True)

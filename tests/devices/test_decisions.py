@@ -6,11 +6,11 @@ import torch
 from rollstream.rollout.devices import (
     DevicePlan,
     RequestedDevices,
-    assign,
     engine_for,
-    joined,
+    joined_device,
     must_move,
-    plan_route,
+    plan_devices,
+    requested_devices,
     require_present,
 )
 
@@ -19,11 +19,11 @@ CPU, GPU, OTHER = map(torch.device, ("cpu", "cuda:0", "cuda:1"))
 
 def test_device_fills_the_roles_that_are_not_named():
     options = {"device": [GPU, OTHER], "policy_device": [CPU, None], "storing_device": CPU}
-    assert assign(options, 2) == [
+    assert requested_devices(options, 2) == [
         RequestedDevices(GPU, CPU, CPU),
         RequestedDevices(OTHER, OTHER, CPU),
     ]
-    assert assign({}, 1) == [RequestedDevices(None, None, None)]
+    assert requested_devices({}, 1) == [RequestedDevices(None, None, None)]
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_device_fills_the_roles_that_are_not_named():
     ],
 )
 def test_routes(wanted, env, weights, expected):
-    assert plan_route(wanted, env, weights) == expected
+    assert plan_devices(wanted, env, weights) == expected
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,9 @@ def test_a_policy_is_copied_only_to_move():
 
 
 def test_unlike_workers_are_joined_on_the_cpu():
-    assert [joined(each) for each in ([GPU, GPU], [None, None], [GPU, OTHER], [GPU, None])] == [
+    assert [
+        joined_device(each) for each in ([GPU, GPU], [None, None], [GPU, OTHER], [GPU, None])
+    ] == [
         GPU,
         None,
         CPU,

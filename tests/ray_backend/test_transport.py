@@ -141,10 +141,10 @@ def test_the_policys_device_is_looked_for_on_the_node():
 
 def test_batches_cannot_be_on_a_device_that_only_the_nodes_have():
     with MultiSync([CountingEnv], frames_per_batch=1) as collector:
-        source, device_plan = collector._runners, DevicePlan(*[torch.device("cuda:99")] * 3)
-        source.descriptions[0] = source.descriptions[0]._replace(device_plan=device_plan)
+        runners, device_plan = collector._runners, DevicePlan(*[torch.device("cuda:99")] * 3)
+        runners.specs[0] = runners.specs[0]._replace(device_plan=device_plan)
         with pytest.raises(ValueError, match=r"would be on cuda:99.*storing_device='cpu'"):
-            check_devices(source.descriptions, collector._settings)
+            check_devices(runners.specs, collector._settings)
 
 
 def test_memory_that_envs_would_share_is_refused():

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+import rollstream
 from tests.support import leftovers, offline, ray_forks
 
 TESTS = Path(__file__).parents[1]
@@ -51,8 +52,8 @@ def pytest_collection_modifyitems(config, items):
             params = item.callspec.params if hasattr(item, "callspec") else {}
             if item.path.parent.name == "promises" and params.get("path") != "workers":
                 return False
-            is_inline = getattr(params.get("kind"), "_inline", False)
-            return not (is_inline or item.get_closest_marker("process_only"))
+            in_process = params.get("kind") is rollstream.SyncDataCollector
+            return not (in_process or item.get_closest_marker("process_only"))
         chosen = item.get_closest_marker("on_ray")
         return chosen and (not chosen.args or item.callspec.id in chosen.args)
 
