@@ -41,7 +41,10 @@ from rollstream.workers.pool import GRACE, SHORT_GRACE
 
 
 class BaseCollector(ABC):
-    """Yields batches of experience, as TensorDicts whose last dimension is time."""
+    """Yields batches of experience, as TensorDicts whose last dimension is time.
+
+    A subclass chooses its `Runners`: one in this process, or one in each worker.
+    """
 
     _options: ClassVar[type]
     _fixed_workers: ClassVar[int | None] = None
@@ -86,30 +89,42 @@ class BaseCollector(ABC):
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners: ...
 
     def _stop_soon(self) -> None:
+        """For `aborts_on_interrupt`: makes the call that is under way fail soon."""
         if hasattr(self, "_lifecycle"):
             self._lifecycle.interrupt()
 
     def _abort(self, error: BaseException) -> None:
+        """For `aborts_on_interrupt`: shuts down after the interrupt."""
         if hasattr(self, "_lifecycle"):
             self._lifecycle.abort(error)
 
     def __iter__(self) -> Iterator[TensorDictBase]:
-        """Goes on from where the last iteration stopped. Yields `None` with a `replay_buffer`."""
+        """Returns the collector, so that a new loop goes on from where the last one stopped."""
         return self
 
     def iterator(self) -> Iterator[TensorDictBase]:
-        """The same as `iter(collector)`."""
+        """Returns the same as `iter(collector)`."""
         return self
 
     def next(self) -> TensorDictBase | None:
-        """The next batch, or `None` once `total_frames` are collected."""
+        """Collects one batch, as iteration does.
+
+        Returns:
+            The batch, or `None` once `total_frames` are collected. With a `replay_buffer` the batch
+            goes there, and the result is always `None`.
+        """
         try:  # not next(self, None): Ctrl-C can strike as a builtin returns, and lose the batch
             return self.__next__()
         except StopIteration:
             return None
 
     def __len__(self) -> int:
-        """The number of batches in the whole run."""
+        """Returns the number of batches in the whole run.
+
+        Raises:
+            TypeError: The collector is endless, or its batches differ in size, as they do with
+                `trajs_per_batch` and `preemptive_threshold`.
+        """
         return self._counters.total_batches()
 
     def __bool__(self) -> bool:
@@ -117,6 +132,13 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def __next__(self) -> TensorDictBase:
+        """Returns the next batch, or `None` if it went to `replay_buffer`.
+
+        Raises:
+            StopIteration: `total_frames` have been collected.
+            WorkerError: A worker raised an error, died or timed out, and had no restart left. The
+                collector has then been shut down.
+        """
         if self._lifecycle.in_background:
             self._lifecycle.check()
             raise RuntimeError("After start(), batches go to replay_buffer: sample from that.")
@@ -138,6 +160,7 @@ class BaseCollector(ABC):
             raise RuntimeError("postproc or replay_buffer raised StopIteration.") from error
 
     def _deliver(self, batch: TensorDictBase) -> Any:
+        """Applies `postproc`, and returns the batch or puts it in `replay_buffer`."""
         if (postproc := self._settings["postproc"]) is not None:
             result = postproc(batch)
             batch = batch if result is None else result
@@ -174,10 +197,27 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def update_policy_weights_(self, weights: Any = None) -> None:
-        """Has later rollouts act with new weights. Never waits for a worker.
+        """Sends new weights to the policy that acts. It does not wait for any worker.
+
+        Call it after your optimizer has changed the policy. Every rollout that starts later uses
+        the new weights. An async worker may still deliver one batch from the old ones.
 
         Args:
-            weights: A module, a state dict or a TensorDict. By default, the policy that was given.
+            weights: A module, a state dict or a TensorDict. The default is the policy that the
+                collector was given. With `policy_factory` there is no default.
+
+        Raises:
+            ValueError: The weights do not fit the policy. Nothing has changed.
+
+        Example:
+            >>> from torch import nn
+            >>> from rollstream import SyncDataCollector
+            >>> with SyncDataCollector(
+            ...     "Pendulum-v1", nn.Linear(3, 1), frames_per_batch=2, track_policy_version=True
+            ... ) as collector:
+            ...     collector.update_policy_weights_()
+            ...     collector.next()["next", "policy_version"]
+            tensor([1, 1])
         """
         if weights is None and self._settings["policy_factory"] is not None:
             raise ValueError(
@@ -196,16 +236,20 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def reset(self) -> None:
-        """Starts new episodes in every env. Batches that were collected ahead are dropped."""
+        """Starts a new episode in every env, and drops batches that were collected ahead.
+
+        The running episodes are abandoned: they get no `done` row, and count in no statistics. The
+        envs themselves are reset at the next batch, `call` or `get_attr`.
+        """
         with self._lifecycle.working():
             self._begin([ResetPlan()] * len(self._runners.sizes))
 
     @aborts_on_interrupt
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
-        """Seeds everything anew, and resets.
+        """Seeds the envs, the random actions and the policy's RNGs, and starts new episodes.
 
         Args:
-            seed: The first env's. Each further env gets `seed_generator` of the one before.
+            seed: The first env's seed. Each further env gets `seed_generator` of the one before.
             static_seed: Give every env `seed` itself.
 
         Returns:
@@ -225,7 +269,16 @@ class BaseCollector(ABC):
             self._queue.clear()
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every env, through wrappers. Returns the results in env order."""
+        """Calls a method of every env, looking through its wrappers.
+
+        Args:
+            name: The method's name. `"reset"`, `"step"` and `"close"` are refused.
+            *args: Passed to the method.
+            **kwargs: Passed to the method.
+
+        Returns:
+            One result for each env, in env order.
+        """
         if name in ("reset", "step", "close"):
             raise ValueError(
                 f"call({name!r}) would change the envs behind the collector's back, and later rows "
@@ -234,15 +287,46 @@ class BaseCollector(ABC):
         return [each for results in self._control("call", name, args, kwargs) for each in results]
 
     def get_attr(self, name: str) -> list[Any]:
-        """An attribute of every env, found through wrappers, in env order."""
+        """Reads an attribute of every env, looking through its wrappers.
+
+        Args:
+            name: The attribute's name.
+
+        Returns:
+            One value for each env, in env order.
+
+        Raises:
+            AttributeError: An env has no such attribute. The collector goes on.
+        """
         return [each for results in self._control("get_attr", name, (), {}) for each in results]
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Sets an existing attribute of every env, on whichever wrapper has it."""
+        """Sets an attribute of every env, on the wrapper or env that has it.
+
+        Args:
+            name: The name of an attribute that exists already.
+            value: Each env gets its own copy.
+
+        Raises:
+            AttributeError: An env has no such attribute. The collector goes on.
+
+        Example:
+            >>> from rollstream import SyncDataCollector
+            >>> with SyncDataCollector("CartPole-v1", num_envs=2, frames_per_batch=8) as collector:
+            ...     collector.set_attr("gravity", 1.6)
+            ...     collector.get_attr("gravity")
+            [1.6, 1.6]
+        """
         self._control("set_attr", name, (value,), {})
 
     def set_policy_attr(self, name: str, value: Any) -> None:
-        """Sets a non-tensor attribute of the acting policy. A dotted name reaches submodules."""
+        """Sets an attribute of the policy that acts, such as an exploration rate.
+
+        Args:
+            name: The name of an attribute that exists already. A dotted name, such as
+                `"head.temperature"`, reaches a submodule.
+            value: The new value. Send tensors with `update_policy_weights_` instead.
+        """
         self._control("set_policy_attr", name, (value,), {})
 
     @aborts_on_interrupt
@@ -261,13 +345,22 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def pop_episodes(self) -> list[Episode]:
-        """The episodes that ended since the last call. At least the newest 10,000 are kept."""
+        """Returns the episodes that have ended since the last call, and forgets them.
+
+        Returns:
+            An `Episode` for each. Only the newest are kept between calls: 10,000, or
+            `frames_per_batch` if that is more.
+        """
         self._lifecycle.check(closed_is_fine=True)
         return self._counters.pop_episodes()
 
     @aborts_on_interrupt
     def stats(self) -> Stats:
-        """Frames, speed, recent return, restarts, and where the time went."""
+        """Returns the totals so far: frames, speed, recent return, restarts and time spent.
+
+        Returns:
+            A dict, whose entries `rollstream.collectors.Stats` describes.
+        """
         self._lifecycle.check(closed_is_fine=True)
         return self._counters.stats(self._runners.restarts, self._runners.policy_version)
 
@@ -278,7 +371,13 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def state_dict(self) -> dict[str, Any]:
-        """All that is needed to resume, in a form that `torch.load(weights_only=True)` accepts."""
+        """Returns what is needed to resume. It also works after a shutdown or a failure.
+
+        Returns:
+            The counters, the seeds, the policy's weights and, if the envs have a `state_dict`
+            method, their states. `torch.load(weights_only=True)` accepts it. Running episodes are
+            not saved.
+        """
         runners, lifecycle = self._runners, self._lifecycle
         if lifecycle.usable:
             try:
@@ -300,12 +399,23 @@ class BaseCollector(ABC):
 
     @aborts_on_interrupt
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Goes on counting from a state, with new episodes, new ids and new randomness.
+        """Resumes from a state, with new episodes, new trajectory ids and new random numbers.
 
-        The state may come from the same envs on another number of workers.
+        Args:
+            state_dict: What `state_dict()` returned for the same envs, on any number of workers.
 
         Raises:
             ValueError: The state does not fit this collector, which is left as it was.
+
+        Example:
+            >>> from rollstream import SyncDataCollector
+            >>> with SyncDataCollector("CartPole-v1", frames_per_batch=8) as first:
+            ...     batch = first.next()
+            ...     state = first.state_dict()
+            >>> with SyncDataCollector("CartPole-v1", frames_per_batch=8) as second:
+            ...     second.load_state_dict(state)
+            ...     second.stats()["frames"]
+            8
         """
         runners, counters = self._runners, self._counters
         loaded = read_state(state_dict, runners)
@@ -325,6 +435,8 @@ class BaseCollector(ABC):
     @aborts_on_interrupt
     def shutdown(self) -> None:
         """Stops the workers and closes the envs, within seconds. Calling it again does nothing.
+
+        Leaving a `with` block calls it. An env that you built yourself is left open.
 
         Raises:
             WorkerError: An env failed to close. Everything has been released all the same.

@@ -46,12 +46,15 @@ Setup = Callable[[Sequence[Any], Any], contextlib.AbstractContextManager[float]]
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """An entry for each episode: every env's first, then every env's second, and so on.
+    """The result of `evaluate`, with an entry for each episode.
+
+    Every env's first episode comes first, then every env's second, and so on.
 
     Attributes:
         returns: `[episodes]` float64, summed over steps, agents and reward components.
-        lengths: `[episodes]` int64.
-        frames: With `render=True`, each episode's `[length + 1, height, width, channels]`.
+        lengths: `[episodes]` int64, in steps.
+        frames: With `render=True`, a `[length + 1, height, width, channels]` video of each episode.
+            Otherwise `None`.
     """
 
     returns: torch.Tensor
@@ -60,6 +63,7 @@ class Evaluation:
 
     @property
     def mean_return(self) -> float:
+        """The mean of `returns`."""
         return float(self.returns.mean())
 
 
@@ -75,23 +79,33 @@ def evaluate(
     render: bool = False,
     **options: Any,
 ) -> Evaluation:
-    """Runs whole episodes in this process, leaving your module and RNGs as they were.
+    """Measures a policy over whole episodes, in this process.
 
-    Each env's share of the episodes is fixed beforehand, so short ones are not favoured. A policy
-    of PPO or SAC brings the statistics of `NormalizeObservation` and `NormalizeReward` from its
-    training. They are frozen, and the returns are scaled back to the env's own units.
+    Your module and RNGs are left as they were. Each env's number of episodes is fixed beforehand,
+    so short ones are not favoured. A policy of PPO or SAC brings the statistics of
+    `NormalizeObservation` and `NormalizeReward` from its training. They are frozen, and the returns
+    are scaled back to the env's own units.
 
     Args:
         env: A Gymnasium id, a function that returns an env, or an env, which is left open.
-        policy: As for a collector.
-        episodes: How many, over all envs.
-        num_envs: How many envs to build and step together.
+        policy: Any policy that a collector takes. `None` takes uniformly random actions.
+        episodes: The number of episodes, over all envs.
+        num_envs: How many envs to build and step together. The default is one.
         seed: Makes the result repeatable.
-        max_frames_per_traj: Cuts an episode that lasts this long. It counts with its return so far.
-        exploration_type: As for a collector.
+        max_frames_per_traj: Ends an episode after this many steps, with its return so far.
+        exploration_type: A tensordict `InteractionType`, or its name. `"random"` has a stochastic
+            policy sample its actions.
         render: Keep what `render()` shows after the reset and after each step.
         **options: The collector's options for building and calling envs and policy, such as
             `create_env_kwargs` and `initial_state`.
+
+    Returns:
+        An `Evaluation`, with each episode's return and length.
+
+    Example:
+        >>> result = evaluate("CartPole-v1", episodes=3, max_frames_per_traj=5, seed=0)
+        >>> result.lengths, result.mean_return
+        (tensor([5, 5, 5]), 5.0)
     """
     for name in options.keys() - set(PASSED_ON):
         raise TypeError(

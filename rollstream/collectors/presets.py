@@ -19,11 +19,34 @@ from rollstream.common.interrupts import aborts_on_interrupt
 class SyncDataCollector(BaseCollector):
     """Steps envs in this process, with your own policy object, when you ask for a batch.
 
+    A batch is a TensorDict of shape `[num_envs, T]`, or `[T]` without `num_envs`. Its keys are:
+
+    - `"observation"` and `"action"`, with the shapes of the env's spaces;
+    - under `"next"`: `"observation"`, and `"reward"`, `"done"`, `"terminated"` and `"truncated"`,
+      each with a last dimension of 1;
+    - `("collector", "traj_ids")`, which gives each episode its own id;
+    - whatever else the policy writes.
+
+    Envs are reset automatically. In an episode's last row, `("next", "observation")` is the final
+    observation.
+
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, or an env.
-        policy: A module or a callable on TensorDicts; `None` acts at random.
-        frames_per_batch: Over all envs. Batches are `[num_envs, T]`, or `[T]` for one env.
-        **options: See docs/collectors.md.
+        policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
+            takes a TensorDict. `None` takes uniformly random actions.
+        frames_per_batch: The steps in one batch, over all envs: `num_envs * T`.
+        **options: Such as `num_envs`, `total_frames`, `seed` and `device`. The manual's
+            page on collectors (docs/collectors.md) lists them all.
+
+    Example:
+        >>> with SyncDataCollector(
+        ...     "CartPole-v1", num_envs=4, frames_per_batch=32, total_frames=64, seed=0
+        ... ) as collector:
+        ...     batches = list(collector)
+        >>> len(batches), batches[0].shape
+        (2, torch.Size([4, 8]))
+        >>> batches[0]["observation"].shape, batches[0]["next", "reward"].shape
+        (torch.Size([4, 8, 4]), torch.Size([4, 8, 1]))
     """
 
     _options = Options
@@ -60,7 +83,11 @@ class SyncDataCollector(BaseCollector):
         return self._runners.runner.policy
 
     def start(self) -> NoReturn:
-        """Not available here: the policy would change in the middle of a rollout."""
+        """Is refused: your policy would change in the middle of a rollout.
+
+        Raises:
+            RuntimeError: Always. Use `aSyncDataCollector` to collect in the background.
+        """
         raise RuntimeError(
             "SyncDataCollector steps in your own thread, with your own module, so it cannot run in "
             "the background. Use aSyncDataCollector, which takes the same arguments."
@@ -75,7 +102,11 @@ class _WorkerCollector(BaseCollector):
     def start(self) -> None:
         """Fills `replay_buffer` from a background thread, until `total_frames` or `shutdown`.
 
-        An error there shuts the collector down, and is raised by your next call.
+        It returns at once. Sample from the buffer, and call `update_policy_weights_` as you learn.
+        An error in the thread shuts the collector down, and is raised by your next call.
+
+        Raises:
+            RuntimeError: There is no `replay_buffer`, or `update_at_each_batch` is set.
         """
         if self._settings["replay_buffer"] is None:
             raise RuntimeError("start() needs somewhere to put batches. Give replay_buffer.")
@@ -97,16 +128,32 @@ class _WorkerCollector(BaseCollector):
 
 
 class MultiSyncDataCollector(_WorkerCollector):
-    """Steps envs in worker processes when you ask for a batch, which holds them all, in env order.
+    """Steps envs in worker processes when you ask for a batch. Use it for on-policy learning.
 
-    Workers are idle between batches, so each batch comes from the latest weights.
+    A batch holds all envs, in order. Its shape is `[num_envs, T]`, or `[num_workers, T]` without
+    `num_envs`, and its keys are those of `SyncDataCollector`. Each worker acts with a copy of the
+    policy, which changes only when you call `update_policy_weights_`. Workers are idle between
+    batches, so the next batch always comes from the weights that you last sent.
 
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
             with one entry for each worker.
-        policy: A module or a callable on TensorDicts; `None` acts at random.
-        frames_per_batch: Over all envs. Batches are `[num_envs, T]`, or `[workers, T]`.
-        **options: See docs/collectors.md.
+        policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
+            takes a TensorDict. `None` takes uniformly random actions.
+        frames_per_batch: The steps in one batch, over all envs of all workers.
+        **options: Such as `num_envs`, `total_frames`, `seed` and `num_workers`. The manual's
+            page on collectors (docs/collectors.md) lists them all.
+
+    Example:
+        >>> from torch import nn
+        >>> policy = nn.Linear(3, 1)
+        >>> with MultiSyncDataCollector(
+        ...     "Pendulum-v1", policy, num_workers=2, num_envs=4, frames_per_batch=32
+        ... ) as collector:
+        ...     batch = collector.next()  # learn from it, and then:
+        ...     collector.update_policy_weights_()
+        >>> batch["action"].shape
+        torch.Size([4, 8, 1])
     """
 
     _options = MultiSyncOptions
@@ -127,16 +174,28 @@ class MultiSyncDataCollector(_WorkerCollector):
 
 
 class MultiaSyncDataCollector(_WorkerCollector):
-    """Keeps each worker one batch ahead of you, and yields the batch of the first that is ready.
+    """Steps envs in worker processes while you learn. Use it for off-policy learning.
 
-    After a weight update, each worker delivers at most one batch from older weights.
+    Each worker runs one batch ahead of you, and a batch holds the envs of the first worker that is
+    ready. Its shape is `[num_envs / num_workers, T]`, or `[T]` without `num_envs`, and its keys are
+    those of `SyncDataCollector`. After `update_policy_weights_`, each worker delivers at most one
+    more batch from older weights.
 
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
             with one entry for each worker.
-        policy: A module or a callable on TensorDicts; `None` acts at random.
-        frames_per_batch: From one worker. Batches are `[num_envs / num_workers, T]`, or `[T]`.
-        **options: See docs/collectors.md.
+        policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
+            takes a TensorDict. `None` takes uniformly random actions.
+        frames_per_batch: The steps in one batch, over the envs of one worker.
+        **options: Such as `num_envs`, `total_frames`, `seed` and `num_workers`. The manual's
+            page on collectors (docs/collectors.md) lists them all.
+
+    Example:
+        >>> with MultiaSyncDataCollector(
+        ...     "CartPole-v1", num_workers=2, num_envs=4, frames_per_batch=16, total_frames=32
+        ... ) as collector:
+        ...     [batch.shape for batch in collector]
+        [torch.Size([2, 8]), torch.Size([2, 8])]
     """
 
     _options = AsyncOptions
@@ -157,7 +216,24 @@ class MultiaSyncDataCollector(_WorkerCollector):
 
 
 class aSyncDataCollector(MultiaSyncDataCollector):
-    """`SyncDataCollector` in one background worker, which collects while you learn."""
+    """Steps envs in one worker process, which collects the next batch while you learn.
+
+    Batches have the shape and keys of `SyncDataCollector`'s: `[num_envs, T]`, or `[T]` without
+    `num_envs`. After `update_policy_weights_`, at most one more batch comes from older weights.
+
+    Args:
+        create_env_fn: A Gymnasium id, a function that returns an env, or an env.
+        policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
+            takes a TensorDict. `None` takes uniformly random actions.
+        frames_per_batch: The steps in one batch, over all envs: `num_envs * T`.
+        **options: Such as `num_envs`, `total_frames`, `seed` and `replay_buffer`. The manual's
+            page on collectors (docs/collectors.md) lists them all.
+
+    Example:
+        >>> with aSyncDataCollector("CartPole-v1", num_envs=2, frames_per_batch=16) as collector:
+        ...     collector.next().shape
+        torch.Size([2, 8])
+    """
 
     _fixed_workers = 1
 

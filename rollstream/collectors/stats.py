@@ -20,17 +20,29 @@ _RECENT_EPISODES = 100
 
 
 class Stats(TypedDict):
-    """A collector's running totals.
+    """A collector's running totals: the dict that its `stats()` returns.
 
     Attributes:
-        frames: Handed over so far, without padding, and counting on from a loaded state.
-        frames_per_second: Stepped by this object, from its first request to its latest batch.
-        mean_return: Over the last 100 episodes; `None` until one has ended.
-        policy_lag: By how many weight updates the latest rollout was behind when it arrived;
+        frames: The frames delivered so far, without padding. It counts on from a loaded state.
+        batches: The batches delivered so far.
+        frames_per_second: The frames that this collector has stepped, over the time from its first
+            request to its latest batch.
+        mean_return: The mean return of the last 100 episodes, or `None` until one has ended.
+        restarts: How many times a worker has been replaced.
+        policy_version: The number of weight updates.
+        policy_lag: By how many weight updates the latest rollout was behind when it arrived, or
             `None` until the policy has acted.
-        env_seconds: In `step` and `reset`, averaged over the workers.
-        policy_seconds: In the policy, averaged over the workers.
-        wait_seconds: That the caller has spent waiting for batches.
+        env_seconds: The time in the envs' `step` and `reset`, as the mean over the workers.
+        policy_seconds: The time in the policy, as the mean over the workers.
+        wait_seconds: The time that your process has waited for batches.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> with SyncDataCollector("CartPole-v1", frames_per_batch=8, total_frames=16) as collector:
+        ...     batches = list(collector)
+        >>> stats = collector.stats()
+        >>> stats["frames"], stats["batches"]
+        (16, 2)
     """
 
     frames: int

@@ -16,12 +16,27 @@ from rollstream.common.structure import TensorDictStructure
 
 
 def split_trajectories(batch: TensorDictBase) -> TensorDictBase:
-    """Returns a batch as `[trajectories, longest]`, zero-padded, with `("collector", "mask")`.
+    """Rearranges a batch so that each row holds one trajectory, padded with zeros.
+
+    A trajectory is a stretch of one env's steps with the same `("collector", "traj_ids")` or, if
+    the batch has no ids, up to a `("next", "done")`. Steps that are already padding are left out.
 
     Args:
-        batch: Its last dimension is time. A trajectory is a stretch of one row with the same
-            `("collector", "traj_ids")` or, without those, up to a `("next", "done")`. Rows that
-            are already padding are left out.
+        batch: A TensorDict of shape `[..., T]`, whose last dimension is time.
+
+    Returns:
+        A new TensorDict of shape `[trajectories, longest]`. Its `("collector", "mask")` is true for
+        the real steps.
+
+    Example:
+        >>> from tensordict import TensorDict
+        >>> ids, rewards = torch.tensor([7, 7, 8]), torch.tensor([1.0, 2.0, 3.0])
+        >>> batch = TensorDict({("collector", "traj_ids"): ids, "reward": rewards}, [3])
+        >>> padded = split_trajectories(batch)
+        >>> padded["reward"].tolist()
+        [[1.0, 2.0], [3.0, 0.0]]
+        >>> padded["collector", "mask"].tolist()
+        [[True, True], [True, False]]
     """
     if batch.ndim == 0:
         raise ValueError("split_trajectories needs a batch whose last dimension is time.")

@@ -11,7 +11,21 @@ from rollstream.common.arrays import Array
 
 
 class Episode(NamedTuple):
-    """A finished episode. Its return is summed over steps, agents and reward components."""
+    """A finished episode, as a collector's `pop_episodes()` returns it.
+
+    Attributes:
+        episode_return: The sum of its rewards, over steps, agents and reward components.
+        length: Its number of steps.
+        env_index: The env that it ran in, counted over all workers.
+        traj_id: The `("collector", "traj_ids")` of its rows.
+
+    Example:
+        >>> from rollstream import SyncDataCollector
+        >>> with SyncDataCollector("CartPole-v1", frames_per_batch=4, max_frames_per_traj=3) as c:
+        ...     batch = c.next()
+        ...     c.pop_episodes()
+        [Episode(episode_return=3.0, length=3, env_index=0, traj_id=0)]
+    """
 
     episode_return: float
     length: int
