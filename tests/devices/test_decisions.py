@@ -45,12 +45,12 @@ def test_device_fills_the_roles_that_are_not_named():
         (RequestedDevices(storing=GPU), None, CPU, DevicePlan(CPU, CPU, GPU)),
     ],
 )
-def test_routes(wanted, env, weights, expected):
+def test_device_plans(wanted, env, weights, expected):
     assert plan_devices(wanted, env, weights) == expected
 
 
 @pytest.mark.parametrize(
-    ("route", "crosses", "gathers", "waited_for"),
+    ("device_plan", "crosses", "gathers", "waited_for"),
     [
         (DevicePlan(CPU, CPU, None), False, False, []),
         (DevicePlan(CPU, CPU, GPU), False, False, []),
@@ -61,7 +61,7 @@ def test_routes(wanted, env, weights, expected):
         (DevicePlan(GPU, OTHER, None), True, False, [GPU, OTHER]),
     ],
 )
-def test_what_a_route_costs(device_plan, crosses, gathers, waited_for):
+def test_what_a_device_plan_costs(device_plan, crosses, gathers, waited_for):
     assert (device_plan.crosses, device_plan.gathers) == (crosses, gathers)
     assert device_plan.to_synchronize(no_cuda_sync=False) == waited_for
     assert device_plan.to_synchronize(no_cuda_sync=True) == []
