@@ -153,6 +153,19 @@ def test_a_slow_env_holds_up_no_other(tmp_path):
             envs.send(ZEROS[:1], ids)
 
 
+def test_more_calls_than_a_socket_holds_do_not_hang():
+    count = 1500
+    actions = np.zeros(count, np.int64)
+    with VectorEnv([CountingEnv] * count, num_workers=1, batch_size=1, max_restarts=1) as envs:
+        envs.reset()
+        assert envs.step(actions)[0][:, 0].tolist() == [1] * count
+        envs.set_attr("length", 7)
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="Restarting worker 0"):
+            assert envs.step(actions)[3].all()
+        assert envs.step(actions)[0].tolist() == [[0, 0, 7]] * count
+
+
 def test_calls_out_of_order_are_refused_and_harm_nothing(tmp_path):
     with VectorEnv([partial(Gated, tmp_path / "open")] * 4, num_workers=2, batch_size=3) as envs:
         for call in (envs.step_wait, envs.reset_wait, envs.call_wait, envs.recv):

@@ -31,6 +31,10 @@ from rollstream.workers.worker import Request
 Call = int | tuple[Any, ...]
 OnReply = Callable[[Any], object]
 
+# A message, or a signal, is held back while a worker has this many calls unanswered. With its
+# socket full we would block in a send, while it blocks in a reply that nobody reads.
+_MOST_BEFORE_MESSAGE, _MOST_BEFORE_SIGNAL = 6, 64
+
 
 class EnvWorkers(RemoteObjects):
     """Holds no reference to the env that uses it, so that it can be that env's finalizer.
@@ -56,6 +60,7 @@ class EnvWorkers(RemoteObjects):
         #: For each worker, the calls that would bring a replacement to where it is.
         self._set_up: list[list[tuple[Any, ...]]] = []
         self._in_flight: list[deque[tuple[Request, Call, OnReply]]] = []
+        self._held_back: list[deque[tuple[Call, OnReply]]] = []
 
     def build(self, factories: Sequence[Pickled], count: int, seed: int) -> None:
         """Starts `count` workers and builds the envs. `seed` is for the workers' global RNGs."""
@@ -64,6 +69,7 @@ class EnvWorkers(RemoteObjects):
         settings, requests = GlobalSettings.current(), []
         for worker, share in enumerate(self.shares):
             self._in_flight.append(deque())
+            self._held_back.append(deque())
             self._set_up.append([("build", factories[share], settings, seed)])
             requests.append(self._launch(worker))
         self.pool.gather(requests)  # not through `wait`: a failure here is never retried
@@ -92,11 +98,21 @@ class EnvWorkers(RemoteObjects):
 
     def start(self, worker: int, call: Call, on_reply: OnReply) -> None:
         """Does not wait. A later `finish` gives the reply to `on_reply`, in each worker's order."""
+        if self._held_back[worker] or not self._send(worker, call, on_reply):
+            self._held_back[worker].append((call, on_reply))
+
+    def _send(self, worker: int, call: Call, on_reply: OnReply) -> bool:
+        queue = self._in_flight[worker]
         if isinstance(call, int):
+            if len(queue) >= _MOST_BEFORE_SIGNAL:
+                return False
             request = self.pool.signal(worker, call)
+        elif len(queue) >= _MOST_BEFORE_MESSAGE:
+            return False
         else:
             request = self.pool.submit(worker, *call)
-        self._in_flight[worker].append((request, call, on_reply))
+        queue.append((request, call, on_reply))
+        return True
 
     def finish(self, until: Callable[[], bool] | None = None, timeout: float | None = None) -> bool:
         """Takes replies as they come, until a condition holds or none is outstanding.
@@ -117,11 +133,13 @@ class EnvWorkers(RemoteObjects):
 
     def _take_replies(self) -> bool:
         found = False
-        for queue in self._in_flight:
+        for worker, queue in enumerate(self._in_flight):
             while queue and queue[0][0].done:
                 request, _, on_reply = queue.popleft()
                 on_reply(request.result)
-                found = True
+                found, held = True, self._held_back[worker]
+                while held and self._send(worker, *held[0]):
+                    held.popleft()
         return found
 
     def wait(self, until: Callable[[], bool], limit: float | None = None) -> bool:
@@ -150,8 +168,9 @@ class EnvWorkers(RemoteObjects):
 
     def _restart(self, worker: int) -> None:
         self._take_replies()
-        unanswered = list(self._in_flight[worker])
+        unanswered = [*(sent[1:] for sent in self._in_flight[worker]), *self._held_back[worker]]
         self._in_flight[worker].clear()
+        self._held_back[worker].clear()
         _, factories, settings, seed = self._set_up[worker][0]
         self._set_up[worker][0] = (
             "build",
@@ -161,7 +180,7 @@ class EnvWorkers(RemoteObjects):
         )  # or its draws would repeat
         self._launch(worker)
         self._recover(worker)
-        for _, call, on_reply in unanswered:
+        for call, on_reply in unanswered:
             self.start(worker, call, on_reply)
 
     def _recover(self, worker: int) -> None:
@@ -171,6 +190,7 @@ class EnvWorkers(RemoteObjects):
         try:
             self.pool.close(grace, strict=strict)
         finally:
-            for queue in self._in_flight:
+            for queue, held in zip(self._in_flight, self._held_back, strict=True):
                 queue.clear()
+                held.clear()
             self.memory.close()

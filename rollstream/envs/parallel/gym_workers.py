@@ -258,13 +258,12 @@ class GymWorkers(EnvWorkers):
         envs = range(self.num_envs)[self.shares[worker]]
         for (index, _), call in self._assignments.items():
             if index in envs:
-                self.pool.submit(worker, "answer", None, call)
+                self.start(worker, ("answer", None, call), lambda _: None)
         if hasattr(self, "_stepper"):
             lost = {i: self._last_observation(i) for i in envs if self._is_over[i] is False}
             ended = [index for index in envs if self._is_over[index]]
-            self.pool.submit(
-                worker, "run", self._stepper, "recover", ended, cloudpickle.dumps(lost)
-            )
+            recover = "run", self._stepper, "recover", ended, cloudpickle.dumps(lost)
+            self.start(worker, recover, lambda _: None)
 
     def _last_observation(self, index: int) -> Any:
         if self._leaves is None:
