@@ -226,6 +226,16 @@ def test_a_reset_does_not_overwrite_the_final_observation():
     assert (observations[0, 0], infos["final_obs"][0][0]) == (0, 1)
 
 
+class TakesOption(CountingEnv):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"level": options.pop("level", 0)}
+
+
+def test_each_env_gets_its_own_options():
+    with VectorEnv([TakesOption] * 4, num_workers=2) as envs:
+        assert envs.reset(options={"level": 3})[1]["level"].tolist() == [3] * 4
+
+
 class Misshapen(CountingEnv):
     def step(self, action):
         return np.float32(1), 0.0, False, False, {}

@@ -101,11 +101,11 @@ class GymStepper:
             records.append(pack(info) if info else None)
         return (records, unshared, finals) if unshared or finals or any(records) else None
 
-    def reset(self, envs: Sequence[int], arguments: bytes) -> Reply:
-        """`arguments` is a pickled list of each env's keywords."""
+    def reset(self, envs: Sequence[int], arguments: Sequence[bytes]) -> Reply:
+        """`arguments` has each env's keywords, pickled."""
         records: list[Record] = []
         unshared: list[bytes] = []
-        for index, keywords in zip(envs, pickle.loads(arguments), strict=True):
+        for index, keywords in zip(envs, map(pickle.loads, arguments), strict=True):
             self._beat()
             observation, info = self._reset(index, **keywords)
             self._store(index, observation, unshared)

@@ -140,9 +140,8 @@ class GymWorkers(EnvWorkers):
         envs, calls = list(keywords), []
         for group, positions in self._by_group(envs).items():
             own = [envs[position] for position in positions]
-            calls.append(
-                (group, own, _dumps([keywords[index] for index in own], "reset's options"))
-            )
+            # Each apart, or the envs of a group would share options that one may change.
+            calls.append((group, own, [_dumps(keywords[i], "reset's options") for i in own]))
         for group, own, arguments in calls:
             self._start(
                 self._groups[group][0], own, ("run", self._stepper, "reset", own, arguments)
