@@ -190,6 +190,11 @@ def test_calls_out_of_order_are_refused_and_harm_nothing(tmp_path):
             envs.recv()
         with pytest.raises(ValueError, match="each env once"):
             envs.send(ZEROS[:2], ids[[0, 0]])
+        for reset in (envs.reset, envs.async_reset):
+            with pytest.raises(ValueError, match="1 seeds for 4 envs"):
+                reset(seed=[0])
+            with pytest.raises(TypeError, match="options cannot be sent"):
+                reset(options={"levels": (level for level in ())})
         envs.send(ZEROS[:3], ids)
         assert len(envs.recv()[1]) == 3
     with pytest.raises(error.ClosedEnvironmentError):

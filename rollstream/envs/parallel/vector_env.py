@@ -221,8 +221,8 @@ class VectorEnv(OwnVectorEnv):
         workers = self._workers
         if self._pending == "recv" and "reset_mask" not in (options or ()):
             workers.finish()
-            self._pending, workers.queue_ready = None, False
-        self._require_idle("reset")
+        else:
+            self._require_idle("reset")
         seeds: Any = [None] * self.num_envs if seed is None else seed
         if isinstance(seed, (int, np.integer)):
             seeds = range(int(seed), int(seed) + self.num_envs)
@@ -237,7 +237,7 @@ class VectorEnv(OwnVectorEnv):
         workers.reset({index: {"seed": seeds[index], "options": options} for index in envs})
         workers.records[:] = [None] * self.num_envs
         workers.finals.clear()
-        self._pending = "reset"
+        self._pending, workers.queue_ready = "reset", False
 
     def _marked(self, mask: Any) -> list[int]:
         wanted = f"a boolean numpy array of shape ({self.num_envs},) with at least one True"
