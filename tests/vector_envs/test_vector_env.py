@@ -190,6 +190,9 @@ def test_calls_out_of_order_are_refused_and_harm_nothing(tmp_path):
             envs.recv()
         with pytest.raises(ValueError, match="each env once"):
             envs.send(ZEROS[:2], ids[[0, 0]])
+        for wrong in ([True, False], ids[0], ids[:2, None], ids[:2] / 1):
+            with pytest.raises(TypeError, match=r"env_ids must be .* indices"):
+                envs.send([0, 0], wrong)
         for reset in (envs.reset, envs.async_reset):
             with pytest.raises(ValueError, match="1 seeds for 4 envs"):
                 reset(seed=[0])

@@ -347,7 +347,10 @@ class VectorEnv(OwnVectorEnv):
             actions: A row for each of these envs.
             env_ids: Usually `infos["env_id"]`.
         """
-        envs = np.asarray(env_ids).tolist()
+        ids = np.asarray(env_ids)
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise checks.refuse("env_ids", env_ids, "a list or array of envs' indices", TypeError)
+        envs = ids.tolist()
         is_fit = self._pending == "recv" and self._awaiting_actions.issuperset(envs)
         if not is_fit or len(set(envs)) < len(envs):
             raise ValueError(
