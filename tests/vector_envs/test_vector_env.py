@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import threading
 import time
 from functools import partial
 
@@ -362,6 +363,7 @@ def test_options_are_gymnasiums():
         (fns, {"worker": print}, ValueError, "wrapper"),
         (fns, {"batch_size": 3}, ValueError, "more than the 2 envs"),
         ([Arbitrary()], {}, TypeError, "functions that make envs"),
+        ([partial(Arbitrary, threading.Lock())], {}, TypeError, r"env_fns\[i\] .* \(a lock\)"),
         ([dict], {}, WorkerError, "must make Gymnasium envs"),
     ]:
         with pytest.raises(kind, match=message):

@@ -75,7 +75,7 @@ class GymWorkers(EnvWorkers):
         workers = min(workers, count, most_workers or count)
         require_room_for_workers(workers, "num_workers", DESCRIPTORS_PER_WORKER)
         distinct = {id(make): make for make in env_fns}
-        packed = {key: EnvFactory(make).pack() for key, make in distinct.items()}
+        packed = {key: _pack(make) for key, make in distinct.items()}
         # It follows the caller's seed, but takes no draw, which would change what they do later.
         rng = random.Random()
         rng.setstate(random.getstate())
@@ -268,6 +268,14 @@ class GymWorkers(EnvWorkers):
         if self._leaves is None:
             return pickle.loads(self._pickled[index] or b"")
         return assemble(self._space, (backup[index] for backup in self._backups))
+
+
+def _pack(make: Callable[[], Any]) -> Pickled:
+    try:
+        return EnvFactory(make).pack()
+    except TypeError:  # the same error, with this argument's name
+        Pickled(make, "env_fns[i]", "Create that object inside the function.")
+        raise
 
 
 def _facts(env: Any) -> EnvFacts:
