@@ -297,6 +297,21 @@ def test_a_replaced_workers_episodes_come_back_truncated(mode, shared_memory):
             envs.step(ZEROS)
 
 
+@pytest.mark.parametrize("length", [1, 5], ids=["ended", "lost"])
+def test_a_replacement_has_been_reset_when_it_is_called(length):
+    def make():
+        return gymnasium.wrappers.OrderEnforcing(CountingEnv(length))
+
+    with VectorEnv([make], max_restarts=1) as envs:
+        envs.reset()
+        envs.step(ZEROS[:1])
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="Restarting worker 0"):
+            assert envs.get_attr("has_reset") == (True,)
+        observations, _, _, truncated, _ = envs.step(ZEROS[:1])
+    assert (observations[0, 0], truncated[0]) == ((0, False) if length == 1 else (1, True))
+
+
 @pytest.mark.filterwarnings("ignore:Restarting")
 def test_no_row_is_wrong_while_workers_are_killed_at_random():
     rng, last, restarts = random.Random(0), {}, 0

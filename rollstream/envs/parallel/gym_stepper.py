@@ -138,6 +138,9 @@ class GymStepper:
         """
         self._ended.update(ended)
         lost: Mapping[int, Any] = pickle.loads(observations)
+        for index in (*ended, *lost):  # the caller may render them, or ask for an action mask
+            self._beat()
+            self._envs[index].reset()
         for index, observation in lost.items():
             self._steps[index] = functools.partial(self._truncate, index, observation)
 
