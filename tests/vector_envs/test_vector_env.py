@@ -356,6 +356,17 @@ def test_a_fork_is_refused_and_ctrl_c_closes_it():
             envs.step(ZEROS)
 
 
+@pytest.mark.filterwarnings("error")
+def test_terminate_ends_busy_and_idle_workers_without_a_warning(tmp_path):
+    envs = VectorEnv([partial(Gated, tmp_path / "never"), Gated], num_workers=2)
+    envs.reset()
+    envs.step_async(ZEROS[:2])
+    envs.close(terminate=True)
+    for pid in envs.worker_pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
 def bounded(high):
     env = Arbitrary()
     env.observation_space = spaces.Box(0, high, (3,))

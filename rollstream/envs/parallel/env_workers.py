@@ -187,8 +187,12 @@ class EnvWorkers(RemoteObjects):
         """Queues what else a replacement needs, before it gets the calls that went unanswered."""
 
     def close(self, grace: float = GRACE, *, strict: bool = True) -> None:
+        """With no grace, workers are killed at once, and none is reported as stuck."""
         try:
-            self.pool.close(grace, strict=strict)
+            if not (grace or self.pool.closed) and os.getpid() == self._owner:
+                for worker in self.pool.workers:
+                    worker.kill()
+            self.pool.close(grace or SHORT_GRACE, strict=strict)
         finally:
             for queue, held in zip(self._in_flight, self._held_back, strict=True):
                 queue.clear()
