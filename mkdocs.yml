@@ -49,6 +49,8 @@ nav:
   - About: repository/README.md
   - Tutorial: tutorial.md
   - How-to guides:
+      - how-to/cleanrl.md
+      - how-to/stable-baselines3.md
       - how-to/own-env.md
       - how-to/recurrent-policy.md
       - how-to/atari.md
@@ -58,6 +60,7 @@ nav:
       - repository/examples/README.md
   - Reference:
       - collectors.md
+      - vector-envs.md
       - envs.md
       - torch-envs.md
       - policies.md
@@ -79,6 +82,7 @@ nav:
   - API reference:
       - api/rollstream.md
       - api/envs.md
+      - api/sb3.md
       - api/policies.md
       - api/training.md
       - api/replay.md

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +17,7 @@ from rollstream.common.extras import needs_extra
 from rollstream.envs.parallel import infos
 from rollstream.envs.parallel.gym_workers import GymWorkers, call_method, get_attribute, is_wrapped
 from rollstream.envs.parallel.vector_env import uses_workers
+from rollstream.workers.pickling import load_reply
 from rollstream.workers.pool import SHORT_GRACE
 
 with needs_extra("sb3", "rollstream.sb3"):
@@ -114,7 +114,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
         while workers.finals:
             index, final = workers.finals.popitem()
             self.reset_infos[index] = each[index]
-            observation, info = pickle.loads(final)
+            observation, info = load_reply(final)
             each[index] = {**info, "terminal_observation": observation}
         for info, cut in zip(each, (workers.truncated & ~workers.terminated).tolist(), strict=True):
             info["TimeLimit.truncated"] = cut

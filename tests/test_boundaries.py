@@ -7,8 +7,6 @@ import rollstream
 
 # Members of other libraries that one of our packages happens to use as a name too.
 NOT_OURS = {("sb3.py", "_options"), ("sb3.py", "_seeds")}
-# `GymWorkers` reads this from its base class, `RemoteObjects`.
-INHERITED = {("envs", "_max_restarts")}
 NAMED_TUPLES = {"_asdict", "_fields", "_replace"}
 
 
@@ -40,4 +38,4 @@ def test_no_package_uses_a_private_name_that_only_another_defines():
         used.setdefault(package, set()).update(uses)
     ours = set().union(*defined.values()) - NAMED_TUPLES
     foreign = {(p, name) for p, names in used.items() for name in (names & ours) - defined[p]}
-    assert foreign - NOT_OURS - INHERITED == set()
+    assert foreign - NOT_OURS == set()

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 from pickle import dumps
 
+import cloudpickle
 import gymnasium
 import pytest
 import torch
@@ -111,6 +112,11 @@ def test_the_standard_library():
     assert added and all(name.startswith("_abc") for name in added)
     loads = [op.argval for op in dis.get_instructions(lambda: nn) if op.opname.endswith("_GLOBAL")]
     assert loads == ["nn"]
+
+
+@checks("_class_setstate")
+def test_cloudpickles_classes():
+    assert b"_class_setstate" in cloudpickle.dumps(type("Local", (), {}))
 
 
 @checks("_modules", "_buffers", "_parameters", "_metadata", "_extra_state", "_save_to_state_dict")

@@ -48,6 +48,35 @@ class Pickled:
         return self.open() if device is None else _Relocating(self._bytes, str(device)).load()
 
 
+class PickledReply(Pickled):
+    """What a worker sends back."""
+
+    def open(self) -> Any:
+        return load_reply(self._bytes)
+
+
+def load_reply(data: bytes) -> Any:
+    """As `pickle.loads`, but a class that went to the worker by value stays as it is here.
+
+    Cloudpickle would give it the worker's methods, which see old copies of the user's globals.
+    """
+    return _KeepingClasses(io.BytesIO(data)).load()
+
+
+class _KeepingClasses(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate":
+            return found
+
+        def add_missing(kind: type, state: tuple[dict[str, Any], Any]) -> Any:
+            """A class that is new here arrives empty, and so gets all of its members."""
+            missing = {name: value for name, value in state[0].items() if name not in vars(kind)}
+            return found(kind, (missing, *state[1:]))
+
+        return add_missing
+
+
 def _dumps(value: object, reduce: _Reduce | None) -> bytes:
     file = io.BytesIO()
     (cloudpickle.Pickler(file) if reduce is None else _Reducing(file, reduce)).dump(value)

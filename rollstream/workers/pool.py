@@ -204,9 +204,8 @@ class Supervisor(ABC, Generic[_W]):
                 if worker not in launched:  # it has built nothing that needs closing
                     worker.kill()
             self._retire(launched, grace)
-            if any(
-                worker.pid for worker in self.workers
-            ):  # else the fork server is still importing
+            # With no pid yet, the fork server is still importing.
+            if any(worker.pid for worker in self.workers):
                 self._await_exit(self.workers, _KILL_SECONDS)
             # One bug often fails every worker alike, and need not be told twice.
             news = {w.symptom: w for w in reversed(launched) if w.failed}

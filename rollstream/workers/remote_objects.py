@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from rollstream.workers.errors import WorkerError
-from rollstream.workers.pickling import Pickled
+from rollstream.workers.pickling import Pickled, PickledReply
 from rollstream.workers.pool import Supervisor
 from rollstream.workers.serve import describe
 from rollstream.workers.worker import Request
@@ -35,7 +35,7 @@ def answer(target: object, call: Pickled) -> Pickled | Refusal:
     try:
         method, args, kwargs = call.open()
         result = getattr(target, method)(*args, **kwargs)
-        return Pickled(result, "The result", "Have the env return plain data.")
+        return PickledReply(result, "The result", "Have the env return plain data.")
     except Exception as error:
         return Refusal(
             AttributeError if isinstance(error, AttributeError) else None, describe(error)
@@ -51,7 +51,7 @@ class RemoteObjects:
 
     def __init__(self, pool: Supervisor[Any], max_restarts: int = 0) -> None:
         self.pool, self.restarts = pool, 0
-        self._max_restarts = max_restarts
+        self.max_restarts = max_restarts
         self._restarts_of: dict[int, int] = {}
 
     def ask(
@@ -103,12 +103,12 @@ class RemoteObjects:
                     raise
                 self._restarts_of[worker] = count = self._restarts_of.get(worker, 0) + 1
                 self.restarts += 1
-                message = f"Restarting worker {worker} ({count} of {self._max_restarts}). {error}"
+                message = f"Restarting worker {worker} ({count} of {self.max_restarts}). {error}"
                 warnings.warn(message, RuntimeWarning, 2)
                 self._restart(worker)
 
     def _may_restart(self, worker: int) -> bool:
-        return self._restarts_of.get(worker, 0) < self._max_restarts
+        return self._restarts_of.get(worker, 0) < self.max_restarts
 
     def _restart(self, worker: int) -> None:
         """Starts a replacement and queues its set-up, so the others are watched while it starts."""

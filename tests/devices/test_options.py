@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from rollstream.policies.actor import Agent
+from rollstream.policies.actor import Actor
 from rollstream.testing import CountingEnv
 from rollstream.workers.pickling import Pickled
 from tests.devices.support import CPU, Summing, on_each_device
@@ -87,7 +87,7 @@ def test_on_the_cpu_a_torchrl_step_that_ends_no_episode_leaves_the_recurrent_sta
     masks = []
     with Sync(TorchRLEcho, Summing(), frames_per_batch=2 * 6) as collector:
         collector.next()
-        monkeypatch.setattr(Agent, "begin_episodes", lambda _, mask: masks.append(mask.ravel()))
+        monkeypatch.setattr(Actor, "begin_episodes", lambda _, mask: masks.append(mask.ravel()))
         done = collector.next()["next", "done"].reshape(-1, 6).T.tolist()
     assert [mask.tolist() for mask in masks] == [step for step in done if any(step)]
     assert 0 < len(masks) < len(done)

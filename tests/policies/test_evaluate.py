@@ -180,7 +180,7 @@ def test_only_envs_built_here_are_closed(render):
         (CountingEnv, "render_mode is None"),
         (lambda: Drawn(render_mode="ansi"), "render_mode is 'ansi'"),
         (Blank, "gave a NoneType"),
-        (lambda: gymnasium.vector.SyncVectorEnv([Drawn]), "SyncVectorEnv cannot be filmed"),
+        (lambda: gymnasium.vector.SyncVectorEnv([Drawn]), "SyncVectorEnv cannot be recorded"),
         ("Counting-v0", "takes no render_mode"),
     ],
 )

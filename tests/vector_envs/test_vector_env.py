@@ -367,6 +367,24 @@ def test_terminate_ends_busy_and_idle_workers_without_a_warning(tmp_path):
             os.kill(pid, 0)
 
 
+def test_a_class_that_comes_back_from_a_worker_is_not_overwritten():
+    scale = [1]
+
+    class Score:
+        def value(self):
+            return scale[0]
+
+    class Scored(CountingEnv):
+        def reset(self, **options):
+            self.score = Score()
+            return super().reset(**options)[0], {"score": self.score}
+
+    with VectorEnv([Scored]) as envs:
+        found = envs.reset()[1]["score"][0], envs.get_attr("score")[0]
+    scale[0] = 2
+    assert [(type(each), each.value()) for each in found] == [(Score, 2)] * 2
+
+
 def bounded(high):
     env = Arbitrary()
     env.observation_space = spaces.Box(0, high, (3,))

@@ -11,7 +11,7 @@ from rollstream.common.seeding import derive, seed_rngs
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.envs.base import Ending, EnvSettings, InfoEntry
 from rollstream.envs.parallel.worker_side import EnvWorker
-from rollstream.workers.pickling import Pickled
+from rollstream.workers.pickling import Pickled, PickledReply
 from rollstream.workers.shared_memory import Region
 
 #: `EnvSettings` without the heartbeat.
@@ -50,7 +50,7 @@ class ArrayStepper:
         info = AdapterInfo(
             env.num_envs, env.layout(), observed, env.action_leaves, agents, env.spaces()
         )
-        return Pickled(info, "The env's spaces", "Use Gymnasium's own space classes.")
+        return PickledReply(info, "The env's spaces", "Use Gymnasium's own space classes.")
 
     def share(self, regions: Mapping[tuple[int, Key], Region], rows: slice) -> None:
         for (kind, key), region in regions.items():

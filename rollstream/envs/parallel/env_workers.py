@@ -171,13 +171,8 @@ class EnvWorkers(RemoteObjects):
         unanswered = [*(sent[1:] for sent in self._in_flight[worker]), *self._held_back[worker]]
         self._in_flight[worker].clear()
         self._held_back[worker].clear()
-        _, factories, settings, seed = self._set_up[worker][0]
-        self._set_up[worker][0] = (
-            "build",
-            factories,
-            settings,
-            seed + 1,
-        )  # or its draws would repeat
+        *build, seed = self._set_up[worker][0]
+        self._set_up[worker][0] = *build, seed + 1  # or its random draws would repeat
         self._launch(worker)
         self._recover(worker)
         for call, on_reply in unanswered:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +24,7 @@ from rollstream.envs.parallel.env_workers import EnvWorkers
 from rollstream.envs.parallel.gym_stepper import GymStepper, Reply, SharedLayout
 from rollstream.envs.parallel.infos import Record
 from rollstream.envs.parallel.worker_side import signal
-from rollstream.workers.pickling import Pickled
+from rollstream.workers.pickling import Pickled, load_reply
 from rollstream.workers.remote_objects import Refusal, pack_call
 from rollstream.workers.resources import (
     DESCRIPTORS_PER_WORKER,
@@ -115,7 +114,7 @@ class GymWorkers(EnvWorkers):
         self._actions = layout.actions and self.memory.view(layout.actions)
         self.rewards, self.terminated, self.truncated = map(self.memory.view, layout[2:])
         # A worker that dies may leave its rows half written.
-        self._backups = [array.copy() for array in self._arrays if self._max_restarts]
+        self._backups = [array.copy() for array in self._arrays if self.max_restarts]
         self._is_over: list[bool | None] = [None] * count  # `None` until the first reset
         self._same_step = mode == AutoresetMode.SAME_STEP
 
@@ -195,7 +194,7 @@ class GymWorkers(EnvWorkers):
         self.finals.update(finals)
         if self.queue_ready:
             self.ready.extend(envs)
-        if self._max_restarts:
+        if self.max_restarts:
             for index in envs:
                 ended = self.terminated[index] or self.truncated[index]
                 self._is_over[index] = bool(ended) and not self._same_step
@@ -206,7 +205,7 @@ class GymWorkers(EnvWorkers):
         """As one value of the batched space. Without `copy`, the next step overwrites it."""
         if self._leaves is None:
             pickled = self._pickled if envs is None else [self._pickled[index] for index in envs]
-            each = [pickle.loads(observation or b"") for observation in pickled]
+            each = [load_reply(observation or b"") for observation in pickled]
             empty: Any = create_empty_array(self._space, len(each))
             return concatenate(self._space, each, empty)
         if envs is not None:
@@ -248,7 +247,7 @@ class GymWorkers(EnvWorkers):
     def assign(self, setter: Callable[..., Any], name: str, values: Mapping[int, Any]) -> None:
         """Calls `setter(env, name, value)` on some envs, and later on their replacements."""
         self.apply(setter, {index: (name, value) for index, value in values.items()})
-        for index, value in values.items() if self._max_restarts else ():
+        for index, value in values.items() if self.max_restarts else ():
             position = index - self.shares[self._owners[index]].start
             self._assignments.pop((index, name), None)  # replayed in the order of last use
             self._assignments[index, name] = pack_call("apply", setter, {position: (name, value)})
@@ -266,7 +265,7 @@ class GymWorkers(EnvWorkers):
 
     def _last_observation(self, index: int) -> Any:
         if self._leaves is None:
-            return pickle.loads(self._pickled[index] or b"")
+            return load_reply(self._pickled[index] or b"")
         return assemble(self._space, (backup[index] for backup in self._backups))
 
 

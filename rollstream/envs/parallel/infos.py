@@ -7,7 +7,6 @@ so those travel as a few packed bytes, and become a vector env's info arrays in 
 from __future__ import annotations
 
 import functools
-import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -16,6 +15,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 from gymnasium.vector import VectorEnv
+
+from rollstream.workers.pickling import load_reply
 
 #: The keys, and for each value its place in `_NUMBERS`.
 _Schema = tuple[tuple[str, ...], bytes]
@@ -79,7 +80,7 @@ def unpack(record: Record) -> dict[Any, Any]:
         return {}
     schema, data = record
     if schema is None:
-        return pickle.loads(data)  # type: ignore[no-any-return]
+        return load_reply(data)  # type: ignore[no-any-return]
     reader = _reader(schema)
     return {
         k: kind(x) for k, kind, x in zip(schema[0], reader.types, reader.unpack(data), strict=True)
@@ -115,7 +116,7 @@ def batch(records: Sequence[Record], finals: Mapping[int, bytes]) -> dict[Any, A
         if schema is None or not _add_numbers(infos, schema, records, rows):
             for row in rows:
                 if row in finals:
-                    observation, info = pickle.loads(finals[row])
+                    observation, info = load_reply(finals[row])
                     batcher.add(infos, {"final_obs": observation, "final_info": info}, row)
                 if records[row]:
                     batcher.add(infos, unpack(records[row]), row)

@@ -217,7 +217,7 @@ class VectorEnv(OwnVectorEnv):
     def reset_async(
         self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> None:
-        """Starts a `reset`, which `reset_wait` finishes."""
+        """Starts a `reset`, with its `seed` and `options`. `reset_wait` finishes it."""
         workers = self._workers
         if self._pending == "recv" and "reset_mask" not in (options or ()):
             workers.finish()
@@ -251,7 +251,11 @@ class VectorEnv(OwnVectorEnv):
 
     @uses_workers
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        """Returns what `reset` does. After `multiprocessing.TimeoutError`, call it again."""
+        """Returns what `reset` does.
+
+        Args:
+            timeout: Seconds after which to raise `multiprocessing.TimeoutError`. Then wait again.
+        """
         self._await("reset", timeout)
         return self._workers.observations(copy=self.copy), infos.batch(self._workers.records, {})
 
@@ -270,7 +274,7 @@ class VectorEnv(OwnVectorEnv):
 
     @uses_workers
     def step_async(self, actions: Any) -> None:
-        """Starts a `step`, which `step_wait` finishes."""
+        """Starts a `step`, with a row of `actions` for each env. `step_wait` finishes it."""
         self._require_idle("step")
         self._require_live(slice(None))
         self._workers.step(actions, self.action_space)
@@ -287,7 +291,11 @@ class VectorEnv(OwnVectorEnv):
 
     @uses_workers
     def step_wait(self, timeout: float | None = None) -> Step:
-        """Returns what `step` does. After `multiprocessing.TimeoutError`, call it again."""
+        """Returns what `step` does.
+
+        Args:
+            timeout: Seconds after which to raise `multiprocessing.TimeoutError`. Then wait again.
+        """
         self._await("step", timeout)
         workers = self._workers
         finals, workers.finals = workers.finals, {}
@@ -303,7 +311,12 @@ class VectorEnv(OwnVectorEnv):
     def async_reset(
         self, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> None:
-        """Resets every env, for a loop of `recv` and `send`. A plain `reset` ends that loop."""
+        """Resets every env, for a loop of `recv` and `send`. A plain `reset` ends that loop.
+
+        Args:
+            seed: As for `reset`.
+            options: For each env's `reset`.
+        """
         if self.autoreset_mode == AutoresetMode.DISABLED or "reset_mask" in (options or ()):
             raise ValueError(
                 "With recv and send, envs can only be reset all at once or by auto-reset. Leave "
@@ -361,7 +374,15 @@ class VectorEnv(OwnVectorEnv):
         self._awaiting_actions.difference_update(envs)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, found through wrappers, or gets any other attribute."""
+        """Calls a method of every env, found through wrappers, or gets any other attribute.
+
+        Args:
+            name: The method or attribute.
+            *args: For the method, as are `kwargs`.
+
+        Returns:
+            Each env's result.
+        """
         self.call_async(name, *args, **kwargs)
         return self.call_wait()
 
@@ -390,7 +411,12 @@ class VectorEnv(OwnVectorEnv):
 
     @uses_workers
     def set_attr(self, name: str, values: Any) -> None:
-        """Sets an attribute of every env: to one value, or from a list or tuple with one each."""
+        """Sets an attribute of every env: to one value, or from a list or tuple with one each.
+
+        Args:
+            name: It is set on the wrapper or env that has it.
+            values: Each env gets its own copy.
+        """
         if self._pending != "recv":
             self._require_idle("set_attr")
         if not isinstance(values, (list, tuple)):
