@@ -7,6 +7,8 @@ leaves a lock held or a global setting changed.
 
 from __future__ import annotations
 
+# `signal` wraps these functions in a look-up of enums, which would cost each batch 25 microseconds.
+import _signal  # type: ignore[import-not-found]
 import functools
 import signal
 import sys
@@ -86,17 +88,17 @@ class _Handler:
         self.pressed = False
         self._owner: Interruptible | None = None
         if threading.current_thread() is threading.main_thread():
-            is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            is_default = _signal.getsignal(signal.SIGINT) is signal.default_int_handler
             self._owner = owner if is_default else None
 
     def install(self) -> None:
         if self._owner is not None:
-            signal.signal(signal.SIGINT, self)
+            _signal.signal(signal.SIGINT, self)
 
     def remove(self) -> None:
         if self._owner is not None:
-            if signal.getsignal(signal.SIGINT) is self:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
+            if _signal.getsignal(signal.SIGINT) is self:
+                _signal.signal(signal.SIGINT, signal.default_int_handler)
             self._owner = None
 
     def __call__(self, number: int, frame: FrameType | None) -> None:

@@ -65,7 +65,12 @@ class GymnasiumEnvs(ArrayEnv):
             self.settings.heartbeat.beat()
             env = self.envs[position]
             result = env.reset() if seeds is None else env.reset(seed=seeds[position])
-            self._store_observation(position, first_observation(result, self.name(position)))
+            seen: Any = result[0] if type(result) is tuple and len(result) == 2 else None
+            is_array = type(seen) is np.ndarray and seen.shape == self._flat_shape
+            if is_array and seen.dtype is self._flat.dtype:
+                self._flat[position] = seen
+            else:
+                self._store_observation(position, first_observation(result, self.name(position)))
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         beat, info_keys = self.settings.heartbeat.beat, self.settings.info_keys

@@ -130,7 +130,10 @@ class NumpyLoop(StepLoop):
 
     def _reset(self, groups: list[_EnvGroup], step: int) -> None:
         """Auto-reset: resets the envs whose episodes have ended, and their recurrent state."""
-        if not (positions := [position for group in groups for position in group.to_reset]):
+        positions: list[int] = []
+        for group in groups:
+            positions += group.to_reset
+        if not positions:
             return
         started = monotonic()
         self._env.reset_envs(positions, self._take_seeds())
@@ -158,12 +161,13 @@ class NumpyLoop(StepLoop):
         if actor is not None:
             group.outputs.write(step, self._call_policy(actor, inputs))
         if random:
-            drawn = (
-                group.uniform.allowed(group.observed) if self._env.agent_groups else group.uniform()
-            )
+            uniform = group.uniform
+            drawn = uniform.allowed(group.observed) if self._env.agent_groups else uniform()
             for key, column in group.actions:
                 column[step] = drawn[key]
-        actions = {key: column[step] for key, column in group.actions}
+        actions = {}
+        for key, column in group.actions:  # a comprehension would cost a call at every step
+            actions[key] = column[step]
         started = monotonic()
         self._env.send(actions, group.rows)
         self.env_seconds += monotonic() - started

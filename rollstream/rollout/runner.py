@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -42,6 +41,7 @@ from rollstream.rollout.episodes import EpisodeTracker
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings as Settings
 from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.pickling import load_reply
 from rollstream.workers.shared_memory import SharedArrays
 
 #: The entry among weights that carries train and eval modes, under `policy_mode="keep"`.
@@ -112,7 +112,7 @@ class Rollout(NamedTuple):
 
 
 def _unpickle(fields: bytes) -> Rollout:
-    return Rollout(*pickle.loads(fields))
+    return Rollout(*load_reply(fields))
 
 
 def float_dtype(settings: Settings) -> FloatDtype:
