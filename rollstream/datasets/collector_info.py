@@ -48,7 +48,8 @@ class CollectorInfo:
         self.env_spec = _env_spec(collector)
         self.is_spec_exact = not is_torchrl and _is_exact(collector, self.env_spec)
         self._ends: OrderedDict[int, tuple[int, float]] = OrderedDict()
-        self._lock = threading.Lock()  # the collector may run in another thread than the writer
+        # The collector may run in another thread. Reentrant, in case an exception left it held.
+        self._lock = threading.RLock()
         self._is_listening = True
 
     def listen(self) -> None:

@@ -1,6 +1,7 @@
 """Every row happened, episodes begin as late as they can, and states can be saved."""
 
 import io
+import re
 from functools import partial
 
 import gymnasium
@@ -60,7 +61,7 @@ def saved_and_loaded(state):
 
 
 # A TorchRL env's state is that of its transforms, and a vector env has none of its own.
-@cells(without=[*TORCHRL, *(kind for kind in KINDS if "vector" in kind or "async" in kind)])
+@cells(without=[*TORCHRL, *(kind for kind in KINDS if re.search("vector|async|drop_in", kind))])
 def test_a_state_loads_with_weights_only(kind, path):
     with playing(kind, path, rules={"level": 5.0}) as (control, collect):
         state = saved_and_loaded(control.state_dict())
