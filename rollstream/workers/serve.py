@@ -7,6 +7,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import select
 import sys
 import traceback
 from time import monotonic
@@ -50,7 +51,9 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
         hosted = build(heartbeat, *args)
         del build, args
         _reply(channel, RESULT, None)
-        next_reaping = 0.0
+        next_reaping, spin_seconds = 0.0, getattr(hosted, "spin_seconds", 0)
+        incoming = select.poll()
+        incoming.register(channel.fileno(), select.POLLIN)
         while True:
             request = _next_request(channel, heartbeat)
             if type(request) is int:
@@ -60,6 +63,8 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
             if monotonic() > next_reaping:
                 next_reaping = monotonic() + _REAPING_SECONDS
                 _reap_orphans()
+            if spin_seconds:
+                _spin(incoming, spin_seconds)
     except Stopped:
         pass
     except BaseException as error:
@@ -72,6 +77,13 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
     except BaseException as error:
         with contextlib.suppress(Stopped):
             _reply(channel, CLOSE_ERROR, describe(error))
+
+
+def _spin(incoming: select.poll, seconds: float) -> None:
+    """Stays awake for a request that comes soon, and lets any other process have the core."""
+    end = monotonic() + seconds
+    while not incoming.poll(0) and monotonic() < end:
+        os.sched_yield()
 
 
 def _next_request(channel: Channel, heartbeat: Heartbeat) -> Any:

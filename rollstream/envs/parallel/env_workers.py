@@ -24,6 +24,7 @@ from rollstream.envs.parallel.worker_side import EnvWorker
 from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import GRACE, SHORT_GRACE, Pool
 from rollstream.workers.remote_objects import RemoteObjects, pack_call
+from rollstream.workers.resources import usable_cores
 from rollstream.workers.shared_memory import SharedArrays
 from rollstream.workers.worker import Request
 
@@ -66,6 +67,7 @@ class EnvWorkers(RemoteObjects):
         """Starts `count` workers and builds the envs. `seed` is for the workers' global RNGs."""
         each, extra = divmod(len(factories), count)
         self.shares = spans([each + (worker < extra) for worker in range(count)])
+        self._spins = count <= usable_cores()
         settings, requests = GlobalSettings.current(), []
         for worker, share in enumerate(self.shares):
             self._in_flight.append(deque())
@@ -75,7 +77,7 @@ class EnvWorkers(RemoteObjects):
         self.pool.gather(requests)  # not through `wait`: a failure here is never retried
 
     def _launch(self, worker: int) -> Request:
-        self.pool.start(worker, EnvWorker, worker, self.memory)
+        self.pool.start(worker, EnvWorker, worker, self.memory, self._spins)
         return [self.pool.submit(worker, *call, startup=True) for call in self._set_up[worker]][-1]
 
     def attach(self, kind: type, arguments: Sequence[tuple[Any, ...]]) -> int:
