@@ -149,8 +149,7 @@ def test_a_fork_has_workers_of_its_own_even_if_a_thread_was_starting_ours():
 def test_a_fork_that_outlives_its_parent_keeps_no_worker_from_closing(tmp_path):
     script = """
         import os, signal
-        from rollstream.workers.pickling import Pickled
-from rollstream.workers.pool import Pool
+        from rollstream.workers.pool import Pool
         from tests.support.echo import Echo
 
         pool = Pool(60, 60, ())
@@ -172,8 +171,7 @@ from rollstream.workers.pool import Pool
 def test_a_suspension_counts_against_no_limit(tmp_path):
     script = """
         import os, time
-        from rollstream.workers.pickling import Pickled
-from rollstream.workers.pool import Pool
+        from rollstream.workers.pool import Pool
         from tests.support.echo import Echo
 
         pool = Pool(2, 60, ())

@@ -292,6 +292,7 @@ def test_format_1_still_loads(kind):
     assert stamps(batches[0]) == {7}
 
 
+@pytest.mark.exhaustive
 def test_resuming_in_a_new_process(tmp_path):
     first_ids = {}
     for kind in ALL:
