@@ -184,8 +184,10 @@ class WorkerGroup(RemoteObjects, Runners):
         rollout: Rollout = pending.request.result
         self.episode_counts[worker] = rollout.episode_counts
         self._warn_once(rollout.warning)
-        image = pending.request.image  # on Ray, a copy of the worker's buffer
-        reader = self._readers[worker] if image is None else BufferReader(cast(SharedArrays, image))
+        copied = pending.request.shared_copy  # on Ray, a copy of the worker's buffer
+        reader = (
+            self._readers[worker] if copied is None else BufferReader(cast(SharedArrays, copied))
+        )
         return rollout._replace(
             arrays={**reader.read(rollout.regions), **rollout.arrays}, worker=worker
         )

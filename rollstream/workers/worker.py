@@ -41,7 +41,7 @@ class Request:
 
     Attributes:
         fetch: Whether the result refers to what the worker has written in its shared memory.
-        image: That shared memory as the call left it, if we do not share the worker's memory.
+        shared_copy: That shared memory as the call left it, if we do not share the worker's memory.
     """
 
     limit: Limit
@@ -49,7 +49,7 @@ class Request:
     sent_at: float = field(default_factory=monotonic)
     done: bool = False
     result: Any = None
-    image: SharedArraysCopy | None = None
+    shared_copy: SharedArraysCopy | None = None
 
 
 class Fault(NamedTuple):

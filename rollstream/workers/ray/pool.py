@@ -159,7 +159,7 @@ class RayWorker(Worker):
                 if not (status.fault or status.exited or self.stopping):
                     request = self.pending.popleft()
                     request.result = None if packed is None else pickle.loads(packed)
-                    request.image = None if memory is None else SharedArraysCopy(memory)
+                    request.shared_copy = None if memory is None else SharedArraysCopy(memory)
                     request.done = True
             for future in [future for future in self.news if future.done()]:
                 self.news.remove(future)
@@ -260,7 +260,7 @@ class RayPool(Supervisor[RayWorker]):
 
     Args:
         snapshot_memory: Where each `SharedBytes` lies. Any other shared memory that a hosted
-            object is built with is its own to write, and comes back in `Request.image`.
+            object is built with is its own to write, and comes back in `Request.shared_copy`.
         needs: For each worker, the options of its actor.
     """
 

@@ -3,7 +3,7 @@
     driver                        node: Relay                node: worker
     ------                        -----------                ------------
     RayPool --call, snapshot-----> Pool --request-----------> hosted.method(*args)
-    RayPool <-answer, image------ Pool <-reply, heartbeat, shared memory-
+    RayPool <-answer, a copy----- Pool <-reply, heartbeat, shared memory-
 
 User code never runs in the actor. So it still answers when that code hangs in C or crashes, and
 deadlines, stacks and clean-up are those of the process backend, on the node's own clock.
