@@ -1,6 +1,6 @@
 """Frames a second of a hand-written loop around each vector env, in interleaved turns.
 
-Run as `python -m benchmarks.vector_envs [CASE ...]`. docs/performance.md has the range of three runs.
+Run as `python -m benchmarks.vector_envs [CASE ...]`. The manual has the range of three runs.
 """
 
 import argparse

@@ -14,7 +14,7 @@ SPACES = {
     "discrete": spaces.Discrete(5, start=-2),
     "multi": spaces.MultiDiscrete([[2, 3], [4, 5]], np.int16),
     "binary": spaces.MultiBinary(4),
-    "dict": spaces.Dict(b=spaces.Discrete(3), a=spaces.Box(-1, 1, (2,)), sort_keys=False),
+    "dict": spaces.Dict([("b", spaces.Discrete(3)), ("a", spaces.Box(-1, 1, (2,)))]),
     "nested": spaces.Tuple([spaces.Discrete(2), spaces.Dict(x=spaces.MultiBinary(2))]),
     "text": spaces.Text(5),
     "sequence": spaces.Sequence(spaces.Discrete(3)),
