@@ -52,7 +52,7 @@ class Runners(ABC):
 
     @abstractmethod
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
-        """Calls a method of every `Runner`, each with its own arguments and the latest weights."""
+        """Calls a method of every `Runner`, each with its own arguments."""
 
     def allocate(self, slices: Sequence[BatchSlice]) -> None:
         self.call("allocate", [(batch_slice,) for batch_slice in slices])

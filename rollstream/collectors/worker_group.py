@@ -100,7 +100,9 @@ class WorkerGroup(RemoteObjects, Runners):
     def _call_some(
         self, method: str, arguments: dict[int, tuple[Any, ...]], startup: bool = False
     ) -> list[Any]:
-        snapshot, _ = self._snapshots.lease()
+        # On Ray, a snapshot that a request names is sent, even if no rollout ever uses it.
+        needs_weights = method in ("compile", "state", "load_state")
+        snapshot = self._snapshots.lease()[0] if needs_weights else None
         try:
             calls = {worker: (snapshot, method, *args) for worker, args in arguments.items()}
             return self.ask("call", calls, startup)
