@@ -17,8 +17,9 @@ from rollstream.common.keys import TRAJ_IDS, Key, show
 from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import CPU, Fence, move, queue_copy
 from rollstream.rollout.devices import joined_device
+from rollstream.rollout.env_settings import float_dtype
 from rollstream.rollout.infos import InfoLayout
-from rollstream.rollout.runner import Rollout, RunnerSpec, float_dtype
+from rollstream.rollout.runner import Rollout, RunnerSpec
 
 
 class BatchArrays(NamedTuple):

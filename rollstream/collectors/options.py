@@ -96,6 +96,12 @@ _FUNCTION = Option(None, optional(such_that(callable, "a callable")), local=True
 _KWARGS = optional(such_that(_is_kwargs, "a dict, or a list with a dict for each worker"))
 _STATE = optional(such_that(is_branch, "a dict of key to one env's value"))
 _BUFFER = optional(such_that(lambda value: hasattr(value, "extend"), "an object with extend()"))
+_RESET_OPTIONS = optional(
+    such_that(
+        lambda value: isinstance(value, Mapping) or callable(value),
+        "a dict for env.reset, or a function from an env's index to one",
+    )
+)
 _FLOAT = one_of(torch.float32, torch.float16, torch.float64, None)
 _ENGINE = one_of(False, True, *ENGINES)
 _DEVICES = Option(None, _devices, local=True)
@@ -126,6 +132,17 @@ class Options(TypedDict, total=False):
     exploration_type: Annotated[InteractionType | str, Option("random", _exploration_type)]
     policy_mode: Annotated[Literal["eval", "keep"], Option("eval", one_of("eval", "keep"))]
     info_keys: Annotated[Sequence[Any] | Mapping[Any, Any], Option((), check_info_keys)]
+    policy_info_keys: Annotated[Sequence[Any] | Mapping[Any, Any], Option((), check_info_keys)]
+    reset_options: Annotated[
+        Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None,
+        Option(None, _RESET_OPTIONS),
+    ]
+    episode_stats: Annotated[Literal["rows", "info"], Option("rows", one_of("rows", "info"))]
+    store_global_state: Annotated[bool, _OFF]
+    filler_steps: Annotated[Literal["refuse", "mask"], Option("refuse", one_of("refuse", "mask"))]
+    missing_final_obs: Annotated[
+        Literal["refuse", "mark"], Option("refuse", one_of("refuse", "mark"))
+    ]
     float_dtype: Annotated[torch.dtype | None, Option(torch.float32, _FLOAT)]
     track_policy_version: Annotated[bool, _OFF]
     track_env_index: Annotated[bool, _OFF]
@@ -136,6 +153,7 @@ class Options(TypedDict, total=False):
     storing_device: Annotated[_Device | Sequence[_Device], _DEVICES]
     no_cuda_sync: Annotated[bool, _OFF]
     compile_policy: Annotated[bool | Literal["onnx", "torch", "cudagraph"], Option(False, _ENGINE)]
+    compile_rollout: Annotated[bool, _OFF]
     cudagraph_policy: Annotated[bool | None, Option(False, optional(flag))]
     replay_buffer: Annotated[Any, Option(None, _BUFFER, local=True)]
     trust_policy: Annotated[bool | None, Option(False, optional(flag))]
@@ -146,6 +164,9 @@ class WorkerOptions(Options, total=False):
     """The options of the collectors that have worker processes."""
 
     num_workers: Annotated[int | None, _COUNT]
+    inference: Annotated[
+        Literal["workers", "central"], Option("workers", one_of("workers", "central"))
+    ]
     step_timeout: Annotated[float | None, Option(300, seconds)]
     startup_timeout: Annotated[float | None, Option(600, seconds)]
     max_idle_count: Annotated[int | None, _COUNT]

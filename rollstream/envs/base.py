@@ -38,6 +38,11 @@ class EnvSettings:
     clip_actions: bool = True
     info_keys: tuple[Key, ...] = ()
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    policy_info_keys: Mapping[Key, Array | None] = field(default_factory=dict)
+    reset_options: Any = None
+    store_global_state: bool = False
+    filler_steps: str = "refuse"
+    missing_final_obs: str = "refuse"
 
 
 class BatchedEnv(ABC):

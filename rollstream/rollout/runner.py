@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rollstream.common.arrays import numpy_dtype
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 from rollstream.common.seeding import seed_rngs
 from rollstream.common.serialization import from_plain, to_plain
-from rollstream.common.spaces import FloatDtype
 from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import CPU, move, synchronize
 from rollstream.envs.adapt import adapt, env_device, move_env
-from rollstream.envs.base import EnvSettings
 from rollstream.envs.factory import EnvFactory, close_envs, make_envs
 from rollstream.envs.normalization import freeze, frozen, statistics_of_policy
 from rollstream.policies.compiled.compiler import Compiler, Exports
@@ -37,6 +34,7 @@ from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.choose_loop import make_loop
 from rollstream.rollout.devices import DevicePlan, RequestedDevices, engine_for, plan_devices
+from rollstream.rollout.env_settings import env_settings
 from rollstream.rollout.episodes import EpisodeTracker
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings as Settings
@@ -115,11 +113,6 @@ def _unpickle(fields: bytes) -> Rollout:
     return Rollout(*load_reply(fields))
 
 
-def float_dtype(settings: Settings) -> FloatDtype:
-    dtype = settings["float_dtype"]
-    return None if dtype is None else numpy_dtype(dtype)
-
-
 def preempts(settings: Settings) -> bool:
     return settings["preemptive_threshold"] not in (None, 1)
 
@@ -187,13 +180,7 @@ class Runner:
             freeze(envs, statistics)
         else:  # the user's own env gets its statistics back
             self._to_undo.enter_context(frozen(envs, statistics))
-        info_keys = tuple(cast(Iterable[Key], settings["info_keys"]))
-        self.env = env = adapt(
-            envs,
-            EnvSettings(
-                float_dtype(settings), settings["clip_actions"], info_keys, self._heartbeat
-            ),
-        )
+        self.env = env = adapt(envs, env_settings(settings, self._heartbeat))
         if policy is None:  # random actions are drawn where the env is
             requested = requested._replace(policy=None)
         weights_device = next(iter(weight_devices(self.acting_policy)), None)
