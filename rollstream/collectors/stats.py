@@ -5,18 +5,25 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections import deque
+import warnings
+from collections import Counter, deque
 from collections.abc import Sequence
 from time import monotonic
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from rollstream.collectors.options import Settings
 from rollstream.common.collector_view import EpisodeListener
 from rollstream.rollout.episodes import Episode
 from rollstream.rollout.runner import Rollout, preempts
+from rollstream.rollout.scores import Scores
 
 _KEPT_EPISODES = 10_000
 _RECENT_EPISODES = 100
+#: How many lives an env that is expected to report a score may lose before its first report.
+_MOST_LIVES = 20
+
+#: An `Episode`'s four fields, and its agents' returns if it has any.
+_Record = tuple[Any, ...]
 
 
 class Stats(TypedDict):
@@ -57,6 +64,78 @@ class Stats(TypedDict):
     wait_seconds: float
 
 
+class _Scoreboard:
+    """Chooses between an episode's rows and the env's own report, as `episode_stats` says.
+
+    Attributes:
+        reporting: The indices of the envs that have given a report.
+    """
+
+    def __init__(self, choice: str) -> None:
+        self.reporting: set[int] = set()
+        self._choice = choice
+        self._lives_lost: Counter[int] = Counter()  # by the other envs
+        self._patience = 0
+        self._left_out_cut = False
+        self._warned: set[str] = set()
+
+    def choose(self, episodes: Sequence[_Record], scores: Scores | None) -> Sequence[_Record]:
+        if scores is None:
+            return episodes
+        self.reporting.update(env for _, _, env, traj_id in episodes if traj_id in scores.reported)
+        if scores.has_recorder or self.reporting:
+            self._patience = _MOST_LIVES
+        chosen = []
+        for episode in episodes:
+            _, _, env, traj_id = episode
+            if traj_id in scores.reported:
+                total, length, by_agent = scores.reported[traj_id]
+                chosen.append((total, length, env, traj_id, by_agent))
+            elif self._choice == "rows" or self._falls_back(env, traj_id in scores.cut):
+                chosen.append((*episode, scores.agent_returns.get(traj_id)))
+        return chosen
+
+    def _falls_back(self, env: int, is_cut: bool) -> bool:
+        """Notes an episode without a report, and says whether its rows count instead."""
+        self._left_out_cut |= is_cut and self._patience > 0
+        self._lives_lost[env] += not is_cut or self._patience == 0
+        return self._choice != "info" and (is_cut or self._is_silent(env))
+
+    def _is_silent(self, env: int) -> bool:
+        return env not in self.reporting and self._lives_lost[env] > self._patience
+
+    def warn(self) -> None:
+        """Called when the user asks for episodes, by when a game of several lives may be over."""
+        if self._choice != "info":
+            return
+        if silent := list(filter(self._is_silent, self._lives_lost)):
+            self._warn_once(
+                "silent",
+                f"env {min(silent)} has ended episodes and never given info['episode'] with 'r' "
+                "and 'l'. Wrap it in gymnasium.wrappers.RecordEpisodeStatistics, inside the "
+                "wrappers that change rewards or end episodes, or leave episode_stats out.",
+            )
+        if self._left_out_cut:
+            self._warn_once(
+                "cut",
+                "some episodes were truncated before the env gave info['episode'], so they are "
+                "not counted. Cut them with a TimeLimit inside the wrapper that records them, not "
+                "outside it or with max_frames_per_traj or reset_at_each_iter.",
+            )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(f"episode_stats is 'info', but {message}", RuntimeWarning, stacklevel=1)
+
+
+def _episode(record: _Record) -> Episode:
+    episode = Episode(*record[:4])
+    if len(record) > 4 and record[4]:
+        episode.agent_returns = record[4]
+    return episode
+
+
 class Counters:
     """Counts frames, episodes and time.
 
@@ -73,9 +152,11 @@ class Counters:
         self._uneven = self._by_episode or preempts(settings)
         self._batch_frames, self._workers = batch_frames, workers
         self._locks: dict[int, threading.RLock] = {}
-        self._episodes: deque[tuple[float, int, int, int]] = deque(
-            maxlen=max(_KEPT_EPISODES, batch_frames)
-        )
+        self.scoreboard = _Scoreboard(settings["episode_stats"])
+        kept = max(_KEPT_EPISODES, batch_frames)
+        self._episodes: deque[_Record] = deque(maxlen=kept)
+        # Listeners match episodes with rows, whatever `episode_stats` is.
+        self._by_rows: deque[tuple[float, int, int, int]] = deque(maxlen=kept)
         self._recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._listeners: list[EpisodeListener] = []
         self._timed_frames = 0
@@ -115,10 +196,13 @@ class Counters:
             self._timed_frames += frames
             acted = rollouts[0].policy_version
             self._policy_lag = None if acted is None else version - acted
-            self._episodes.extend(episodes)
+            self._by_rows.extend(episodes)
             for listener in self._listeners:
                 listener(episodes)
-            self._recent.extend(episode[0] for episode in episodes)
+            for rollout in rollouts:
+                chosen = self.scoreboard.choose(rollout.episodes, getattr(rollout, "scores", None))
+                self._episodes.extend(chosen)
+                self._recent.extend(episode[0] for episode in chosen)
             self._env_seconds += sum(rollout.env_seconds for rollout in rollouts)
             self._policy_seconds += sum(rollout.policy_seconds for rollout in rollouts)
             if math.isnan(self._first_request):
@@ -134,17 +218,20 @@ class Counters:
     def add_listener(self, listener: EpisodeListener) -> None:
         """Calls it with the episodes that are kept now, and with all later ones as they end."""
         with self._lock:
-            listener(self._episodes)
+            listener(self._by_rows)
             self._listeners.append(listener)
 
     def pop_episodes(self) -> list[Episode]:
         with self._lock:
-            episodes = [Episode(*episode) for episode in self._episodes]
+            self.scoreboard.warn()
+            episodes = list(map(_episode, self._episodes))
             self._episodes.clear()
+            self._by_rows.clear()
         return episodes
 
     def stats(self, restarts: int, policy_version: int) -> Stats:
         with self._lock:
+            self.scoreboard.warn()
             elapsed = self._last_batch - self._first_request
             return Stats(
                 frames=self.frames,

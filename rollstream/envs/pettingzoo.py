@@ -79,22 +79,34 @@ def _stack(same: Sequence[Leaf]) -> Leaf:
     return replace(first, space=space, shape=(len(same), *first.shape))
 
 
-def _group_agents(env: Any, float_dtype: FloatDtype) -> dict[str, list[Any]]:
-    """Agents red_0 and red_1 form the group red, if their spaces can be stacked."""
+def _spaces(env: Any) -> tuple[Space[Any], Space[Any]]:
     if not getattr(env, "possible_agents", None):
         raise TypeError(
             f"{type(env).__name__} has no possible_agents, so its batches have no fixed layout. "
             "List there every agent that can appear."
         )
+    seen, acted = (
+        spaces.Dict([(agent, space_of(agent)) for agent in env.possible_agents])
+        for space_of in (env.observation_space, env.action_space)
+    )
+    return seen, acted
+
+
+def group_agents(seen: Any, acted: Any, float_dtype: FloatDtype) -> dict[str, list[Any]]:
+    """Agents red_0 and red_1 form the group red, if their spaces can be stacked.
+
+    Args:
+        seen: The observation spaces by agent. `acted` has the action spaces.
+    """
     named: dict[str, list[Any]] = {}
-    for agent in env.possible_agents:
+    for agent in seen:
         named.setdefault(re.sub(r"(?<=.)_\d+$", "", str(agent)), []).append(agent)
     groups = {}
     for name, agents in named.items():
         layouts = [
             describe(
-                leaves(env.observation_space(agent), (name, *OBSERVATION), float_dtype)
-                + leaves(env.action_space(agent), (name, *ACTION), float_dtype)
+                leaves(seen[agent], (name, *OBSERVATION), float_dtype)
+                + leaves(acted[agent], (name, *ACTION), float_dtype)
             )
             for agent in agents
         ]
@@ -115,7 +127,7 @@ class PettingZooEnvs(ArrayEnv):
         self._groups = [
             [
                 _Group(env, *each, settings)
-                for each in _group_agents(env, settings.float_dtype).items()
+                for each in group_agents(*_spaces(env), settings.float_dtype).items()
             ]
             for env in envs
         ]
@@ -138,12 +150,7 @@ class PettingZooEnvs(ArrayEnv):
             self.outcome[group.name, "reward"] = np.zeros((*rows, 1), np.float32)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
-        env = self.envs[0]
-        seen, acted = (
-            spaces.Dict([(agent, space_of(agent)) for agent in env.possible_agents])
-            for space_of in (env.observation_space, env.action_space)
-        )
-        return seen, acted
+        return _spaces(self.envs[0])
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         for position in positions:

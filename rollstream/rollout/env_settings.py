@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from rollstream.common.arrays import numpy_dtype
 from rollstream.common.spaces import FloatDtype
 from rollstream.envs.base import EnvSettings
 from rollstream.rollout.loop import Settings
+from rollstream.rollout.scores import score_keys
 from rollstream.workers.heartbeat import Heartbeat
 
 
@@ -14,11 +18,11 @@ def float_dtype(settings: Settings) -> FloatDtype:
     return None if dtype is None else numpy_dtype(dtype)
 
 
-def env_settings(settings: Settings, heartbeat: Heartbeat) -> EnvSettings:
+def env_settings(settings: Settings, heartbeat: Heartbeat, envs: Sequence[Any] = ()) -> EnvSettings:
     return EnvSettings(
         float_dtype(settings),
         settings["clip_actions"],
-        tuple(settings["info_keys"]),
+        (*settings["info_keys"], *(score_keys(settings, envs) if envs else ())),
         heartbeat,
         settings["policy_info_keys"],
         settings["reset_options"],

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollstream.common.arrays import Array
 
 
-class Episode(NamedTuple):
+class _Fields(NamedTuple):
+    episode_return: float
+    length: int
+    env_index: int
+    traj_id: int
+
+
+class Episode(_Fields):
     """A finished episode, as a collector's `pop_episodes()` returns it.
+
+    It is a named tuple of the first four attributes. Under `episode_stats="info"`, the returns and
+    the length are those that the env reports.
 
     Attributes:
         episode_return: The sum of its rewards, over steps, agents and reward components.
         length: Its number of steps.
         env_index: The env that it ran in, counted over all workers.
-        traj_id: The `("collector", "traj_ids")` of its rows.
+        traj_id: The `("collector", "traj_ids")` of its rows. If the env reports one episode for
+            several lives, that of the last life.
+        agent_returns: For a PettingZoo env, each agent's return by its name. Otherwise empty.
 
     Example:
         >>> from rollstream import SyncDataCollector
@@ -27,10 +40,7 @@ class Episode(NamedTuple):
         [Episode(episode_return=3.0, length=3, env_index=0, traj_id=0)]
     """
 
-    episode_return: float
-    length: int
-    env_index: int
-    traj_id: int
+    agent_returns: Mapping[Any, float] = MappingProxyType({})
 
 
 class EpisodeTracker:
