@@ -22,7 +22,7 @@ _RECENT_EPISODES = 100
 #: How many lives an env that is expected to report a score may lose before its first report.
 _MOST_LIVES = 20
 
-#: An `Episode`'s four fields, and its agents' returns if it has any.
+#: An `Episode`'s four fields, and perhaps its agents' returns and whether the env reported it.
 _Record = tuple[Any, ...]
 
 
@@ -65,14 +65,10 @@ class Stats(TypedDict):
 
 
 class _Scoreboard:
-    """Chooses between an episode's rows and the env's own report, as `episode_stats` says.
-
-    Attributes:
-        reporting: The indices of the envs that have given a report.
-    """
+    """Chooses between an episode's rows and the env's own report, as `episode_stats` says."""
 
     def __init__(self, choice: str) -> None:
-        self.reporting: set[int] = set()
+        self._reporting: set[int] = set()  # the envs that have given a report
         self._choice = choice
         self._lives_lost: Counter[int] = Counter()  # by the other envs
         self._patience = 0
@@ -82,17 +78,17 @@ class _Scoreboard:
     def choose(self, episodes: Sequence[_Record], scores: Scores | None) -> Sequence[_Record]:
         if scores is None:
             return episodes
-        self.reporting.update(env for _, _, env, traj_id in episodes if traj_id in scores.reported)
-        if scores.has_recorder or self.reporting:
+        self._reporting.update(episode[2] for episode in episodes if episode[3] in scores.reported)
+        if scores.has_recorder or self._reporting:
             self._patience = _MOST_LIVES
         chosen = []
         for episode in episodes:
             _, _, env, traj_id = episode
             if traj_id in scores.reported:
                 total, length, by_agent = scores.reported[traj_id]
-                chosen.append((total, length, env, traj_id, by_agent))
+                chosen.append((total, length, env, traj_id, by_agent, True))
             elif self._choice == "rows" or self._falls_back(env, traj_id in scores.cut):
-                chosen.append((*episode, scores.agent_returns.get(traj_id)))
+                chosen.append((*episode, scores.agent_returns.get(traj_id, {}), False))
         return chosen
 
     def _falls_back(self, env: int, is_cut: bool) -> bool:
@@ -102,7 +98,7 @@ class _Scoreboard:
         return self._choice != "info" and (is_cut or self._is_silent(env))
 
     def _is_silent(self, env: int) -> bool:
-        return env not in self.reporting and self._lives_lost[env] > self._patience
+        return env not in self._reporting and self._lives_lost[env] > self._patience
 
     def warn(self) -> None:
         """Called when the user asks for episodes, by when a game of several lives may be over."""
@@ -131,8 +127,8 @@ class _Scoreboard:
 
 def _episode(record: _Record) -> Episode:
     episode = Episode(*record[:4])
-    if len(record) > 4 and record[4]:
-        episode.agent_returns = record[4]
+    if any(record[4:]):
+        episode.agent_returns, episode._is_reported = record[4:]
     return episode
 
 
@@ -152,7 +148,7 @@ class Counters:
         self._uneven = self._by_episode or preempts(settings)
         self._batch_frames, self._workers = batch_frames, workers
         self._locks: dict[int, threading.RLock] = {}
-        self.scoreboard = _Scoreboard(settings["episode_stats"])
+        self._scoreboard = _Scoreboard(settings["episode_stats"])
         kept = max(_KEPT_EPISODES, batch_frames)
         self._episodes: deque[_Record] = deque(maxlen=kept)
         # Listeners match episodes with rows, whatever `episode_stats` is.
@@ -200,7 +196,7 @@ class Counters:
             for listener in self._listeners:
                 listener(episodes)
             for rollout in rollouts:
-                chosen = self.scoreboard.choose(rollout.episodes, getattr(rollout, "scores", None))
+                chosen = self._scoreboard.choose(rollout.episodes, getattr(rollout, "scores", None))
                 self._episodes.extend(chosen)
                 self._recent.extend(episode[0] for episode in chosen)
             self._env_seconds += sum(rollout.env_seconds for rollout in rollouts)
@@ -223,7 +219,7 @@ class Counters:
 
     def pop_episodes(self) -> list[Episode]:
         with self._lock:
-            self.scoreboard.warn()
+            self._scoreboard.warn()
             episodes = list(map(_episode, self._episodes))
             self._episodes.clear()
             self._by_rows.clear()
@@ -231,7 +227,7 @@ class Counters:
 
     def stats(self, restarts: int, policy_version: int) -> Stats:
         with self._lock:
-            self.scoreboard.warn()
+            self._scoreboard.warn()
             elapsed = self._last_batch - self._first_request
             return Stats(
                 frames=self.frames,

@@ -41,6 +41,7 @@ class Episode(_Fields):
     """
 
     agent_returns: Mapping[Any, float] = MappingProxyType({})
+    _is_reported = False  # by the env, and so not to be rescaled as its rewards are
 
 
 class EpisodeTracker:
