@@ -14,6 +14,7 @@ from gymnasium import Space
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
+from rollstream.common.masks import masks_among
 from rollstream.common.spaces import FloatDtype, Leaf
 from rollstream.common.specs import Spec, describe, specs_of
 from rollstream.envs.normalization import (
@@ -22,6 +23,7 @@ from rollstream.envs.normalization import (
     read_statistics,
     write_statistics,
 )
+from rollstream.envs.reset_options import ResetOptions
 from rollstream.workers.heartbeat import Heartbeat
 
 #: An env whose episode has just ended: its position in the group, terminated, truncated.
@@ -97,6 +99,18 @@ class BatchedEnv(ABC):
     def name(self, position: int) -> str:
         return f"Env {self.first_index + position}"
 
+    def reset_options(self, position: int) -> dict[str, Any] | None:
+        """The options for one reset of one env, as a copy that the env may edit."""
+        options = self.settings.reset_options
+        return None if options is None else ResetOptions.of(options)(self.first_index + position)
+
+    def reset_arguments(self, position: int, seeds: Sequence[int] | None) -> dict[str, Any]:
+        """The keywords for one env's `reset`. One that has no value is left out."""
+        arguments: dict[str, Any] = {} if seeds is None else {"seed": seeds[position]}
+        if (options := self.reset_options(position)) is not None:
+            arguments["options"] = options
+        return arguments
+
     def get_attr(self, name: str) -> list[Any]:
         """One value for each env, found through wrappers. Raises `AttributeError` if absent."""
         return [_get(env, name) for env in self._each()]
@@ -146,6 +160,8 @@ class ArrayEnv(BatchedEnv):
 
     Attributes:
         observed: What the policy sees. Stored at the root before a step, and under "next" after.
+            It gains the entries for `policy_info_keys` at the first reset, and is then fixed.
+        info_masks: Action masks from infos, which are not stored. A key may appear at any time.
         outcome: Stored only under "next": the rewards. Fixed once the first step is over.
         action_leaves: For each env, since their bounds may differ.
         infos: The last step's entries for `settings.info_keys`.
@@ -157,6 +173,10 @@ class ArrayEnv(BatchedEnv):
     action_leaves: list[list[Leaf]]
     infos: Sequence[InfoEntry] = ()
     agent_groups: Mapping[str, int] = MappingProxyType({})
+
+    def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        self.info_masks: dict[Key, Array] = {}
 
     @abstractmethod
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
@@ -184,10 +204,17 @@ class ArrayEnv(BatchedEnv):
     def expect_steps(self, count: int) -> None:
         """Promises `count` steps with nothing between them but the resets of ended episodes."""
 
+    def action_masks(self, rows: slice = slice(None)) -> dict[Key, Array]:
+        """Some envs' current masks, from their observations and infos."""
+        arrays = {**self.observed, **self.info_masks}
+        return {key: arrays[key][rows] for key in masks_among(arrays)}
+
     def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
-        return specs_of(self.observed), [
-            Spec(x.key, x.shape, x.dtype) for x in self.action_leaves[0]
-        ]
+        """Without `policy_info_keys`, so that it is the same before and after the first reset."""
+        groups = [(name,) for name in self.agent_groups] or [()]
+        added = {(*group, key[0]) for group in groups for key in self.settings.policy_info_keys}
+        own = {k: a for k, a in self.observed.items() if added.isdisjoint((k[:1], k[:2]))}
+        return specs_of(own), [Spec(x.key, x.shape, x.dtype) for x in self.action_leaves[0]]
 
 
 def require_same_layout(expected: Mapping[str, str], found: Mapping[str, str], who: str) -> None:

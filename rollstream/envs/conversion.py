@@ -95,7 +95,9 @@ class ActionCodec:
         return arrays
 
 
-def pick_info(position: int, info: Mapping[Any, Any], keys: Sequence[Key]) -> list[InfoEntry]:
+def pick_info(
+    position: int, info: Mapping[Any, Any], keys: Sequence[Key], option: str = "info_keys"
+) -> list[InfoEntry]:
     """Copies of the wanted entries of one env's `info`. `None` counts as absent."""
     entries = []
     for key in keys:
@@ -105,11 +107,11 @@ def pick_info(position: int, info: Mapping[Any, Any], keys: Sequence[Key]) -> li
         found = flatten(value, key) if isinstance(value, Mapping) else {key: value}
         for path, leaf in found.items():
             if leaf is not None:
-                entries.append((position, path, _info_array(path, leaf)))
+                entries.append((position, path, _info_array(path, leaf, option)))
     return entries
 
 
-def _info_array(key: Key, value: Any) -> Array:
+def _info_array(key: Key, value: Any, option: str) -> Array:
     try:
         array = to_numpy(value).copy()
         if array.dtype != OBJECT or all(isinstance(item, str) for item in array.flat):
@@ -118,5 +120,5 @@ def _info_array(key: Key, value: Any) -> Array:
         pass
     raise ValueError(
         f"info[{show(key)}] is {value!r}, but only numbers, arrays, text and dicts of these can be "
-        "stored. Convert it in a wrapper, or leave it out of info_keys."
+        f"stored. Convert it in a wrapper, or leave it out of {option}."
     )

@@ -10,6 +10,7 @@ from gymnasium import Env, Space
 
 from rollstream.common.arrays import Array, blank, conform, overflow_guard, to_numpy
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
+from rollstream.common.masks import ACTION_MASK
 from rollstream.common.spaces import assemble, leaves
 from rollstream.envs.base import (
     ArrayEnv,
@@ -29,6 +30,7 @@ from rollstream.envs.conversion import (
     is_scalar_box,
     pick_info,
 )
+from rollstream.envs.info_reader import InfoReader
 
 
 class GymnasiumEnvs(ArrayEnv):
@@ -56,27 +58,32 @@ class GymnasiumEnvs(ArrayEnv):
         self._guard, self._assign = overflow_guard(), self._flat.__setitem__
         first = self.action_leaves[0][0] if self.action_leaves[0] else None
         self._flat_actions = first is not None and not first.path and not is_scalar_box(first.space)
+        self._reader = InfoReader(self)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self._action_space
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
+        plain = seeds is None and self.settings.reset_options is None
         for position in positions:
             self.settings.heartbeat.beat()
             env = self.envs[position]
-            result = env.reset() if seeds is None else env.reset(seed=seeds[position])
+            result = env.reset() if plain else env.reset(**self.reset_arguments(position, seeds))
             seen: Any = result[0] if type(result) is tuple and len(result) == 2 else None
             is_array = type(seen) is np.ndarray and seen.shape == self._flat_shape
             if is_array and seen.dtype is self._flat.dtype:
                 self._flat[position] = seen
             else:
                 self._store_observation(position, first_observation(result, self.name(position)))
+            if result[1] or self._reader.active:
+                self._reader.read(position, result[1], "reset")
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         beat, info_keys = self.settings.heartbeat.beat, self.settings.info_keys
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
         rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
         least, most = -MAX_REWARD, MAX_REWARD
+        reads_infos = self._reader.active or bool(info_keys)
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
         arrays = self._encode(actions)
@@ -100,7 +107,8 @@ class GymnasiumEnvs(ArrayEnv):
                 self._store_reward(position, reward)
             if terminated or truncated:
                 endings.append((position, bool(terminated), bool(truncated)))
-            if info_keys:
+            if reads_infos or (info and ACTION_MASK in info):
+                self._reader.read(position, info)
                 infos += pick_info(position, info, info_keys)
         self.infos = infos
         return endings

@@ -14,6 +14,7 @@ from gymnasium import Space
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
+from rollstream.common.masks import maskable
 from rollstream.envs.base import (
     ArrayEnv,
     Ending,
@@ -51,7 +52,8 @@ def by_part(parts: Sequence[slice], positions: Sequence[int]) -> dict[int, list[
     return found
 
 
-def require_same_outcome(expected: Mapping[Key, Array], found: Mapping[Key, Array]) -> None:
+def require_same_arrays(expected: Mapping[Key, Array], found: Mapping[Key, Array]) -> None:
+    """For what no space declares: rewards, and the entries for `policy_info_keys`."""
     first, other = (
         {show(key): f"{array.dtype}{list(array.shape[1:])}" for key, array in each.items()}
         for each in (expected, found)
@@ -73,12 +75,13 @@ class JoinedEnvs(ArrayEnv):
         for index, part in enumerate(parts):
             require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
         self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
-        self._lone = len(parts) == 1
+        self._lone, self._has_begun = len(parts) == 1, False
         self.num_envs = sum(part.num_envs for part in parts)
         self.batch_shape, self.agent_groups = (first.num_envs,), first.agent_groups
         self.action_leaves = in_one_order([each for part in parts for each in part.action_leaves])
         self.observed = first.observed if self._lone else self._widen(first.observed)
         self.outcome = first.outcome if self._lone else {}
+        self.info_masks = first.info_masks if self._lone else {}
 
     def _widen(self, arrays: Mapping[Key, Array]) -> dict[Key, Array]:
         return {key: np.repeat(array[:1], self.num_envs, axis=0) for key, array in arrays.items()}
@@ -102,8 +105,24 @@ class JoinedEnvs(ArrayEnv):
             part.reset_envs(own, own_seeds)
             self.envs[index] = self._held[index]  # seeding replaces an EnvPool
             if not self._lone:
-                for key, array in self.observed.items():
-                    array[rows] = part.observed[key]
+                if self.settings.policy_info_keys:
+                    self._learn_info_keys(part)
+                self._gather(part, rows)
+
+    def _learn_info_keys(self, part: ArrayEnv) -> None:
+        if not self._has_begun:
+            self._has_begun = True
+            late = {key: array for key, array in part.observed.items() if key not in self.observed}
+            self.observed.update(self._widen(late))
+        require_same_arrays(self.observed, part.observed)
+
+    def _gather(self, part: ArrayEnv, rows: slice) -> None:
+        for key, array in self.observed.items():
+            array[rows] = part.observed[key]
+        for key, masks in part.info_masks.items():
+            if key not in self.info_masks:
+                self.info_masks[key] = maskable(self.action_leaves)[key][1].everything()
+            self.info_masks[key][rows, ..., : masks.shape[-1]] = masks
 
     def split(self, count: int) -> list[slice]:
         return self._first.split(count) if self._lone else super().split(count)
@@ -136,12 +155,12 @@ class JoinedEnvs(ArrayEnv):
         self.infos = infos
         if not self.outcome:
             for part, _ in self._parts:
-                require_same_outcome(self._first.outcome, part.outcome)
+                require_same_arrays(self._first.outcome, part.outcome)
             self.outcome.update(self._widen(self._first.outcome))
         for part, rows in self._parts:
-            for ours, theirs in ((self.observed, part.observed), (self.outcome, part.outcome)):
-                for key, array in ours.items():
-                    array[rows] = theirs[key]
+            self._gather(part, rows)
+            for key, array in self.outcome.items():
+                array[rows] = part.outcome[key]
         return endings
 
     def get_attr(self, name: str) -> list[Any]:

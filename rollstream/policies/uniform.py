@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import MultiDiscrete
 from tensordict import TensorDictBase
 
 from rollstream.common.arrays import Array, to_tensor
-from rollstream.common.keys import ACTION, Key
+from rollstream.common.keys import ACTION, Key, show
+from rollstream.common.masks import Choices, maskable, masks_among, warn_of_unfit_mask
 from rollstream.common.seeding import derive
 from rollstream.common.spaces import Leaf, leaves, sample
 
@@ -80,6 +81,7 @@ class UniformActions:
         self._ahead = max(1, min(_STEPS_AHEAD, _BYTES_AHEAD // max(1, size)))
         self._drawn: dict[Key, Array] = {}
         self._used = self._ahead
+        self._warned = False
 
     def __call__(self) -> dict[Key, Array]:
         """One step's actions, `[num_envs, ...]`."""
@@ -88,24 +90,32 @@ class UniformActions:
         step, self._used = self._used, self._used + 1
         return {key: values[step] for key, values in self._drawn.items()}
 
-    def allowed(self, observed: Mapping[Key, Array]) -> dict[Key, Array]:
-        """One step's actions for groups of agents. `Discrete` ones obey the `action_mask`."""
-        drawn = self()
-        for position, own in enumerate(self._leaves):
-            for leaf in own:
-                masks = observed.get((*leaf.key[:-1], "action_mask"))
-                if masks is not None and isinstance(leaf.space, MultiDiscrete):
-                    self._redraw(drawn[leaf.key][position], masks[position], leaf.space, position)
+    def allowed(self, values: Mapping[Key, Array]) -> dict[Key, Array]:
+        """One step's actions, which obey the masks among these arrays with a row for each env."""
+        drawn, used = self(), False
+        for leaf, choices in self._maskable:
+            if (masks := choices.find(leaf, values)) is not None:
+                self._redraw(drawn[leaf.key], masks, choices.start)
+                used = True
+        if not (used or self._warned):
+            for key in masks_among(values)[:1]:
+                self._warned = True
+                what = f"{show(key)}, of shape {values[key].shape[1:]}"
+                warn_of_unfit_mask(what, self._leaves[0])
         return drawn
 
-    def _redraw(self, actions: Array, masks: Array, space: MultiDiscrete, position: int) -> None:
+    @cached_property
+    def _maskable(self) -> list[tuple[Leaf, Choices]]:
+        return list(maskable(self._leaves).values())
+
+    def _redraw(self, actions: Array, masks: Array, start: Array) -> None:
         """Redraws only forbidden actions, which leaves the result uniform over the allowed ones."""
-        if masks.shape[:-1] != space.shape or (space.nvec != masks.shape[-1]).any():
-            return
-        for agent in np.ndindex(space.shape):
-            mask, start = masks[agent], space.start[agent]
-            if not mask[actions[agent] - start] and mask.any():
-                actions[agent] = start + self._generators[position].choice(np.flatnonzero(mask))
+        is_allowed = np.take_along_axis(masks, (actions - start)[..., None], -1)[..., 0]
+        for place in zip(*(~is_allowed).nonzero(), strict=True):
+            (allowed,) = masks[place].nonzero()
+            if len(allowed):
+                choice = self._generators[place[0]].integers(len(allowed))
+                actions[place] = start[place] + allowed[choice]
 
     def _draw(self) -> None:
         self._generators = self._generators or [

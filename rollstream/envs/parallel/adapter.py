@@ -24,7 +24,7 @@ from rollstream.envs.base import (
     in_one_order,
     require_same_layout,
 )
-from rollstream.envs.joined import by_part, require_same_outcome, spans
+from rollstream.envs.joined import by_part, require_same_arrays, spans
 from rollstream.envs.parallel.array_stepper import (
     ACTIONS,
     FRESH,
@@ -118,7 +118,7 @@ class RemoteEnvs(ArrayEnv):
         if rewards:
             if not self.outcome:
                 self.outcome.update(self._allocate(STEPPED, rewards))
-            require_same_outcome(self.outcome, rewards)
+            require_same_arrays(self.outcome, rewards)
             self._share(worker, {(STEPPED, key): self._regions[STEPPED, key] for key in rewards})
         for name, array in unshared.items():
             self._arrays[name][self.rows[worker]] = array

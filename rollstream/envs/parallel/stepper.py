@@ -120,7 +120,8 @@ class Stepper:
     def _act(self, actor: Actor | None, root: TensorDictBase) -> TensorDictBase:
         env = self.env
         if actor is None:
-            actions = self._uniform.allowed(env.observed) if env.agent_groups else self._uniform()
+            masks = env.action_masks()
+            actions = self._uniform.allowed(masks) if masks else self._uniform()
         else:
             inputs = flatten(root.clone())  # the policy may edit them
             taken = [("next", *key) for key in (*inputs, *reward_keys(env))]
