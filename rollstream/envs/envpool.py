@@ -97,6 +97,10 @@ class EnvPoolEnvs(BaseVectorEnvs):
             self.observed[key][ids] = array
 
 
+def adapt_pool(held: list[Any], index: int, settings: EnvSettings) -> EnvPoolEnvs:
+    return EnvPoolEnvs(held, index, settings)
+
+
 def _is_on_default_seed(pool: Any) -> bool:
     """Without new seeds, every such pool would play the same episodes in every worker."""
     return bool(pool.config["seed"] == _DEFAULT_SEED and not pool.config["env_seed"])
