@@ -38,6 +38,7 @@ from rollstream.rollout.env_settings import env_settings
 from rollstream.rollout.episodes import EpisodeTracker
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings as Settings
+from rollstream.rollout.scores import Scorer, Scores
 from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import load_reply
 from rollstream.workers.shared_memory import SharedArrays
@@ -100,6 +101,7 @@ class Rollout(NamedTuple):
     policy_seconds: float
     policy_version: int | None
     warning: str | None
+    scores: Scores | None
     worker: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -180,7 +182,7 @@ class Runner:
             freeze(envs, statistics)
         else:  # the user's own env gets its statistics back
             self._to_undo.enter_context(frozen(envs, statistics))
-        self.env = env = adapt(envs, env_settings(settings, self._heartbeat))
+        self.env = env = adapt(envs, env_settings(settings, self._heartbeat, envs))
         if policy is None:  # random actions are drawn where the env is
             requested = requested._replace(policy=None)
         weights_device = next(iter(weight_devices(self.acting_policy)), None)
@@ -213,6 +215,7 @@ class Runner:
             self._buffer.resident = {}
             self._buffer.pinnable = self._device_plan.batch not in (None, CPU)
         self._episodes = EpisodeTracker(env.first_index, batch_slice.total_envs, [0] * env.num_envs)
+        self._scorer = Scorer(env, self._settings)
         self._loop = make_loop(
             env, self.acting_policy, self._buffer, self._settings, self._device_plan
         )
@@ -282,11 +285,12 @@ class Runner:
             buffer.clear_from(taken)
         stored_ids = buffer.array(TRAJ_IDS, (), np.int64)
         stored_ids[:, :taken], stored_ids[:, taken:] = ids, -1
+        infos = loop.drain_infos()
         return Rollout(
             *buffer.export(),
             buffer.branch_shapes,
             buffer.structure,
-            loop.drain_infos(),
+            self._scorer.to_store(infos),
             taken,
             episodes,
             self._episodes.counts.tolist(),
@@ -294,6 +298,7 @@ class Runner:
             loop.policy_seconds,
             None if random else version,
             self._compiler.warning if self._compiler else None,
+            self._scorer.record(buffer.arrays, ended, infos),
         )
 
     def control(self, verb: str, name: str, args: Any, kwargs: Any) -> Any:
