@@ -41,22 +41,24 @@ class _EnvGroup:
         self, env: ArrayEnv, rows: slice, actor: Actor | None, buffer: RolloutBuffer
     ) -> None:
         self.rows, self.actor = rows, actor
-        self.observed = {key: array[rows] for key, array in env.observed.items()}
-        self.inputs = [
-            (
-                key,
-                now,
-                buffer.column(key, now.shape[1:], now.dtype)[:, rows],
-                _converter(now, actor),
-            )
-            for key, now in self.observed.items()
-        ]
+        self.observed: dict[Key, Array] = {}
+        self.inputs: list[tuple[Key, Array, Array, Callable[[Array], Any]]] = []
+        self.bind_inputs(env, buffer)
+        self.masked = bool(env.action_masks())
         leaves = env.action_leaves[0]
         self.actions = [(x.key, buffer.column(x.key, x.shape, x.dtype)[:, rows]) for x in leaves]
         self.outputs = OutputWriter(buffer, rows, leaves, env.observed, reward_keys(env))
         self.results: list[tuple[Array, Array]] = []
         self.to_reset: list[int] = []
         self.next_cut = -1
+
+    def bind_inputs(self, env: ArrayEnv, buffer: RolloutBuffer) -> None:
+        """Called again after resets, since the first one adds the `policy_info_keys`."""
+        for key, array in env.observed.items():
+            if key not in self.observed:
+                self.observed[key] = now = array[self.rows]
+                column = buffer.column(key, now.shape[1:], now.dtype)[:, self.rows]
+                self.inputs.append((key, now, column, _converter(now, self.actor)))
 
 
 class NumpyLoop(StepLoop):
@@ -96,6 +98,8 @@ class NumpyLoop(StepLoop):
 
     def reset_now(self) -> None:
         self._reset(self._groups, 0)
+        for group in self._groups:
+            group.bind_inputs(self._env, self._buffer)
 
     def observe(self) -> Values:
         self.reset_now()
@@ -161,8 +165,9 @@ class NumpyLoop(StepLoop):
         if actor is not None:
             group.outputs.write(step, self._call_policy(actor, inputs))
         if random:
-            uniform = group.uniform
-            drawn = uniform.allowed(group.observed) if self._env.agent_groups else uniform()
+            env, uniform = self._env, group.uniform
+            masked = group.masked or env.info_masks
+            drawn = uniform.allowed(env.action_masks(group.rows)) if masked else uniform()
             for key, column in group.actions:
                 column[step] = drawn[key]
         actions = {}
