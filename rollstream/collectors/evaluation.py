@@ -15,7 +15,7 @@ from rollstream.collectors.presets import SyncDataCollector
 from rollstream.collectors.video import VideoRecorder, saving_recordings
 from rollstream.common.checks import flag, integer
 from rollstream.common.seeding import PrivateRNGs, fresh_entropy, seed_rngs
-from rollstream.envs.factory import EnvFactory
+from rollstream.envs.factory import EnvFactory, counting_from
 from rollstream.envs.normalization import frozen, statistics_of_policy
 from rollstream.policies.discovery import find_modules
 from rollstream.rollout.episodes import Episode
@@ -31,11 +31,16 @@ PASSED_ON = (
     "create_env_kwargs",
     "device",
     "env_device",
+    "filler_steps",
     "float_dtype",
     "initial_state",
+    "missing_final_obs",
     "policy_device",
     "policy_factory",
+    "policy_info_keys",
     "policy_mode",
+    "reset_options",
+    "store_global_state",
     "trust_policy",
 )
 
@@ -142,9 +147,10 @@ def run_episodes(
     episodes: int,
     num_envs: int | None = None,
     render: bool = False,
+    first_index: int = 0,
     **options: Any,
 ) -> Evaluation:
-    """`evaluate`, for a caller that prepares the envs itself."""
+    """`evaluate`, for a caller that prepares the envs itself, or has `first_index` others open."""
     episodes = integer(1)("episodes", episodes)
     if num_envs is not None:
         num_envs = min(episodes, integer(1)("num_envs", num_envs))
@@ -152,10 +158,11 @@ def run_episodes(
         raise TypeError("evaluate takes one env, id or factory. For several envs, give num_envs.")
     recorder = None
     if flag("render", render):
-        recorder = VideoRecorder(
-            env, options.pop("create_env_kwargs", None), episodes, num_envs or 1
-        )
+        kwargs = options.pop("create_env_kwargs", None)
+        recorder = VideoRecorder(env, kwargs, episodes, num_envs or 1, first_index)
         env = recorder.create_env_fn()
+    elif first_index:
+        env = counting_from(first_index, env, options.pop("create_env_kwargs", None))
     options.update(num_envs=num_envs, frames_per_batch=_STEPS_AT_ONCE * (num_envs or 1))
     with PrivateRNGs().active():
         seed_rngs(fresh_entropy())  # or unseeded calls would all replay the user's next draws

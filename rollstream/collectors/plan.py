@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from rollstream.collectors.options import Settings
 from rollstream.common.transfers import CPU, present_devices
 from rollstream.envs.base import require_same_layout
-from rollstream.envs.factory import EnvFactory
+from rollstream.envs.factory import EnvFactory, RunnerEnvFactory
 from rollstream.rollout.buffer import require_memory
 from rollstream.rollout.devices import engine_for
 from rollstream.rollout.runner import BatchSlice, RunnerSpec
@@ -33,6 +33,19 @@ class EnvShare(NamedTuple):
     env_count: int
 
 
+@dataclass(frozen=True)
+class PolicyFromSpaces:
+    """Stands in for the policy of a collector with workers until they have built their envs.
+
+    A trainer thus learns the spaces of an env that may exist only once.
+    """
+
+    build: Callable[[Any, Any], Any]
+
+    def __call__(self, observation_space: Any, action_space: Any) -> Any:
+        return self.build(observation_space, action_space)
+
+
 def require_feasible_sizes(settings: Settings, frames_per_batch: int) -> None:
     """Refuses sizes too large for any env. `plan_batches` checks again once envs are known."""
     num_envs = settings["num_envs"] or 1
@@ -41,40 +54,113 @@ def require_feasible_sizes(settings: Settings, frames_per_batch: int) -> None:
     require_memory(frames_per_batch * _FRAME_BYTES, what)
 
 
+def listed_envs(create_env_fn: Any, kwargs: Any, workers: int | None) -> int | None:
+    """The length of the lists if they have an entry for each env, and not for each worker.
+
+    Args:
+        workers: The number that was asked for or is fixed, if any. 0 stands for this process.
+    """
+    if workers is not None:
+        # Keywords in a list of one have always meant those of the only runner.
+        for value, most in ((create_env_fn, workers), (kwargs, max(1, workers))):
+            if isinstance(value, (list, tuple)) and len(value) > most:
+                return len(value)
+    return None
+
+
 def split_envs(create_env_fn: Any, settings: Settings, workers: int | None) -> list[EnvShare]:
     """Splits the factory calls among workers, as evenly as possible.
 
+    A list with an entry for each env sets `num_envs` in the settings.
+
     Args:
-        workers: The number that the collector's class fixes, if it does.
+        workers: The number that the collector's class fixes, if it does, or 0 if it has none.
     """
-    kwargs, num_envs = settings["create_env_kwargs"], settings["num_envs"]
-    claims = {} if workers is None else {"this collector": workers}
+    kwargs = settings["create_env_kwargs"]
+    lists = {
+        f"the list in {name}": len(value)
+        for name, value in (("create_env_fn", create_env_fn), ("create_env_kwargs", kwargs))
+        if isinstance(value, (list, tuple))
+    }
+    claims = {} if workers is None else {"this collector": max(1, workers)}
     if settings["num_workers"] is not None:
         claims["num_workers"] = settings["num_workers"]
-    for name, value in (("create_env_fn", create_env_fn), ("create_env_kwargs", kwargs)):
-        if isinstance(value, (list, tuple)):
-            claims[f"the list in {name}"] = len(value)
+    listed = listed_envs(
+        create_env_fn, kwargs, settings["num_workers"] if workers is None else workers
+    )
+    if listed is None:
+        claims.update(lists)
+    else:
+        _require_one_for_each_env(lists, settings)
+        settings["num_envs"] = listed
     if len(set(claims.values())) > 1 or 0 in claims.values():
-        listed = ", ".join(f"{count} for {name}" for name, count in claims.items())
         raise ValueError(
-            f"The number of workers is {listed}. A list needs one entry for each worker, and at "
-            "least one. For several envs in a worker, use num_envs."
+            f"The number of workers is {_counts(claims)}. A list needs one entry for each worker "
+            "or one for each env, and at least one."
         )
-    first = EnvFactory(_entry(create_env_fn, 0), _entry(kwargs, 0))
+    factories = [
+        EnvFactory(_entry(create_env_fn, each), _entry(kwargs, each))
+        for each in range(max(lists.values(), default=1))
+    ]
+    num_envs = settings["num_envs"]
     if claims:
         workers = next(iter(claims.values()))
     else:
-        workers = 1 if first.is_instance else default_workers(num_envs)
+        workers = 1 if factories[0].is_instance else default_workers(num_envs)
     if workers > 1:  # a single runner may be in this process
         local = settings["backend"] == "process"
         # Each worker needs a file descriptor for its buffer, besides those that the pool holds.
         require_room_for_workers(workers, "num_workers", 1 + local * DESCRIPTORS_PER_WORKER, local)
-    env_factories = [
-        EnvFactory(_entry(create_env_fn, w), _entry(kwargs, w)) for w in range(workers)
-    ]
-    if num_envs is None:
-        return [EnvShare(env_factory, 1) for env_factory in env_factories]
-    if any(env_factory.is_instance for env_factory in env_factories):
+    if listed is not None:
+        _require_distinct(factories)
+    elif num_envs is not None:
+        _require_enough_calls(factories, num_envs, workers)
+    each, extra = divmod(num_envs or workers, workers)
+    shares, first = [], 0
+    for worker in range(workers):
+        count = each + (worker < extra)
+        if listed is None:
+            own = [factories[worker if lists else 0]] * count
+        else:
+            own = factories[first : first + count]
+        shares.append(EnvShare(RunnerEnvFactory(own, first), count))
+        first += count
+    return shares
+
+
+def _entry(value: Any, position: int) -> Any:
+    return value[position] if isinstance(value, (list, tuple)) else value
+
+
+def _counts(claims: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} for {name}" for name, count in claims.items())
+
+
+def _require_one_for_each_env(lists: Mapping[str, int], settings: Settings) -> None:
+    claims = {**lists, "num_envs": settings["num_envs"]} if settings["num_envs"] else lists
+    if len(set(claims.values())) > 1:
+        raise ValueError(
+            f"The number of envs is {_counts(claims)}. Here a list has one entry for each env: "
+            "give all lists that length, and leave num_envs out."
+        )
+    if settings["cat_results"] != "stack":
+        raise ValueError(
+            "cat_results has no effect with a list that has an entry for each env, which fixes the "
+            "batch's shape. Leave it out, and call batch.reshape(-1) for flat rows."
+        )
+
+
+def _require_distinct(factories: Sequence[EnvFactory]) -> None:
+    built = {id(factory.source) for factory in factories if factory.is_instance}
+    if built and len(built) < len(factories):
+        raise ValueError(
+            "With an entry for each env, envs that are already built must be different objects, "
+            "and cannot be mixed with factories. Give a factory or an id for each env."
+        )
+
+
+def _require_enough_calls(factories: Sequence[EnvFactory], num_envs: int, workers: int) -> None:
+    if any(factory.is_instance for factory in factories):
         raise ValueError(
             "num_envs counts factory calls, so it cannot go with an env that is already built. "
             "Pass a factory or an id as create_env_fn, or leave num_envs out."
@@ -84,14 +170,6 @@ def split_envs(create_env_fn: Any, settings: Settings, workers: int | None) -> l
             f"num_envs={num_envs} leaves some of the {workers} workers without an env. It counts "
             "the envs in all: raise it, or lower num_workers."
         )
-    each, extra = divmod(num_envs, workers)
-    return [
-        EnvShare(env_factory, each + (w < extra)) for w, env_factory in enumerate(env_factories)
-    ]
-
-
-def _entry(value: Any, worker: int) -> Any:
-    return value[worker] if isinstance(value, (list, tuple)) else value
 
 
 def require_equal_shares(sizes: Sequence[int]) -> None:

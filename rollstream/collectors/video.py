@@ -30,25 +30,30 @@ class VideoRecorder:
     """Records the first `episodes` episodes of `num_envs` envs, numbered as a collector does."""
 
     def __init__(
-        self, env: Any, kwargs: Mapping[str, Any] | None, episodes: int, num_envs: int
+        self,
+        env: Any,
+        kwargs: Mapping[str, Any] | None,
+        episodes: int,
+        num_envs: int,
+        first_index: int,
     ) -> None:
         self._env_factory = EnvFactory(env, kwargs)
         self._mode_is_ours = isinstance(env, str) and "render_mode" not in self._env_factory.kwargs
         if self._mode_is_ours:
             self._env_factory.kwargs["render_mode"] = "rgb_array"
         self._videos: list[list[Array]] = [[] for _ in range(episodes)]
-        self._num_envs, self._built = num_envs, 0
+        self._num_envs, self._first_index = num_envs, first_index
 
     def create_env_fn(self) -> Any:
         """An instance stays an instance, so that the collector leaves it open."""
-        return self._make() if self._env_factory.is_instance else self._make
+        return self._make(0) if self._env_factory.is_instance else self._make
 
     def videos(self) -> list[torch.Tensor]:
         return [torch.from_numpy(np.stack(video)) for video in self._videos]
 
-    def _make(self) -> _FrameRecorder:
+    def _make(self, env_index: int) -> _FrameRecorder:
         try:
-            env = self._env_factory.make()
+            env = self._env_factory.make(self._first_index + env_index)
         except TypeError as error:
             if self._mode_is_ours and "unexpected keyword argument 'render_mode'" in str(error):
                 raise ValueError(f"This env takes no render_mode. {_REMEDY}") from error
@@ -56,8 +61,7 @@ class VideoRecorder:
         if problem := _why_not_recordable(env):
             close_envs([] if self._env_factory.is_instance else [env])
             raise ValueError(f"{problem} {_REMEDY}")
-        self._built += 1
-        return _FrameRecorder(env, self._videos[self._built - 1 :: self._num_envs])
+        return _FrameRecorder(env, self._videos[env_index :: self._num_envs])
 
 
 @contextlib.contextmanager

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import inspect
 import pickle
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import find_highest_version, parse_env_id
+from gymnasium.envs.registration import find_highest_version, load_env_creator, parse_env_id
 
 from rollstream.common.extras import needs_extra
 from rollstream.common.optional import is_torchrl
@@ -21,6 +23,9 @@ from rollstream.envs.ezpickle import keeping_edits
 from rollstream.envs.torchrl.vecnorm import PickledWithSharing
 from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import Pickled
+
+# The index of the env that is being built, if its factory has not asked for it.
+_unclaimed_index = ContextVar("unclaimed_index", default=0)
 
 
 class EnvFactory:
@@ -41,12 +46,30 @@ class EnvFactory:
                 f"not {source!r}."
             )
 
-    def make(self) -> Any:
+    @functools.cached_property
+    def takes_index(self) -> bool:
+        """Whether it has a parameter `env_index` that neither a default nor a keyword fills."""
+        if self.is_instance or "env_index" in self.kwargs:
+            return False
+        if not _is_spec(self.source):
+            return _needs_index(self.source)
+        creator = self.source.entry_point
+        return "env_index" not in self.source.kwargs and _needs_index(
+            load_env_creator(creator) if isinstance(creator, str) else creator
+        )
+
+    def make(self, index: int = 0) -> Any:
+        """Builds the env that has this index among all envs."""
         if self.is_instance:
             return self.source
-        if _is_spec(self.source):
-            return gymnasium.make(self.source, **self.kwargs)
-        return self.source(**self.kwargs)
+        kwargs = {**self.kwargs, "env_index": index} if self.takes_index else self.kwargs
+        token = _unclaimed_index.set(0 if self.takes_index else index)
+        try:
+            if _is_spec(self.source):
+                return gymnasium.make(self.source, **kwargs)
+            return self.source(**kwargs)
+        finally:
+            _unclaimed_index.reset(token)
 
     @keeping_edits()
     def pack(self) -> Pickled:
@@ -62,6 +85,59 @@ class EnvFactory:
         except TypeError:
             Pickled(self.source, "create_env_fn", remedy)  # the same error, in the user's terms
             raise
+
+
+class RunnerEnvFactory(EnvFactory):
+    """Builds one runner's envs, which the runner counts from 0.
+
+    Args:
+        factories: One for each env. Either all of them are envs that are built, or none is.
+        first_index: The index of the first among all the collector's envs.
+    """
+
+    def __init__(self, factories: Sequence[EnvFactory], first_index: int) -> None:
+        self._factories, self._first_index = factories, first_index
+        first = factories[0]
+        self.source, self.kwargs, self.is_instance = first.source, first.kwargs, first.is_instance
+
+    def make(self, index: int = 0) -> Any:
+        return self._factories[index].make(self._first_index + index)
+
+    def pack(self) -> Pickled:
+        try:
+            return super().pack()
+        except TypeError:
+            for factory in self._factories:
+                factory.pack()  # the same error, in the user's terms
+            raise
+
+
+def counting_from(first_index: int, source: Any, kwargs: Mapping[str, Any] | None) -> Any:
+    """A `create_env_fn` whose envs have the indices from `first_index` on."""
+    factory = EnvFactory(source, kwargs)
+    if factory.is_instance:
+        return source
+    return lambda env_index: factory.make(first_index + env_index)
+
+
+def first_sub_env_index(count: int) -> int:
+    """Where the indices start in a batched env of `count` sub-envs that is being built.
+
+    If a collector's factory is building it, they follow those of the factory's earlier calls.
+    """
+    return _unclaimed_index.get() * count
+
+
+def _needs_index(factory: Any) -> bool:
+    try:
+        parameter = inspect.signature(factory).parameters.get("env_index")
+        if parameter is None or parameter.default is not parameter.empty:
+            return False
+        # A decorator shows the signature of what it wraps, but may fill the parameter itself.
+        inspect.signature(factory, follow_wrapped=False).bind_partial(env_index=0)
+    except (TypeError, ValueError):  # also from compiled classes, which have no signature
+        return False
+    return True
 
 
 def _is_env(value: object) -> bool:
@@ -89,12 +165,14 @@ def _find_spec(env_id: str) -> Any:
         raise ValueError(f"No env has the id {env_id!r} (create_env_fn). {error}") from None
 
 
-def make_envs(env_factories: Sequence[EnvFactory], heartbeat: Heartbeat, into: list[Any]) -> None:
-    """Appends the new envs to `into`, so that the caller can close them if a later one fails."""
+def make_envs(
+    env_factories: Sequence[EnvFactory], heartbeat: Heartbeat, into: list[Any], first_index: int = 0
+) -> None:
+    """Appends the envs that `into` lacks, so the caller can close them if a later one fails."""
     built = {id(env) for env in into}
-    for env_factory in env_factories:
+    for position in range(len(into), len(env_factories)):
         heartbeat.beat()
-        env = env_factory.make()
+        env = env_factories[position].make(first_index + position)
         if id(env) in built:
             raise ValueError(
                 "create_env_fn returned the same env twice, so their steps would mix. "

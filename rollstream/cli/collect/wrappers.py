@@ -37,8 +37,10 @@ class SeededEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.env.reset(seed=self._first + self._traj_id, options=options)
 
 
-def make_seeded(env_factory: EnvFactory, first: int, chain: Sequence[int]) -> SeededEpisodes:
-    return SeededEpisodes(env_factory.make(), first, chain)
+def make_seeded(
+    env_factory: EnvFactory, first: int, chain: Sequence[int], env_index: int
+) -> SeededEpisodes:
+    return SeededEpisodes(env_factory.make(env_index), first, chain)
 
 
 def with_float32_inputs(policy: Any) -> Any:
