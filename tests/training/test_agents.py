@@ -266,7 +266,7 @@ def test_the_squashed_gaussian_agrees_with_torch():
         (PPOTrainer, dict(batch_size=0), "batch_size must be"),  # once the workers are running
         (SACTrainer, dict(optimizer=None), "SAC sets optimizer itself"),
         (PPOTrainer, dict(eval_video=True), "Give the trainer a logger"),
-        (SACTrainer, dict(eval_episodes=0), "eval_episodes must be"),
+        (SACTrainer, dict(eval_episodes=-1), "eval_episodes must be"),
     ],
 )
 def test_refusals(kind, options, message):

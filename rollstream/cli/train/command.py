@@ -77,10 +77,9 @@ def train(
         print(json.dumps(result, indent=2))
     else:
         saved = f" Saved as {printable(checkpoint)}" if checkpoint else ""
-        print(
-            f"Evaluation return {result['eval_return']:.1f} after {result['frames']:,} frames, "
-            f"in {result['seconds']:.1f} s.{saved}"
-        )
+        score = result["eval_return"]
+        outcome = "No evaluation" if score is None else f"Evaluation return {score:.1f}"
+        print(f"{outcome} after {result['frames']:,} frames, in {result['seconds']:.1f} s.{saved}")
 
 
 @contextlib.contextmanager

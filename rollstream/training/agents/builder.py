@@ -12,27 +12,23 @@ from torch import nn
 
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.options import check_device
+from rollstream.collectors.plan import PolicyFromSpaces, listed_envs
 from rollstream.common.checks import integer, optional
 from rollstream.common.seeding import seed_rngs
 from rollstream.envs import spaces
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import merged
+from rollstream.training.agents.evaluation import EvaluationPlan, first
 from rollstream.training.agents.networks import PolicySpec, PPOPolicy, SACPolicy, policy_spec
 from rollstream.training.agents.unknown_options import require_known
 from rollstream.training.checkpoint.files import read_checkpoint
-from rollstream.training.hooks.evaluation import LogValidationReward
 from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.trainer import Trainer
 
 _POLICIES = {"ppo": PPOPolicy, "sac": SACPolicy}
 _POLICY_SPEC = "policy_design"
-_EVALUATIONS = 10
-# A deterministic policy can walk in circles for ever. Atari's own limit is 27,000 steps.
-_LONGEST_EVALUATION = 30_000
 #: Collector options that would hand the learner something other than plain rows.
 _REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
-#: Those that evaluation must share with training.
-_EVALUATED_WITH = ("create_env_kwargs", "clip_actions", "float_dtype", "env_device")
 #: The Trainer's options that both algorithms decide themselves.
 _TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
@@ -41,7 +37,14 @@ class Builder:
     """Checks the options that PPO and SAC share, and builds the policy, collector and hooks.
 
     It is also a module of the trainer, whose state is the `PolicySpec` that `load_policy` reads.
+
+    Attributes:
+        policy: It exists once the collector does, and so does `spec`.
+        counts_envs: Whether `create_env_fn` decides the number of envs.
     """
+
+    policy: Any
+    spec: PolicySpec
 
     def __init__(
         self,
@@ -53,6 +56,7 @@ class Builder:
         device: torch.device | str,
         collector_options: Mapping[str, Any] | None,
         trainer_options: Mapping[str, Any],
+        evaluation: EvaluationPlan,
     ) -> None:
         require_known(trainer, trainer_options, _TAKEN + _REFUSED)
         for name in trainer_options.keys() & _TAKEN:
@@ -67,13 +71,23 @@ class Builder:
                 "build a Trainer of your own."
             )
         self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
-        self.env = _first(create_env_fn)
-        env_kwargs = _first(self.options.get("create_env_kwargs"))
-        self.env_is_built = EnvFactory(self.env, env_kwargs).is_instance
-        self.spec = policy_spec(algorithm, *spaces(self.env, env_kwargs), hidden_sizes)
+        self._algorithm, self._hidden_sizes, self._evaluation = algorithm, hidden_sizes, evaluation
+        kwargs = self.options.get("create_env_kwargs")
+        workers = optional(integer(1))("num_workers", self.options.get("num_workers"))
+        is_listed = listed_envs(create_env_fn, kwargs, workers) is not None
+        factory = EnvFactory(first(create_env_fn), first(kwargs))
+        self.counts_envs = factory.is_instance or is_listed
+        self._for_collector: Any = PolicyFromSpaces(self._build_policy)
+        may_exist_once = is_listed or not evaluation.copies_training_env or factory.takes_index
+        if factory.is_instance or not may_exist_once:  # an unfit env then starts no workers
+            self._for_collector = self._build_policy(*spaces(create_env_fn, first(kwargs)))
+
+    def _build_policy(self, observations: Any, actions: Any) -> Any:
+        self.spec = policy_spec(self._algorithm, observations, actions, self._hidden_sizes)
         if self.seed is not None:
             seed_rngs(self.seed)
-        self.policy: Any = _POLICIES[algorithm](self.spec).to(self.device)
+        self.policy = _POLICIES[self._algorithm](self.spec).to(self.device)
+        return self.policy
 
     @contextlib.contextmanager
     def collector(self, kind: Callable[..., BaseCollector], **ours: Any) -> Iterator[BaseCollector]:
@@ -83,34 +97,17 @@ class Builder:
         options = {"policy_device": self.options.get("device", "cpu"), **self.options, **ours}
         with contextlib.ExitStack() as stack:
             yield stack.enter_context(
-                kind(self.create_env_fn, self.policy, seed=self.seed, **options)
+                kind(self.create_env_fn, self._for_collector, seed=self.seed, **options)
             )
             stack.pop_all()
 
-    def register_hooks(
-        self, trainer: Trainer, interval: int | None, episodes: int, video: bool
-    ) -> None:
+    def register_hooks(self, trainer: Trainer) -> None:
         """Registers the hooks that both algorithms have."""
-        assert trainer.total_frames is not None
-        interval = optional(integer(1))("eval_interval", interval)
-        episodes = integer(1)("eval_episodes", episodes)
         trainer.register_module(_POLICY_SPEC, self)
         # With a getter they are sent at the start too, in case the user has loaded some.
         UpdateWeights(policy_weights_getter=lambda: self.policy).register(trainer)
-        cut = self.options.get("max_frames_per_traj")
-        LogValidationReward(
-            environment=self.env,
-            policy_exploration=self.policy,
-            record_interval=interval or max(1, trainer.total_frames // _EVALUATIONS),
-            interval_unit="frames",
-            record_episodes=episodes,
-            record_frames=_LONGEST_EVALUATION if cut in (None, -1) else cut,
-            num_envs=None if self.env_is_built else min(episodes, 10),
-            # Not the collector's seed, since the agent has learned from those episodes.
-            seed=None if self.seed is None else self.seed + 1,
-            video=video,
-            **{name: _first(self.options[name]) for name in self.options.keys() & _EVALUATED_WITH},
-        ).register(trainer)
+        hook = self._evaluation.hook(trainer, self.policy, self.spec, self.create_env_fn, self.seed)
+        hook.register(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.spec)
@@ -119,10 +116,6 @@ class Builder:
         for name, ours in self.spec.items():
             if state_dict[name] != ours:
                 raise ValueError(f"its policy has {name}={state_dict[name]}, and this one {ours}")
-
-
-def _first(one_or_each: Any) -> Any:
-    return one_or_each[0] if isinstance(one_or_each, (list, tuple)) and one_or_each else one_or_each
 
 
 def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:

@@ -17,6 +17,7 @@ from rollstream.common.keys import MASK
 from rollstream.policies.normalization import ObservationNorm
 from rollstream.training.agents.advantage import gae
 from rollstream.training.agents.builder import Builder, adam
+from rollstream.training.agents.evaluation import EvaluationPlan
 from rollstream.training.agents.networks import PolicySpec, PPOPolicy, network, orthogonal
 from rollstream.training.finite import require_finite_steps
 from rollstream.training.hooks.batches import MiniBatches
@@ -108,6 +109,7 @@ class PPOTrainer(Trainer):
         total_frames: The run ends after the batch that reaches this many frames.
         seed: Seeds the networks, the envs and evaluation, and `torch`, `numpy` and `random`.
         num_envs: The envs in all. By default 16, or one for each worker if the env is built.
+            A list with an entry for each env gives its length.
         frames_per_batch: The frames of all envs together in each batch.
         num_epochs: Passes over each batch.
         batch_size: The rows in each minibatch.
@@ -120,8 +122,9 @@ class PPOTrainer(Trainer):
         hidden_sizes: The layer widths of each MLP; by default `(64, 64)`. An image gets the
             Nature CNN instead.
         device: Where the learner runs. Workers act on the CPU by default.
+        eval_env: An id, a factory or an env to evaluate on, in place of copies of the first env.
         eval_interval: Frames between evaluations; by default a tenth of `total_frames`.
-        eval_episodes: The episodes in each evaluation.
+        eval_episodes: The episodes in each evaluation. With 0 there is no evaluation.
         eval_video: Give the logger a video of each evaluation.
         collector_options: More options for the collector, such as `{"num_workers": 4}`.
         **trainer_options: Passed to `Trainer`, such as `logger` and `save_trainer_file`.
@@ -156,6 +159,7 @@ class PPOTrainer(Trainer):
         clip_norm: float | None = 0.5,
         hidden_sizes: Sequence[int] | None = None,
         device: torch.device | str = "cpu",
+        eval_env: Any = None,
         eval_interval: int | None = None,
         eval_episodes: int = 10,
         eval_video: bool = False,
@@ -171,12 +175,9 @@ class PPOTrainer(Trainer):
             device,
             collector_options,
             trainer_options,
+            EvaluationPlan(eval_env, eval_interval, eval_episodes, eval_video),
         )
-        self.policy: nn.Module = builder.policy
-        loss = PPOLoss(builder.policy, builder.spec, gamma, lmbda, clip_epsilon, entropy_coeff)
-        optimizer = adam(loss.to(builder.device).parameters(), positive("lr", lr), builder.device)
-        total_frames = integer(1)("total_frames", total_frames)
-        self._prepare = loss.prepare
+        total_frames, lr = integer(1)("total_frames", total_frames), positive("lr", lr)
 
         def anneal() -> None:
             before_this_batch = self.collected_frames * (1 - 1 / self.batches)
@@ -184,11 +185,15 @@ class PPOTrainer(Trainer):
 
         with builder.collector(
             MultiSyncDataCollector,
-            num_envs=_ENVS if num_envs is None and not builder.env_is_built else num_envs,
+            num_envs=_ENVS if num_envs is None and not builder.counts_envs else num_envs,
             frames_per_batch=frames_per_batch,
             total_frames=-1,
             init_random_frames=0,
         ) as collector:
+            self.policy: nn.Module = builder.policy
+            loss = PPOLoss(builder.policy, builder.spec, gamma, lmbda, clip_epsilon, entropy_coeff)
+            optimizer = adam(loss.to(builder.device).parameters(), lr, builder.device)
+            self._prepare = loss.prepare
             super().__init__(
                 collector=collector,
                 loss_module=loss,
@@ -200,7 +205,7 @@ class PPOTrainer(Trainer):
             )
             self.register_op("pre_optim_steps", anneal)
             MiniBatches(batch_size).register(self)
-            builder.register_hooks(self, eval_interval, eval_episodes, eval_video)
+            builder.register_hooks(self)
 
     def _optim_steps(self, batch: TensorDictBase) -> None:
         """Only the optimizer steps get the prepared rows. Other hooks see the collector's batch."""

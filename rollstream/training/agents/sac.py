@@ -14,6 +14,7 @@ from rollstream.collectors import MultiaSyncDataCollector
 from rollstream.common.checks import integer, positive, share
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training.agents.builder import Builder, adam
+from rollstream.training.agents.evaluation import EvaluationPlan
 from rollstream.training.agents.networks import PolicySpec, SACPolicy, network
 from rollstream.training.finite import require_finite_steps
 from rollstream.training.hooks.batches import ReplayBufferTrainer, SelectKeys
@@ -101,8 +102,9 @@ class SACTrainer(Trainer):
         tau: How far the target networks move towards the critics at each step.
         hidden_sizes: The layer widths of each MLP; by default `(256, 256)`.
         device: Where the learner runs. Workers act on the CPU by default.
+        eval_env: An id, a factory or an env to evaluate on, in place of copies of the first env.
         eval_interval: Frames between evaluations; by default a tenth of `total_frames`.
-        eval_episodes: The episodes in each evaluation.
+        eval_episodes: The episodes in each evaluation. With 0 there is no evaluation.
         eval_video: Give the logger a video of each evaluation.
         collector_options: More options for the collector, such as `{"num_workers": 4}`.
         **trainer_options: Passed to `Trainer`, such as `logger` and `save_trainer_file`.
@@ -140,6 +142,7 @@ class SACTrainer(Trainer):
         tau: float = 0.005,
         hidden_sizes: Sequence[int] | None = None,
         device: torch.device | str = "cpu",
+        eval_env: Any = None,
         eval_interval: int | None = None,
         eval_episodes: int = 10,
         eval_video: bool = False,
@@ -158,9 +161,8 @@ class SACTrainer(Trainer):
             device,
             collector_options,
             trainer_options,
+            EvaluationPlan(eval_env, eval_interval, eval_episodes, eval_video),
         )
-        self.policy: nn.Module = builder.policy
-        loss = SACLoss(builder.policy, builder.spec, gamma, tau).to(builder.device)
         storage = LazyTensorStorage(integer(1)("buffer_size", buffer_size))
         buffer = TensorDictReplayBuffer(storage=storage, batch_size=batch_size)
         if optim_steps_per_batch is None:
@@ -172,6 +174,8 @@ class SACTrainer(Trainer):
             total_frames=-1,
             init_random_frames=init_random_frames,
         ) as collector:
+            self.policy: nn.Module = builder.policy
+            loss = SACLoss(builder.policy, builder.spec, gamma, tau).to(builder.device)
             super().__init__(
                 collector=collector,
                 loss_module=loss,
@@ -190,4 +194,4 @@ class SACTrainer(Trainer):
                 optimizer = adam(parameters, positive("lr", lr), builder.device)
                 OptimizerHook(optimizer, [name]).register(self)
             TargetNetUpdaterHook(_SoftUpdate(loss)).register(self)
-            builder.register_hooks(self, eval_interval, eval_episodes, eval_video)
+            builder.register_hooks(self)

@@ -77,6 +77,7 @@ class LogValidationReward(TrainerHookBase):
     """
 
     name = "recorder"
+    _first_index = 0
 
     def __init__(
         self,
@@ -106,6 +107,7 @@ class LogValidationReward(TrainerHookBase):
             environment,
             policy_exploration,
             setup=self._prepared,
+            first_index=self._first_index,
             episodes=integer(1)("record_episodes", record_episodes),
             max_frames_per_traj=record_frames,
             exploration_type=exploration_type,
