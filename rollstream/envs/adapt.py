@@ -12,14 +12,14 @@ from gymnasium.vector import VectorEnv
 from rollstream.common.optional import is_instance_of, is_torchrl
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import ArrayEnv, BatchedEnv, EnvSettings
-from rollstream.envs.envpool import EnvPoolEnvs
+from rollstream.envs.envpool import adapt_pool
 from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.joined import JoinedEnvs, OwnEnv
 from rollstream.envs.pettingzoo import PettingZooEnvs
 from rollstream.envs.torch_env import TorchEnv, TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
-from rollstream.envs.vector import VectorEnvs
+from rollstream.envs.vector import adapt_vector
 
 
 def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
@@ -73,7 +73,7 @@ def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayE
     if isinstance(env, OwnEnv):
         return env._adapt(settings)
     if _is_envpool(env):
-        return EnvPoolEnvs(envs, index, settings)
+        return adapt_pool(envs, index, settings)
     if _is_envpool(env.unwrapped):
         raise TypeError(
             f"{type(env).__name__} wraps an EnvPool, which avoids dummy auto-reset steps only by "
@@ -85,7 +85,7 @@ def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayE
             f"{type(env).__name__} is a wrapper for one env, but holds a vector env. Wrap each "
             "sub-env, or use gymnasium.wrappers.vector."
         )
-    return VectorEnvs(env, settings)
+    return adapt_vector(env, settings)
 
 
 def move_env(env: Any, device: torch.device) -> Any:
