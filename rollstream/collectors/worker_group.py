@@ -69,7 +69,10 @@ class WorkerGroup(RemoteObjects, Runners):
         self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
 
     def build(self) -> None:
-        self.specs = self.pool.gather([self._start(w) for w in range(len(self._configs))])
+        self._finish_building([self._start(w) for w in range(len(self._configs))])
+
+    def _finish_building(self, set_ups: list[Request]) -> None:
+        self.specs = self.pool.gather(set_ups)
         for worker, answer in enumerate(self.specs):
             if isinstance(answer, Refusal):
                 raise ValueError(f"Worker {worker}: {answer.text}")
@@ -81,12 +84,22 @@ class WorkerGroup(RemoteObjects, Runners):
             self._configs = []
 
     def _start(self, worker: int) -> Request:
+        self._launch(worker)
+        return self._set_up(worker)
+
+    def _hosted(self, worker: int) -> tuple[Any, ...]:
+        """The class of a worker's runner, and any further arguments that it takes."""
+        return (RemoteRunner,)
+
+    def _launch(self, worker: int) -> None:
         buffer = SharedArrays()
         if worker in self._readers:
             self._readers[worker].close()
         self._readers[worker] = BufferReader(buffer)
-        settings = for_workers(self._settings)
-        self.pool.start(worker, RemoteRunner, settings, buffer, self._snapshots.shared_memory)
+        settings, (kind, *further) = for_workers(self._settings), self._hosted(worker)
+        self.pool.start(worker, kind, settings, buffer, self._snapshots.shared_memory, *further)
+
+    def _set_up(self, worker: int) -> Request:
         return self.pool.submit(worker, "set_up", self._configs[worker], startup=True)
 
     def allocate(self, slices: Sequence[BatchSlice]) -> None:
@@ -113,11 +126,15 @@ class WorkerGroup(RemoteObjects, Runners):
         call = pack_call("control", verb, name, args, kwargs)
         answers = self.call("answer", [(call,)] * len(self.specs))
         if verb.startswith("set_"):
-            self._attributes_set.pop((verb, name), None)  # replayed in the order of last use
-            self._attributes_set[verb, name] = call
+            self._remember(verb, name, call)
         if verb == "set_policy_attr":
             self._needs_compiling(range(len(self.specs)))
         return [answer.open() for answer in answers]
+
+    def _remember(self, verb: str, name: str, call: Pickled) -> None:
+        """For replacements, which repeat these calls in the order of their last use."""
+        self._attributes_set.pop((verb, name), None)
+        self._attributes_set[verb, name] = call
 
     def begin(self, plans: Sequence[ResetPlan]) -> None:
         dropped, self.pending = self.pending, {}
@@ -171,14 +188,18 @@ class WorkerGroup(RemoteObjects, Runners):
     def wait_for(self, until: Callable[[], bool]) -> None:
         """Waits for rollouts. Past `max_idle_count`, the first late worker counts as stuck."""
         while not self.wait(until, limit := self._settings["max_idle_count"]):
-            late = next(
-                worker for worker, pending in self.pending.items() if not pending.request.done
-            )
+            assert limit is not None
+            if (late := self._late_worker(limit)) is None:
+                continue
             self.pool.time_out(
                 self.pool.workers[late],
                 f"Failed to gather all collector output within {limit} seconds. If the envs are "
                 "slow and not stuck, raise max_idle_count or the MAX_IDLE_COUNT variable.",
             )
+
+    def _late_worker(self, limit: float) -> int | None:
+        """Who is to blame for a wait of `limit` seconds, if anyone is."""
+        return next(worker for worker, pending in self.pending.items() if not pending.request.done)
 
     def take(self, worker: int) -> Rollout:
         pending = self.pending.pop(worker)

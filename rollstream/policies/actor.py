@@ -35,6 +35,9 @@ class Actor:
         keep_private: Return private outputs too, for an env that reads or carries them.
     """
 
+    #: Whether the policy gets the very tensors that `act` is given, and so may edit or keep them.
+    shares_inputs = True
+
     def __init__(
         self,
         caller: Caller,

@@ -48,6 +48,8 @@ class CrossDeviceActor(Actor):
     The policy gets copies of the CPU's tensors, so those may be overwritten once `act` returns.
     """
 
+    shares_inputs = False
+
     def __init__(self, *args: Any, device: torch.device, env_device: torch.device) -> None:
         super().__init__(*args)
         self.device, self._env_device = device, env_device

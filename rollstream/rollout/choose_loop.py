@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from rollstream.common.structure import TensorDictStructure
+from rollstream.common.transfers import CPU
 from rollstream.envs.base import ArrayEnv, BatchedEnv
 from rollstream.envs.torch_env import TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
@@ -12,6 +15,8 @@ from rollstream.policies.actor import Actor
 from rollstream.policies.calling import make_caller
 from rollstream.policies.devices import CrossDeviceActor
 from rollstream.rollout.buffer import RolloutBuffer
+from rollstream.rollout.central.client import CentralActor, ServerCaller, ServerLink
+from rollstream.rollout.central.loop import CentralLoop
 from rollstream.rollout.devices import DevicePlan
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.numpy_loop import NumpyLoop
@@ -23,13 +28,24 @@ from rollstream.rollout.torchrl_loop import TorchRLLoop, policy_batch_size
 def make_loop(
     env: BatchedEnv, policy: Any, buffer: RolloutBuffer, settings: Settings, device_plan: DevicePlan
 ) -> StepLoop:
+    """`policy` may be a `ServerLink`, which stands for the policy on a server."""
+    if isinstance(policy, ServerLink) and settings["alternate_envs"] and isinstance(env, ArrayEnv):
+        if len(turns := env.halves()) == 1:
+            turns = env.split(2)
+        actors = [
+            _central_actor(
+                policy, env.first_index + rows.start, (rows.stop - rows.start,), settings, CPU
+            )
+            for rows in turns
+        ]
+        return CentralLoop(env, turns, actors, buffer, settings)
     groups = env.split(2 if settings["alternate_envs"] else 1)
     if isinstance(env, TorchRLEnvs):
         actor = _make_actor(
-            policy, policy_batch_size(env, settings), settings, device_plan, env.structure
+            env, policy, policy_batch_size(env, settings), settings, device_plan, env.structure
         )
         return TorchRLLoop(env, actor, buffer, settings, make_staging(device_plan, buffer))
-    actor = _make_actor(policy, (env.num_envs // len(groups),), settings, device_plan)
+    actor = _make_actor(env, policy, (env.num_envs // len(groups),), settings, device_plan)
     if isinstance(env, TorchEnvs):
         return TorchLoop(env, actor, buffer, settings, make_staging(device_plan, buffer))
     assert isinstance(env, ArrayEnv)
@@ -37,6 +53,7 @@ def make_loop(
 
 
 def _make_actor(
+    env: BatchedEnv,
     policy: Any,
     batch_size: tuple[int, ...],
     settings: Settings,
@@ -45,6 +62,9 @@ def _make_actor(
 ) -> Actor | None:
     if policy is None:
         return None
+    if isinstance(policy, ServerLink):
+        first_row, device = env.first_index, device_plan.env
+        return _central_actor(policy, first_row, batch_size, settings, device, structure)
     caller = make_caller(policy, batch_size, bool(settings["trust_policy"]), structure)
     initial_state = settings["initial_state"]
     arguments = caller, batch_size, {} if initial_state is None else initial_state
@@ -53,3 +73,15 @@ def _make_actor(
             *arguments, structure is not None, device=device_plan.policy, env_device=device_plan.env
         )
     return Actor(*arguments, structure is not None)
+
+
+def _central_actor(
+    link: ServerLink,
+    first_row: int,
+    batch_size: tuple[int, ...],
+    settings: Settings,
+    device: torch.device,
+    structure: TensorDictStructure | None = None,
+) -> CentralActor:
+    caller = ServerCaller(link, first_row, batch_size, structure, device)
+    return CentralActor(caller, batch_size, settings["initial_state"] or {}, structure is not None)

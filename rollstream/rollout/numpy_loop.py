@@ -24,7 +24,7 @@ from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import OutputWriter
 
 
-class _EnvGroup:
+class EnvGroup:
     """Envs that step together, with their rows of the env's arrays and of the buffer.
 
     Attributes:
@@ -78,7 +78,7 @@ class NumpyLoop(StepLoop):
     ) -> None:
         super().__init__(env, actor, buffer, settings)
         self._env, self.num_groups = env, len(groups)
-        self._groups = [_EnvGroup(env, rows, actor, buffer) for rows in groups]
+        self._groups = [EnvGroup(env, rows, actor, buffer) for rows in groups]
         _, self._terminated, self._truncated = self._add_flags()
         for name, agents in env.agent_groups.items():
             buffer.branch_shapes[name,] = buffer.branch_shapes["next", name] = (agents,)
@@ -106,10 +106,16 @@ class NumpyLoop(StepLoop):
         return {key: to_tensor(now.copy()) for key, now in self._groups[0].observed.items()}
 
     def _take_steps(self, random: bool) -> int:
-        groups, steps = self._groups, self._buffer.steps
+        steps = self._buffer.steps
         self._terminated[:] = self._truncated[:] = False
         self._env.expect_steps(steps)
         self.reset_now()
+        taken = self._step_groups(steps, random)
+        self._steps_before += taken
+        return taken
+
+    def _step_groups(self, steps: int, random: bool) -> int:
+        groups = self._groups
         self._share_policy()
         for group in groups:
             self._act(group, 0, random)
@@ -121,7 +127,6 @@ class NumpyLoop(StepLoop):
                     self._act(group, step + 1, random)
             if is_last:
                 break
-        self._steps_before += step + 1
         return step + 1
 
     def _share_policy(self) -> None:
@@ -132,7 +137,7 @@ class NumpyLoop(StepLoop):
                     group.actor = self.actor.twin()
                 group.actor.caller = self.actor.caller
 
-    def _reset(self, groups: list[_EnvGroup], step: int) -> None:
+    def _reset(self, groups: list[EnvGroup], step: int) -> None:
         """Auto-reset: resets the envs whose episodes have ended, and their recurrent state."""
         positions: list[int] = []
         for group in groups:
@@ -153,7 +158,11 @@ class NumpyLoop(StepLoop):
                 group.next_cut = int(self._cut_times[group.rows].min())
             group.to_reset = []
 
-    def _act(self, group: _EnvGroup, step: int, random: bool) -> None:
+    def _inputs(self, group: EnvGroup) -> Values:
+        """What `_act` will give the policy."""
+        return {key: convert(now) for key, now, _, convert in group.inputs}
+
+    def _act(self, group: EnvGroup, step: int, random: bool) -> None:
         """The first half of a step: stores the observations and actions, and sends the actions."""
         if group.to_reset:
             self._reset([group], step)
@@ -177,7 +186,7 @@ class NumpyLoop(StepLoop):
         self._env.send(actions, group.rows)
         self.env_seconds += monotonic() - started
 
-    def _store(self, group: _EnvGroup, step: int) -> None:
+    def _store(self, group: EnvGroup, step: int) -> None:
         """The second half: waits for the envs, and stores all that lies under "next"."""
         env, started = self._env, monotonic()
         endings = env.recv(group.rows)
@@ -195,7 +204,7 @@ class NumpyLoop(StepLoop):
             self._truncate(due, step)
             group.to_reset = sorted({*group.to_reset, *due.tolist()})
 
-    def _bind_results(self, group: _EnvGroup) -> list[tuple[Array, Array]]:
+    def _bind_results(self, group: EnvGroup) -> list[tuple[Array, Array]]:
         """Allocates the columns under "next", once the first step has shown the reward's shape."""
         for key, now in {**self._env.observed, **self._env.outcome}.items():
             column = self._buffer.column(("next", *key), now.shape[1:], now.dtype)
@@ -223,9 +232,10 @@ class NumpyLoop(StepLoop):
 
 
 def _converter(array: Array, actor: Actor | None) -> Callable[[Array], Any]:
-    """Makes an input that the policy may edit or keep. On another device, the upload does that."""
+    """Makes an input that the policy may edit or keep. Some actors make their own copy."""
     convert: Any = to_tensor if array.dtype == OBJECT else torch.from_numpy
     if isinstance(actor, CrossDeviceActor):
         pin_in_place(array, actor.device)
+    if actor is not None and not actor.shares_inputs:
         return convert  # type: ignore[no-any-return]
     return lambda now: convert(now.copy())

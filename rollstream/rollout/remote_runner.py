@@ -15,6 +15,7 @@ from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.rollout.devices import RequestedDevices
 from rollstream.rollout.runner import (
     BatchSlice,
+    PolicySpec,
     ResetPlan,
     Runner,
     RunnerSpec,
@@ -29,15 +30,34 @@ from rollstream.workers.shared_memory import SharedArrays
 
 
 class RunnerConfig(NamedTuple):
-    """All that it takes to build one worker's runner, at the start or as a replacement."""
+    """All that it takes to build one worker's runner, at the start or as a replacement.
+
+    Attributes:
+        policy: For a runner whose policy is on a server, only its description.
+    """
 
     global_settings: GlobalSettings
     env_factory: Pickled
     env_count: int
-    policy: Pickled
+    policy: Pickled | PolicySpec
     is_factory: bool
     build_seed: int
     devices: RequestedDevices
+
+
+def load_policy(config: RunnerConfig, settings: Settings) -> Any:
+    """A new copy of the user's policy, on its device."""
+    assert isinstance(config.policy, Pickled)
+    device = config.devices.policy
+    policy = config.policy.open_on(device)
+    if config.is_factory:
+        policy = build_policy(policy)
+    if device is not None:
+        move_policy(policy, device)
+    if settings["policy_mode"] == "eval":
+        # Set once, since this is the worker's own copy. Rollouts then have no modes to switch.
+        set_eval(policy, explores(settings))
+    return policy
 
 
 class RemoteRunner(Runner):
@@ -58,20 +78,15 @@ class RemoteRunner(Runner):
     def set_up(self, config: RunnerConfig) -> RunnerSpec | Refusal:
         config.global_settings.adopt()
         seed_rngs(config.build_seed)
-        requested = config.devices
-        self._device_error = _missing_device(requested)
+        self._device_error = _missing_device(config.devices)
         if self._device_error is not None:
             return Refusal(ValueError, self._device_error)
-        make_current([requested.policy, requested.env])
-        policy = config.policy.open_on(requested.policy)
-        if config.is_factory:
-            policy = build_policy(policy)
-        if requested.policy is not None:
-            move_policy(policy, requested.policy)
-        if self._settings["policy_mode"] == "eval":
-            # Set once, since this is the worker's own copy. Rollouts then have no modes to switch.
-            set_eval(policy, explores(self._settings))
-        return self.build(config.env_factory.open(), config.env_count, policy, requested)
+        return self._build(config)
+
+    def _build(self, config: RunnerConfig) -> RunnerSpec:
+        make_current([config.devices.policy, config.devices.env])
+        policy = load_policy(config, self._settings)
+        return self.build(config.env_factory.open(), config.env_count, policy, config.devices)
 
     def call(self, snapshot: Snapshot | None, method: str, *args: Any) -> Any:
         """Loads the weight snapshot that a request names, if it is new, and runs the request."""

@@ -18,7 +18,7 @@ from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import CPU, move, synchronize
 from rollstream.envs.adapt import adapt, env_device, move_env
 from rollstream.envs.factory import EnvFactory, close_envs, make_envs
-from rollstream.envs.normalization import freeze, frozen, statistics_of_policy
+from rollstream.envs.normalization import Statistics, freeze, frozen, statistics_of_policy
 from rollstream.policies.compiled.compiler import Compiler, Exports
 from rollstream.policies.devices import flatten_rnns, weight_devices
 from rollstream.policies.discovery import (
@@ -59,6 +59,30 @@ class RunnerSpec(NamedTuple):
     device_plan: DevicePlan
     #: The `policy_device` that the policy could not be moved to.
     unreachable_device: torch.device | None
+
+
+class PolicySpec(NamedTuple):
+    """What a runner needs to know of a policy, wherever that is.
+
+    Attributes:
+        device: Where its weights are, or `None` if it has none.
+        has_parts: Whether any module or tensor is found in it.
+        statistics: Those of the normalising wrappers that it was trained under.
+    """
+
+    weights: WeightSpec
+    device: torch.device | None
+    has_parts: bool
+    statistics: Statistics | None
+
+    @classmethod
+    def of(cls, policy: Any, acting_policy: Any) -> PolicySpec:
+        return cls(
+            WeightSpec.of(policy),
+            next(iter(weight_devices(acting_policy)), None),
+            bool(find_roots(acting_policy)),
+            statistics_of_policy(find_modules(policy)),
+        )
 
 
 class BatchSlice(NamedTuple):
@@ -130,6 +154,14 @@ def with_modes(weights: Weights, policy: Any, settings: Settings) -> Weights:
     return weights
 
 
+def apply_weights(policy: Any, weights: Weights, device: torch.device) -> bool:
+    """Copies an update into a policy. Returns whether its modes or extra state have changed."""
+    weights = dict(weights)
+    modes = weights.pop(MODES, None)
+    changed = modes is not None and write_modes(policy, deserialise(modes))
+    return write_weights(policy, weights, device) or changed
+
+
 def build_policy(factory: Any) -> Any:
     policy = factory()
     if not callable(policy):
@@ -165,45 +197,45 @@ class Runner:
         policy: Any,
         requested: RequestedDevices,
     ) -> RunnerSpec:
-        """Makes the envs. An env that the user built is closed only if it is our copy."""
-        settings, envs, in_worker = self._settings, self._to_close, self._memory is not None
-        if env_factory.is_instance and not in_worker:
-            envs = []
         self.policy = policy
         if self.acting_policy is None:
             self.acting_policy = policy
-        if in_worker or self.acting_policy is not policy:
+        if self._memory is not None or self.acting_policy is not policy:
             flatten_rnns(self.acting_policy)
+        if policy is None:  # random actions are drawn where the env is
+            requested = requested._replace(policy=None)
+        spec = PolicySpec.of(policy, self.acting_policy)
+        return self._build_envs(env_factory, count, spec, requested)
+
+    def _build_envs(
+        self, env_factory: EnvFactory, count: int, policy: PolicySpec, requested: RequestedDevices
+    ) -> RunnerSpec:
+        """An env that the user built is closed only if it is our copy."""
+        settings, envs = self._settings, self._to_close
+        if env_factory.is_instance and self._memory is None:
+            envs = []
         make_envs([env_factory] * count, self._heartbeat, envs)
         if requested.env is not None:
             envs[:] = [move_env(each, requested.env) for each in envs]
-        statistics = statistics_of_policy(find_modules(policy))
         if envs is self._to_close:
-            freeze(envs, statistics)
+            freeze(envs, policy.statistics)
         else:  # the user's own env gets its statistics back
-            self._to_undo.enter_context(frozen(envs, statistics))
+            self._to_undo.enter_context(frozen(envs, policy.statistics))
         self.env = env = adapt(envs, env_settings(settings, self._heartbeat, envs))
-        if policy is None:  # random actions are drawn where the env is
-            requested = requested._replace(policy=None)
-        weights_device = next(iter(weight_devices(self.acting_policy)), None)
-        self._device_plan = plan_devices(requested, env_device(env), weights_device)
+        self._device_plan = plan_devices(requested, env_device(env), policy.device)
+        # A callable in which no weights are found may still have some, presumably on the CPU.
+        is_moved = self._device_plan.policy == requested.policy and (
+            requested.policy == CPU or policy.has_parts
+        )
         return RunnerSpec(
             env.num_envs,
             env.batch_shape,
             env.layout(),
             env.frame_bytes(),
             env.loads_state(),
-            WeightSpec.of(policy),
+            policy.weights,
             self._device_plan,
-            None if self._policy_is_on(requested.policy) else requested.policy,
-        )
-
-    def _policy_is_on(self, device: torch.device | None) -> bool:
-        """A callable in which no weights are found may still have some, presumably on the CPU."""
-        if device is None:
-            return True
-        return self._device_plan.policy == device and (
-            device == CPU or bool(find_roots(self.acting_policy))
+            None if is_moved else requested.policy,
         )
 
     def allocate(self, batch_slice: BatchSlice) -> None:
@@ -216,10 +248,13 @@ class Runner:
             self._buffer.pinnable = self._device_plan.batch not in (None, CPU)
         self._episodes = EpisodeTracker(env.first_index, batch_slice.total_envs, [0] * env.num_envs)
         self._scorer = Scorer(env, self._settings)
-        self._loop = make_loop(
-            env, self.acting_policy, self._buffer, self._settings, self._device_plan
-        )
+        self._make_loop()
         self._to_synchronize = self._device_plan.to_synchronize(self._settings["no_cuda_sync"])
+
+    def _make_loop(self) -> None:
+        self._loop = make_loop(
+            self.env, self.acting_policy, self._buffer, self._settings, self._device_plan
+        )
         if (choice := self._settings["compile_policy"]) and self._loop.actor is not None:
             device = self._device_plan.policy
             engine = engine_for(choice, device)
@@ -321,10 +356,7 @@ class Runner:
 
     def use_weights(self, weights: Weights) -> None:
         """Copies weights into the acting policy."""
-        weights = dict(weights)
-        modes = weights.pop(MODES, None)
-        changed = modes is not None and write_modes(self.acting_policy, deserialise(modes))
-        changed |= write_weights(self.acting_policy, weights, self._device_plan.policy)
+        changed = apply_weights(self.acting_policy, weights, self._device_plan.policy)
         if self._compiler is not None:
             self._compiler.weights_changed()
             self._compiler.stale |= changed  # a graph holds modes and extra state as constants

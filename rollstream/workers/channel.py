@@ -101,8 +101,14 @@ class Channel:
     @classmethod
     def pair(cls) -> tuple[Channel, Descriptor]:
         """This process's end, and the end to hand to the other process."""
-        ours, theirs = socket.socketpair()
-        return cls(Descriptor(ours.detach())), Descriptor(theirs.detach())
+        ours, theirs = cls.ends()
+        return cls(ours), theirs
+
+    @staticmethod
+    def ends() -> tuple[Descriptor, Descriptor]:
+        """Both ends of a channel, for two other processes."""
+        one, other = socket.socketpair()
+        return Descriptor(one.detach()), Descriptor(other.detach())
 
     def fileno(self) -> int:
         return self._socket.fileno()

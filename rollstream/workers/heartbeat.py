@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import math
 import mmap
 import os
 import signal
+from collections.abc import Iterator
 from time import monotonic
 from typing import Any
 
@@ -13,6 +16,7 @@ from rollstream.workers.channel import Descriptor, anonymous_file
 
 _PAGE = mmap.PAGESIZE
 _STOP, _HURRY, _CLOSING = 8, 9, 10  # byte offsets; bytes 0 to 7 hold the time of the last beat
+_SET_UP_UNTIL = 2  # counted in doubles
 
 #: Makes a worker write its stacks behind the page, even from inside C code, and die.
 DUMP_SIGNAL = getattr(signal, "SIGUSR2", signal.SIGTERM)
@@ -54,6 +58,21 @@ class Heartbeat:
     def last_beat(self) -> float:
         """On the `time.monotonic` clock, which all processes share; 0 before the first."""
         return self._time[0]
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Puts work that nobody asked for, such as compiling, under `startup_timeout`."""
+        self.beat()
+        self._time[_SET_UP_UNTIL] = math.inf
+        try:
+            yield
+        finally:
+            self._time[0] = self._time[_SET_UP_UNTIL] = monotonic()
+
+    @property
+    def set_up_until(self) -> float:
+        """When `setting_up` last ended: 0 before the first time, and infinity inside it."""
+        return self._time[_SET_UP_UNTIL]
 
     def stop(self) -> None:
         """Makes the next `beat` raise `Stopped`."""

@@ -173,8 +173,7 @@ class Supervisor(ABC, Generic[_W]):
             for worker in workers:
                 if not worker.exited:
                     worker.time_out(
-                        f"Worker {worker.index} did not {{task}} within {grace:g} seconds, "
-                        "and was killed."
+                        f"{worker.name} did not {{task}} within {grace:g} seconds, and was killed."
                     )
             self._await_exit(workers, self._dump_seconds)
         finally:  # a second Ctrl-C skips the courtesy, not the kill
@@ -240,6 +239,11 @@ class Pool(Supervisor[ProcessWorker]):
         self._channels = select.poll()
         self._by_channel: dict[int, ProcessWorker] = {}
         self._next_check = 0.0
+
+    def watch(self, index: int, name: str) -> None:
+        """Keeps the time limits on a worker between requests too, since it then serves others."""
+        self.workers[index].name = name
+        self.workers[index].own_limits = self._step_limit, self._startup_limit
 
     def signal(self, index: int, number: int) -> Request:
         """As `submit`, for the hosted object's `on_signal(number)`. Nothing is pickled."""

@@ -103,7 +103,8 @@ class RemoteObjects:
                     raise
                 self._restarts_of[worker] = count = self._restarts_of.get(worker, 0) + 1
                 self.restarts += 1
-                message = f"Restarting worker {worker} ({count} of {self.max_restarts}). {error}"
+                name = pool.workers[worker].name.lower()
+                message = f"Restarting {name} ({count} of {self.max_restarts}). {error}"
                 warnings.warn(message, RuntimeWarning, 2)
                 self._restart(worker)
 

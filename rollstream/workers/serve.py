@@ -17,6 +17,9 @@ from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.heartbeat import Heartbeat, Stopped
 
 RESULT, ERROR, CLOSE_ERROR = range(3)
+#: How long to stay awake after a step. On a virtual machine, waking a core that has gone to sleep
+#: can take longer than the step itself.
+SPIN_SECONDS = 0.002
 _MOST_CHILDREN = 128
 _REAPING_SECONDS = 0.01
 
@@ -52,6 +55,7 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
         del build, args
         _reply(channel, RESULT, None)
         next_reaping, spin_seconds = 0.0, getattr(hosted, "spin_seconds", 0)
+        between_requests = getattr(hosted, "between_requests", None)
         incoming = select.poll()
         incoming.register(channel.fileno(), select.POLLIN)
         while True:
@@ -64,7 +68,9 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
                 next_reaping = monotonic() + _REAPING_SECONDS
                 _reap_orphans()
             if spin_seconds:
-                _spin(incoming, spin_seconds)
+                spin(incoming, spin_seconds)
+            elif between_requests:
+                between_requests(channel)
     except Stopped:
         pass
     except BaseException as error:
@@ -79,11 +85,12 @@ def _serve(channel: Channel, heartbeat: Heartbeat) -> None:
             _reply(channel, CLOSE_ERROR, describe(error))
 
 
-def _spin(incoming: select.poll, seconds: float) -> None:
-    """Stays awake for a request that comes soon, and lets any other process have the core."""
+def spin(incoming: select.poll, seconds: float) -> list[tuple[int, int]]:
+    """Stays awake for a message that comes soon, and lets any other process have the core."""
     end = monotonic() + seconds
-    while not incoming.poll(0) and monotonic() < end:
+    while not (events := incoming.poll(0)) and monotonic() < end:
         os.sched_yield()
+    return events
 
 
 def _next_request(channel: Channel, heartbeat: Heartbeat) -> Any:

@@ -35,6 +35,9 @@ class Limit(NamedTuple):
     option: str
 
 
+_NO_LIMIT = Limit(None, "")
+
+
 @dataclass(eq=False)
 class Request:
     """A call that was sent to a worker.
@@ -64,7 +67,7 @@ class Worker(ABC):
     """Hosts one object and answers requests in order."""
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        self.index, self.name = index, f"Worker {index}"
         self.pid: int | None = None
         self.pending: deque[Request] = deque()
         self.listening = True
@@ -146,7 +149,12 @@ class Worker(ABC):
 
 
 class ProcessWorker(Worker):
-    """A process on this machine, forked from the fork server."""
+    """A process on this machine, forked from the fork server.
+
+    Attributes:
+        own_limits: For a hosted object that works between requests: the limit on one call, and
+            the limit inside `Heartbeat.setting_up`. That object must beat while it is idle.
+    """
 
     def __init__(
         self, index: int, preload: Sequence[str], process_settings: ProcessSettings
@@ -154,6 +162,7 @@ class ProcessWorker(Worker):
         super().__init__(index)
         self._preload, self._process_settings = preload, process_settings
         self._released = False
+        self.own_limits: tuple[Limit, Limit] | None = None
         self.heartbeat = Heartbeat.shared()
         self.channel, self._channel_end = Channel.pair()
         self.status_channel, self._status_end = Channel.pair()
@@ -191,7 +200,7 @@ class ProcessWorker(Worker):
         self.listening = False
         if not self.failed:
             self.reported = True  # by that error
-            self._fail(WorkerError, f"A {type(error).__name__} cut worker {self.index} off.")
+            self._fail(WorkerError, f"A {type(error).__name__} cut {self.name.lower()} off.")
 
     def read_channel(self) -> None:
         try:
@@ -208,9 +217,9 @@ class ProcessWorker(Worker):
             request = self.pending.popleft()
             request.result, request.done = value, True
         elif kind == ERROR:
-            self._fail(WorkerError, f"Worker {self.index} raised {value}")
+            self._fail(WorkerError, f"{self.name} raised {value}")
         else:
-            text = f"Worker {self.index}, while closing, raised {value}"
+            text = f"{self.name}, while closing, raised {value}"
             self._fail(WorkerError, text, closing=True)
 
     def read_status(self) -> None:
@@ -224,7 +233,7 @@ class ProcessWorker(Worker):
         if not news:
             self._fail(
                 WorkerDied,
-                f"Worker {self.index} was lost, because the fork server that starts workers "
+                f"{self.name} was lost, because the fork server that starts workers "
                 "was killed or failed (see standard error). The next start makes a new one.",
             )
             self.kill()
@@ -234,7 +243,7 @@ class ProcessWorker(Worker):
         if not pid:
             self._fail(
                 WorkerDied,
-                f"Worker {self.index} could not be started: {os.strerror(number)}. Use fewer "
+                f"{self.name} could not be started: {os.strerror(number)}. Use fewer "
                 "workers, or raise the limit on processes (`ulimit -u`) or on memory.",
             )
             return
@@ -244,7 +253,7 @@ class ProcessWorker(Worker):
         closing = self.heartbeat.closing
         if not (self.stopping and closing and number == 0):
             when = " while closing" if closing else ""
-            text = f"Worker {self.index} (pid {self.pid}) died{when}: {_exit_reason(number)}."
+            text = f"{self.name} (pid {self.pid}) died{when}: {_exit_reason(number)}."
             self._fail(WorkerDied, text, closing=closing)
 
     def hurry(self, wanted: bool) -> None:
@@ -255,17 +264,25 @@ class ProcessWorker(Worker):
         return bool(self.heartbeat.last_beat) or self.exited
 
     @property
+    def _limit(self) -> Limit:
+        if self.own_limits and (self.heartbeat.set_up_until == math.inf or not self.pending):
+            return self.own_limits[self.heartbeat.set_up_until == math.inf]
+        return self.pending[0].limit if self.pending else _NO_LIMIT
+
+    @property
     def deadline(self) -> float:
-        if not self.pending or (seconds := self.pending[0].limit.seconds) is None:
+        if self._released or (seconds := self._limit.seconds) is None:
             return math.inf
         last_beat = self.heartbeat.last_beat
         if not last_beat:
             seconds = max(seconds, LAUNCH_SECONDS)
-        since = max(last_beat, self.pending[0].sent_at)
+        since = max(last_beat, self.pending[0].sent_at) if self.pending else last_beat
         return since + seconds + suspended_since(since)
 
     @property
     def next_look(self) -> float:
+        if self.own_limits and not self._released:  # the end of a set-up wakes nobody
+            return min(self.deadline, monotonic() + (self.own_limits[0].seconds or math.inf))
         if not self.pending:
             return math.inf
         if not self.heartbeat.last_beat:
@@ -275,9 +292,9 @@ class ProcessWorker(Worker):
 
     def time_out(self, message: str | None = None) -> None:
         if message is None:
-            seconds, option = self.pending[0].limit
+            seconds, option = self._limit
             message = (
-                f"Worker {self.index} spent more than {seconds:g} seconds in one call. If it is "
+                f"{self.name} spent more than {seconds:g} seconds in one call. If it is "
                 f"slow and not stuck, raise {option}, or set it to None."
             )
         closing = self.heartbeat.closing
