@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 
 from rollstream.collectors.options import Settings
 from rollstream.common.collector_view import EpisodeListener
+from rollstream.common.keys import TRAJ_IDS
 from rollstream.rollout.episodes import Episode
 from rollstream.rollout.runner import Rollout, preempts
 from rollstream.rollout.scores import Scores
@@ -145,7 +146,7 @@ class Counters:
         self._total = settings["total_frames"] if settings["total_frames"] >= 0 else math.inf
         self._warm_up = settings["init_random_frames"] or 0
         self._by_episode = settings["trajs_per_batch"] is not None
-        self._uneven = self._by_episode or preempts(settings)
+        self._uneven = self._by_episode or preempts(settings) or settings["filler_steps"] == "mask"
         self._batch_frames, self._workers = batch_frames, workers
         self._locks: dict[int, threading.RLock] = {}
         self._scoreboard = _Scoreboard(settings["episode_stats"])
@@ -178,14 +179,14 @@ class Counters:
             raise TypeError("This collector is endless, so it has no len(). Give total_frames.")
         if self._uneven:
             raise TypeError(
-                "With trajs_per_batch or preemptive_threshold, batches differ in size, so their "
-                "number is not known in advance."
+                "With trajs_per_batch, preemptive_threshold or filler_steps='mask', batches differ "
+                "in size, so their number is not known in advance."
             )
         return self.batches + max(0, -((self.frames - int(self._total)) // self._batch_frames))
 
     def record_rollouts(self, rollouts: Sequence[Rollout], asked_at: float, version: int) -> int:
         """Counts rollouts as they arrive, and returns their number of frames."""
-        frames = sum(rollout.steps_taken * len(rollout.episode_counts) for rollout in rollouts)
+        frames = sum(int((rollout.arrays[TRAJ_IDS] >= 0).sum()) for rollout in rollouts)
         episodes = [episode for rollout in rollouts for episode in rollout.episodes]
         with self._lock:
             self.frames_stepped += frames

@@ -68,12 +68,20 @@ class EpisodeTracker:
         self._fresh[:] = True
 
     def record(
-        self, ended: Array, rewards: Array
+        self, ended: Array, rewards: Array, real: Array | None = None
     ) -> tuple[Array, list[tuple[float, int, int, int]]]:
-        """Takes `[envs, steps]` ends and rewards. Returns the ids, and `Episode`s by end time."""
-        envs, steps = ended.shape
-        starts = np.empty((envs, steps), bool)
-        starts[:, 0], starts[:, 1:] = self._fresh, ended[:, :-1]
+        """Takes `[envs, steps]` ends and rewards. Returns the ids, and `Episode`s by end time.
+
+        Args:
+            real: As `StepLoop.real`. Other rows have no end and no reward, and get the id -1.
+        """
+        steps = ended.shape[1]
+        # Whether no episode is running, before each row and after the last.
+        idle = np.concatenate([self._fresh[:, None], ended], axis=1)
+        if real is not None:  # a masked row changes nothing
+            latest = np.maximum.accumulate(real * np.arange(1, steps + 1), axis=1)
+            idle[:, 1:] = np.take_along_axis(idle, latest, axis=1)
+        starts = idle[:, :-1].copy() if real is None else idle[:, :-1] & real
         begun = self.counts[:, None] + starts.cumsum(axis=1)
         ids = (begun - 1) * self._total_envs + self._indices[:, None]
 
@@ -84,10 +92,14 @@ class EpisodeTracker:
         returns = np.add.reduceat(rewards.ravel(), first, dtype=np.float64)
         lengths = last - first + 1
         opening, closing = first % steps == 0, last % steps == steps - 1
+        if real is not None:  # the masked rows of a stretch are its last
+            ids[~real] = -1
+            lengths = np.add.reduceat(real.ravel(), first, dtype=np.int64)
+            last = first + np.maximum(lengths, 1) - 1
         returns[opening] += np.where(self._fresh, 0, self._returns)
         lengths[opening] += np.where(self._fresh, 0, self._lengths)
         self._returns, self._lengths = returns[closing], lengths[closing]
-        self.counts, self._fresh = begun[:, -1], ended[:, -1].copy()
+        self.counts, self._fresh = begun[:, -1], idle[:, -1].copy()
 
         whole = np.flatnonzero(ended.ravel()[last])
         whole = whole[np.argsort(last[whole] % steps, kind="stable")]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollstream.common.arrays import BFLOAT16, OBJECT, Array, to_tensor
+from rollstream.common.arrays import BFLOAT16, OBJECT, Array, blank, to_tensor
 from rollstream.common.keys import FLAGS, Key
 from rollstream.envs.base import BatchedEnv
 from rollstream.policies.actor import Actor
@@ -30,11 +30,14 @@ class StepLoop(ABC):
     Attributes:
         actor: The policy with its recurrent state. Without one, actions are random.
         num_groups: Into how many equal groups the envs are split for calling the policy.
+        real: `[envs, steps taken]`: which rows of the last rollout hold a step. `None` in a loop
+            whose rows always do.
         env_seconds: In `step` and `reset` during the last rollout.
         policy_seconds: In the policy during the last rollout.
     """
 
     num_groups = 1
+    real: Array | None = None
 
     def __init__(
         self, env: BatchedEnv, actor: Actor | None, buffer: RolloutBuffer, settings: Settings
@@ -75,6 +78,11 @@ class StepLoop(ABC):
             self._abandon_episodes()
         if resets or self._settings["set_truncated"]:
             self._truncate_all(steps - 1)
+        if self.real is not None and not self.real.all():
+            ended &= self.real
+            masked = (~self.real).nonzero()
+            for array in self._buffer.arrays.values():
+                array[masked] = blank((), array.dtype)
         return ended, _total_rewards(self._buffer, self._reward_keys(), steps)
 
     @abstractmethod
