@@ -50,18 +50,16 @@ class CentralGroup(WorkerGroup):
     ) -> None:
         _require_servable(settings, len(shares))
         super().__init__(shares, policy, settings, seeds)
-        self._server, self._server_config = len(shares), self._configs[0]
+        self._server = len(shares)
         self._uncompiled.clear()
         self._news: dict[int, Channel] = {}
         self._spin_seconds = SPIN_SECONDS if len(shares) <= usable_cores() else 0
 
-    def build(self) -> None:
-        workers = range(self._server)
-        for worker in workers:
-            self._launch(worker)
+    def _prepare_policy(self) -> None:
+        super()._prepare_policy()
+        self._server_config = self._configs[0]
         (policy,) = self.pool.gather([self._start_server()])
         self._configs = [config._replace(policy=policy) for config in self._configs]
-        self._finish_building([self._set_up(worker) for worker in workers])
 
     def _hosted(self, worker: int) -> tuple[Any, ...]:
         if worker in self._news:

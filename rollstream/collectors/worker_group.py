@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from rollstream.collectors.backends import make_pool, require_portable
 from rollstream.collectors.options import Settings, for_workers
-from rollstream.collectors.plan import EnvShare
+from rollstream.collectors.plan import EnvShare, PolicyFromSpaces
 from rollstream.collectors.runners import Runners, RunnerState
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.stats import Counters
@@ -52,6 +52,8 @@ class WorkerGroup(RemoteObjects, Runners):
     ) -> None:
         self._policy, self._settings, self._seeds = policy, settings, seeds
         require_compilable(settings["compile_policy"], policy, settings["policy_factory"])
+        if isinstance(policy, PolicyFromSpaces):
+            policy = None  # until `_prepare_policy`
         self._configs = _configs(shares, policy, settings, seeds)
         if settings["backend"] == "ray":
             for config in self._configs:
@@ -69,10 +71,10 @@ class WorkerGroup(RemoteObjects, Runners):
         self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
 
     def build(self) -> None:
-        self._finish_building([self._start(w) for w in range(len(self._configs))])
-
-    def _finish_building(self, set_ups: list[Request]) -> None:
-        self.specs = self.pool.gather(set_ups)
+        for worker in range(len(self._configs)):
+            self._launch(worker)
+        self._prepare_policy()
+        self.specs = self._gather_all("set_up")
         for worker, answer in enumerate(self.specs):
             if isinstance(answer, Refusal):
                 raise ValueError(f"Worker {worker}: {answer.text}")
@@ -83,9 +85,16 @@ class WorkerGroup(RemoteObjects, Runners):
         if not self._settings["max_restarts"]:
             self._configs = []
 
-    def _start(self, worker: int) -> Request:
-        self._launch(worker)
-        return self._set_up(worker)
+    def _prepare_policy(self) -> None:
+        """Builds a policy that needs the spaces of the workers' envs."""
+        if isinstance(self._policy, PolicyFromSpaces):
+            self._policy = self._policy(*self._gather_all("spaces")[0].open())
+            self._unsent, packed = UnsentTensorDicts(self._policy), pickle_policy(self._policy)
+            self._configs = [config._replace(policy=packed) for config in self._configs]
+
+    def _gather_all(self, method: str) -> list[Any]:
+        each = enumerate(self._configs)
+        return self.pool.gather([self.pool.submit(w, method, c, startup=True) for w, c in each])
 
     def _hosted(self, worker: int) -> tuple[Any, ...]:
         """The class of a worker's runner, and any further arguments that it takes."""
@@ -98,9 +107,6 @@ class WorkerGroup(RemoteObjects, Runners):
         self._readers[worker] = BufferReader(buffer)
         settings, (kind, *further) = for_workers(self._settings), self._hosted(worker)
         self.pool.start(worker, kind, settings, buffer, self._snapshots.shared_memory, *further)
-
-    def _set_up(self, worker: int) -> Request:
-        return self.pool.submit(worker, "set_up", self._configs[worker], startup=True)
 
     def allocate(self, slices: Sequence[BatchSlice]) -> None:
         # Not through `call`: a failure in the constructor is never retried.
@@ -216,7 +222,8 @@ class WorkerGroup(RemoteObjects, Runners):
         )
 
     def _restart(self, worker: int) -> None:
-        self._start(worker)
+        self._launch(worker)
+        self.pool.submit(worker, "set_up", self._configs[worker], startup=True)
         plan = self._seeds.fresh(self.sizes)[worker]
         plan = plan._replace(episode_counts=self.episode_counts[worker])
         arguments = self._slices[worker], plan, self.env_states[worker]

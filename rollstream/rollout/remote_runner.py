@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from rollstream.common.seeding import seed_rngs
 from rollstream.common.serialization import UnsavableState
 from rollstream.common.transfers import make_current, present_devices
+from rollstream.envs.adapt import adapt
+from rollstream.envs.factory import make_envs
 from rollstream.envs.global_settings import GlobalSettings as GlobalSettings
 from rollstream.policies.devices import move_policy
 from rollstream.policies.discovery import set_eval
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.rollout.devices import RequestedDevices
+from rollstream.rollout.env_settings import env_settings
 from rollstream.rollout.runner import (
     BatchSlice,
     PolicySpec,
@@ -24,7 +29,7 @@ from rollstream.rollout.runner import (
     explores,
 )
 from rollstream.workers.heartbeat import Heartbeat
-from rollstream.workers.pickling import Pickled
+from rollstream.workers.pickling import Pickled, PickledReply
 from rollstream.workers.remote_objects import Refusal, answer
 from rollstream.workers.shared_memory import SharedArrays
 
@@ -75,16 +80,31 @@ class RemoteRunner(Runner):
         self._stamp = 0
         self._device_error: str | None = None
 
-    def set_up(self, config: RunnerConfig) -> RunnerSpec | Refusal:
+    def spaces(self, config: RunnerConfig) -> PickledReply:
+        """Builds the envs before there is a policy. `set_up` then goes on with them."""
+        self._adopt(config)
+        make_envs([config.env_factory.open()] * config.env_count, self._heartbeat, self._to_close)
+        first = self._to_close[:1]
+        env = adapt(first, env_settings(self._settings, self._heartbeat, first))
+        return PickledReply(env.spaces(), "The env's spaces", "Use Gymnasium's own spaces.")
+
+    def _adopt(self, config: RunnerConfig) -> None:
         config.global_settings.adopt()
         seed_rngs(config.build_seed)
         self._device_error = _missing_device(config.devices)
+        if self._device_error is None:
+            make_current(self._own_devices(config.devices))
+
+    def _own_devices(self, requested: RequestedDevices) -> list[torch.device | None]:
+        return [requested.policy, requested.env]
+
+    def set_up(self, config: RunnerConfig) -> RunnerSpec | Refusal:
+        self._adopt(config)
         if self._device_error is not None:
             return Refusal(ValueError, self._device_error)
         return self._build(config)
 
     def _build(self, config: RunnerConfig) -> RunnerSpec:
-        make_current([config.devices.policy, config.devices.env])
         policy = load_policy(config, self._settings)
         return self.build(config.env_factory.open(), config.env_count, policy, config.devices)
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from rollstream.common.transfers import CPU, make_current
+import torch
+
+from rollstream.common.transfers import CPU
 from rollstream.policies.snapshots import Snapshot
 from rollstream.policies.weights import Weights
 from rollstream.rollout.central.client import ServerLink
 from rollstream.rollout.choose_loop import make_loop
+from rollstream.rollout.devices import RequestedDevices
 from rollstream.rollout.remote_runner import RemoteRunner, RunnerConfig
 from rollstream.rollout.runner import PolicySpec, Rollout, RunnerSpec, Settings
 from rollstream.workers.channel import Descriptor
@@ -32,9 +35,11 @@ class CentralRunner(RemoteRunner):
         self._link = ServerLink(heartbeat, news, spin_seconds)
         self._snapshot: Snapshot | None = None
 
+    def _own_devices(self, requested: RequestedDevices) -> list[torch.device | None]:
+        return [requested.env]
+
     def _build(self, config: RunnerConfig) -> RunnerSpec:
         assert isinstance(config.policy, PolicySpec)
-        make_current([config.devices.env])
         env_factory = config.env_factory.open()
         spec = self._build_envs(env_factory, config.env_count, config.policy, config.devices)
         # The policy's GPU is the server's alone, and must not be opened here.
