@@ -30,9 +30,11 @@ from rollstream.common.checks import (
 )
 from rollstream.common.keys import is_branch
 from rollstream.common.transfers import indexed, present_devices
+from rollstream.envs.reset_options import check_reset_options
 from rollstream.policies.compiled.engines import ENGINES
 from rollstream.rollout.devices import require_present
 from rollstream.rollout.infos import check_info_keys
+from rollstream.rollout.scores import check_episode_stats
 
 
 class Option(NamedTuple):
@@ -93,15 +95,9 @@ def _is_kwargs(value: Any) -> bool:
 _OFF = Option(False, flag)
 _COUNT = Option(None, optional(integer(1)))
 _FUNCTION = Option(None, optional(such_that(callable, "a callable")), local=True)
-_KWARGS = optional(such_that(_is_kwargs, "a dict, or a list with a dict for each worker"))
+_KWARGS = optional(such_that(_is_kwargs, "a dict, or a list with a dict for each worker or env"))
 _STATE = optional(such_that(is_branch, "a dict of key to one env's value"))
 _BUFFER = optional(such_that(lambda value: hasattr(value, "extend"), "an object with extend()"))
-_RESET_OPTIONS = optional(
-    such_that(
-        lambda value: isinstance(value, Mapping) or callable(value),
-        "a dict for env.reset, or a function from an env's index to one",
-    )
-)
 _FLOAT = one_of(torch.float32, torch.float16, torch.float64, None)
 _ENGINE = one_of(False, True, *ENGINES)
 _DEVICES = Option(None, _devices, local=True)
@@ -135,9 +131,9 @@ class Options(TypedDict, total=False):
     policy_info_keys: Annotated[Sequence[Any] | Mapping[Any, Any], Option((), check_info_keys)]
     reset_options: Annotated[
         Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None,
-        Option(None, _RESET_OPTIONS),
+        Option(None, check_reset_options),
     ]
-    episode_stats: Annotated[Literal["rows", "info"], Option("rows", one_of("rows", "info"))]
+    episode_stats: Annotated[Literal["rows", "info"], Option("rows", check_episode_stats)]
     store_global_state: Annotated[bool, _OFF]
     filler_steps: Annotated[Literal["refuse", "mask"], Option("refuse", one_of("refuse", "mask"))]
     missing_final_obs: Annotated[

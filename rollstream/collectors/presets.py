@@ -31,7 +31,9 @@ class SyncDataCollector(BaseCollector):
     observation.
 
     Args:
-        create_env_fn: A Gymnasium id, a function that returns an env, or an env.
+        create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
+            with one entry for each env. A function that has a parameter `env_index` gets the
+            env's index.
         policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
             takes a TensorDict. `None` takes uniformly random actions.
         frames_per_batch: The steps in one batch, over all envs: `num_envs * T`.
@@ -50,7 +52,7 @@ class SyncDataCollector(BaseCollector):
     """
 
     _options = Options
-    _fixed_workers = 1
+    _fixed_workers = 0
     _runners: LocalRunner
 
     def __init__(
@@ -61,11 +63,6 @@ class SyncDataCollector(BaseCollector):
         frames_per_batch: int,
         **options: Unpack[Options],
     ) -> None:
-        if isinstance(create_env_fn, (list, tuple)):
-            raise TypeError(
-                "A list in create_env_fn has one entry for each worker, and SyncDataCollector has "
-                "none. Pass one factory with num_envs, or use MultiSyncDataCollector."
-            )
         super().__init__(create_env_fn, policy, frames_per_batch, options)
 
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> LocalRunner:
@@ -137,7 +134,7 @@ class MultiSyncDataCollector(_WorkerCollector):
 
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
-            with one entry for each worker.
+            with one entry for each worker. A list longer than `num_workers` has one for each env.
         policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
             takes a TensorDict. `None` takes uniformly random actions.
         frames_per_batch: The steps in one batch, over all envs of all workers.
@@ -183,7 +180,7 @@ class MultiaSyncDataCollector(_WorkerCollector):
 
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
-            with one entry for each worker.
+            with one entry for each worker. A list longer than `num_workers` has one for each env.
         policy: An `nn.Module` from observations to actions, a TensorDict module, or a callable that
             takes a TensorDict. `None` takes uniformly random actions.
         frames_per_batch: The steps in one batch, over the envs of one worker.

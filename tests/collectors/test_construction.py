@@ -52,7 +52,7 @@ from tests.support.models import Rule
         (Sync, {"create_env_fn": "Cartpole-v1"}, "'Cartpole-v1'.*Did you mean"),
         (Sync, {"create_env_fn": 3}, "create_env_fn must be"),
         (Sync, {"create_env_fn": list}, "create_env_fn gave list"),
-        (Sync, {"create_env_fn": [CountingEnv]}, "MultiSyncDataCollector"),
+        (Sync, {"create_env_fn": []}, "at least one"),
         (Sync, {"create_env_fn": CountingEnv(), "num_envs": 2}, "num_envs counts factory calls"),
         (Sync, {"create_env_fn": CountingEnv(), "create_env_kwargs": {"a": 1}}, "already built"),
         (Sync, {"create_env_fn": lambda env=CountingEnv(): env, "num_envs": 2}, "same env twice"),  # noqa: B008
