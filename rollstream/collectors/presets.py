@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 from typing_extensions import Unpack
 
 from rollstream.collectors.base import BaseCollector
+from rollstream.collectors.central_group import make_worker_group
 from rollstream.collectors.local_runner import LocalRunner
 from rollstream.collectors.options import AsyncOptions, MultiSyncOptions, Options
 from rollstream.collectors.plan import EnvShare, require_equal_shares
 from rollstream.collectors.runners import Runners
-from rollstream.collectors.worker_group import AsyncWorkerGroup, SyncWorkerGroup
 from rollstream.common.interrupts import aborts_on_interrupt
 
 
@@ -167,7 +167,7 @@ class MultiSyncDataCollector(_WorkerCollector):
         super().__init__(create_env_fn, policy, frames_per_batch, options)
 
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners:
-        return SyncWorkerGroup(shares, policy, self._settings, self._seeds)
+        return make_worker_group(shares, policy, self._settings, self._seeds, in_step=True)
 
 
 class MultiaSyncDataCollector(_WorkerCollector):
@@ -209,7 +209,7 @@ class MultiaSyncDataCollector(_WorkerCollector):
 
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners:
         require_equal_shares([share.env_count for share in shares])
-        return AsyncWorkerGroup(shares, policy, self._settings, self._seeds)
+        return make_worker_group(shares, policy, self._settings, self._seeds, in_step=False)
 
 
 class aSyncDataCollector(MultiaSyncDataCollector):
