@@ -197,7 +197,7 @@ class Counters:
             for listener in self._listeners:
                 listener(episodes)
             for rollout in rollouts:
-                chosen = self._scoreboard.choose(rollout.episodes, getattr(rollout, "scores", None))
+                chosen = self._scoreboard.choose(rollout.episodes, rollout.scores)
                 self._episodes.extend(chosen)
                 self._recent.extend(episode[0] for episode in chosen)
             self._env_seconds += sum(rollout.env_seconds for rollout in rollouts)

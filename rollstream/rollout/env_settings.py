@@ -18,11 +18,11 @@ def float_dtype(settings: Settings) -> FloatDtype:
     return None if dtype is None else numpy_dtype(dtype)
 
 
-def env_settings(settings: Settings, heartbeat: Heartbeat, envs: Sequence[Any] = ()) -> EnvSettings:
+def env_settings(settings: Settings, heartbeat: Heartbeat, envs: Sequence[Any]) -> EnvSettings:
     return EnvSettings(
         float_dtype(settings),
         settings["clip_actions"],
-        (*settings["info_keys"], *(score_keys(settings, envs) if envs else ())),
+        (*settings["info_keys"], *score_keys(settings, envs)),
         heartbeat,
         settings["policy_info_keys"],
         settings["reset_options"],

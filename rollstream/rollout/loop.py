@@ -11,7 +11,7 @@ import numpy as np
 
 from rollstream.common.arrays import BFLOAT16, OBJECT, Array, blank, to_tensor
 from rollstream.common.keys import FLAGS, Key
-from rollstream.envs.base import BatchedEnv
+from rollstream.envs.base import ArrayEnv, BatchedEnv
 from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
 from rollstream.rollout.buffer import RolloutBuffer
@@ -42,6 +42,12 @@ class StepLoop(ABC):
     def __init__(
         self, env: BatchedEnv, actor: Actor | None, buffer: RolloutBuffer, settings: Settings
     ) -> None:
+        if settings["store_global_state"] and not (isinstance(env, ArrayEnv) and env.agent_groups):
+            raise ValueError(
+                "store_global_state stores a PettingZoo env's state(), and this env is of another "
+                "kind. Leave it out, and put the state in a Dict observation. TorchRL's "
+                "PettingZooWrapper has return_state=True for this."
+            )
         self.actor, self._buffer, self._settings = actor, buffer, settings
         self._heartbeat = env.settings.heartbeat
         self._seeds: Sequence[int] | None = None

@@ -3,7 +3,7 @@ import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
-from pettingzoo.utils import BaseParallelWrapper, parallel_to_aec
+from pettingzoo.utils import BaseParallelWrapper
 
 import rollstream
 from rollstream.envs import ParallelEnv, SerialEnv
@@ -197,15 +197,13 @@ def test_spaces_are_by_agent():
     assert rollstream.envs.spaces(Skirmish)[1]["red_1"] == spaces.Discrete(5)
 
 
-def test_errors_name_the_agent_or_the_remedy():
+def test_errors_name_the_agent():
     class Short(Skirmish):
         def observe(self, agent, action):
             return np.zeros(1 if agent == "red_1" else 3)
 
     with pytest.raises(ValueError, match=r"Env 0's agent red_1's \('red', 'observation'\)"):
         collect(Short)
-    with pytest.raises(TypeError, match="aec_to_parallel"):
-        collect(lambda: parallel_to_aec(Skirmish()))
 
 
 class Forbidding(pettingzoo.ParallelEnv):

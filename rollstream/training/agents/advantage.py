@@ -17,6 +17,7 @@ def gae(
     *,
     gamma: float = 0.99,
     lmbda: float = 0.95,
+    group: str | None = None,
 ) -> Tensor:
     """Computes generalised advantage estimates (Schulman et al., 2016).
 
@@ -24,16 +25,21 @@ def gae(
     unfinished at the end of the batch, is bootstrapped from `next_value`. No row of a later
     episode counts towards an earlier one.
 
+    With a `group`, each agent has its own advantages. In a turn-based game, one step of an agent
+    lasts from its move to its next turn, and earns all the rewards that it gets meanwhile. If the
+    batch ends before that turn, the move's outcome is unknown, and its advantage is 0.
+
     Args:
         batch: From a collector, with shape `[..., T]`.
         value: The critic's value of each `"observation"`, shaped as the reward: `[..., T, 1]`.
         next_value: The same for each `("next", "observation")`.
         gamma: The discount factor.
         lmbda: GAE's λ.
+        group: The name of a group of agents. Values and advantages are then `[..., T, agents, 1]`.
 
     Returns:
-        The advantage of each row, `[..., T, 1]`, with 0 for padding. Add `value` to it to get the
-        critic's target.
+        The advantage of each row, `[..., T, 1]`, with 0 for padding and for an agent that does not
+        act. Add `value` to it to get the critic's target.
 
     Example:
         >>> from tensordict import TensorDict
@@ -43,12 +49,15 @@ def gae(
         >>> gae(batch, zeros, zeros, gamma=0.5, lmbda=1.0).tolist()
         [[1.5], [1.0]]
     """
-    reward, terminated, done = (batch["next", key] for key in ("reward", "terminated", "done"))
+    reward = _reward(batch, group)
     if not value.shape == next_value.shape == reward.shape:
         raise ValueError(
             f"value and next_value must have the reward's shape, {list(reward.shape)}, not "
             f"{list(value.shape)} and {list(next_value.shape)}."
         )
+    if group is not None:
+        return _by_agent(batch, group, value, next_value, gamma, lmbda)
+    terminated, done = batch["next", "terminated"], batch["next", "done"]
     advantage: Tensor = reward + gamma * next_value.masked_fill(terminated, 0) - value
     if MASK in batch:
         advantage = advantage.masked_fill(~batch[MASK].unsqueeze(-1), 0)
@@ -59,3 +68,51 @@ def gae(
     for time in reversed(range(len(decays))):
         steps[time].addcmul_(decays[time], steps[time + 1])
     return advantage
+
+
+def _reward(batch: TensorDictBase, group: str | None) -> Tensor:
+    after = batch["next"]
+    groups = [name for name, x in after.items() if isinstance(x, TensorDictBase) and "reward" in x]
+    if group is None and ("reward" in after or not groups):
+        return after["reward"]  # type: ignore[no-any-return]
+    if group not in groups:
+        raise ValueError(
+            f"group is {group!r}, but this batch has rewards for the groups {groups}. "
+            + ("Name one of them." if groups else "Leave it out.")
+        )
+    return after[group, "reward"]  # type: ignore[no-any-return]
+
+
+def _by_agent(
+    batch: TensorDictBase, group: str, value: Tensor, next_value: Tensor, gamma: float, lmbda: float
+) -> Tensor:
+    """Reads values only where an agent acts or is truncated: a critic has learned no others."""
+    time = batch.ndim - 1
+
+    def flag(*key: str, default: bool = False) -> Tensor:
+        if (found := batch.get(key, None)) is None:  # a TorchRL env may have few of them
+            return torch.full_like(value, default, dtype=torch.bool)
+        spread: Tensor = found.reshape(*found.shape, *[1] * (value.ndim - found.ndim))
+        return spread.expand_as(value)
+
+    terminated, done = (flag("next", group, x) | flag("next", x) for x in ("terminated", "done"))
+    acts = flag(group, "mask", default=True) & flag(*MASK, default=True)
+    arrives = done | flag("next", group, "mask", default=True)
+    stays = torch.zeros(batch.shape, dtype=torch.bool, device=value.device)
+    ids = batch.get(TRAJ_IDS, None)
+    stays[..., :-1] = True if ids is None else ids[..., 1:] == ids[..., :-1]
+    goes_on = stays.reshape(*stays.shape, *[1] * (value.ndim - stays.ndim)) & ~done
+    reward, bootstrap = batch["next", group, "reward"], next_value.masked_fill(terminated, 0)
+
+    # Backwards in time: the λ-return from each row on, and whether the batch holds enough for it.
+    advantages = []
+    future = advantage = torch.zeros_like(value.select(time, 0))
+    known = torch.zeros_like(future, dtype=torch.bool)
+    columns = (x.unbind(time) for x in (reward, value, bootstrap, acts, arrives, goes_on))
+    for earned, own, after, moved, arrived, more in reversed(list(zip(*columns, strict=True))):
+        from_next_turn = gamma * (after + lmbda * advantage.masked_fill(~more, 0))
+        future = earned + torch.where(arrived, from_next_turn, future)
+        known = arrived | (more & known)
+        advantage = (future - own).masked_fill(~(moved & known), 0)
+        advantages.append(advantage)
+    return torch.stack(advantages[::-1], time)
