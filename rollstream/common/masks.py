@@ -55,7 +55,9 @@ class Choices:
                 return None
             places = (first.cumsum() - first)[:, None] + np.arange(self.width)
             mask = mask[..., _like(mask, places.clip(max=shape[-1] - 1))]
-        return mask > 0 if self._even else (mask > 0) & _like(mask, self.everything())
+        is_whole = torch.is_tensor(mask) and not mask.is_floating_point()
+        mask = mask.bool() if is_whole else mask > 0  # ONNX cannot compare booleans
+        return mask if self._even else mask & _like(mask, self.everything())
 
     def find(self, leaf: Leaf, values: Mapping[Key, Any], batch: tuple[int, ...] = ()) -> Any:
         """A leaf's mask in the usual form, from a policy's inputs. `None` if none fits."""
@@ -103,6 +105,8 @@ def _like(mask: Any, array: Array) -> Any:
 def mask_keys(leaf: Leaf) -> tuple[Key, Key, Key]:
     """Where a leaf's mask may be: in the observation, beside the action, or from an info."""
     place = len(leaf.key) - len(leaf.path) - 1
+    if leaf.key[place] != "action" and "action" in leaf.key[:place]:  # one part's own space
+        place = leaf.key.index("action")
     group, part = leaf.key[:place], leaf.key[place + 1 :]
     return (
         (*group, *OBSERVATION, ACTION_MASK, *part),
@@ -113,6 +117,12 @@ def mask_keys(leaf: Leaf) -> tuple[Key, Key, Key]:
 
 def masks_among(keys: Iterable[Key]) -> list[Key]:
     return [key for key in keys if ACTION_MASK in key or INFO_MASK in key]
+
+
+def warn_of_unfit_masks(values: Mapping[Key, Any], leaves: Iterable[Leaf]) -> None:
+    """For the masks among these values, if there are any, when none has fitted an action."""
+    for key in masks_among(values)[:1]:
+        warn_of_unfit_mask(f"{show(key)}, of shape {tuple(values[key].shape)}", leaves)
 
 
 def warn_of_unfit_mask(what: str, leaves: Iterable[Leaf]) -> None:

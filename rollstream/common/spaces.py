@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -59,7 +60,7 @@ def _walk(
     elif isinstance(space, spaces.Tuple):
         for position, member in enumerate(space.spaces):
             yield from _walk(member, (*key, str(position)), (*path, position), float_dtype)
-    elif isinstance(space, spaces.Text):
+    elif isinstance(space, spaces.Text) or _holds_strings(space):
         yield Leaf(key, (), OBJECT, space, path)
     elif isinstance(space, _ARRAY_SPACES):
         dtype = np.dtype(np.int64 if isinstance(space, spaces.Discrete) else space.dtype)
@@ -71,6 +72,11 @@ def _walk(
             f"{show(key)} is a {type(space).__name__} space, whose values have no fixed shape to "
             "store. Wrap the env so that it pads them into a Box, a Dict or a Tuple."
         )
+
+
+def _holds_strings(space: Space[Any]) -> bool:
+    """Such as MiniGrid's MissionSpace."""
+    return space.dtype is not None and space.dtype.kind == "U" and not space.shape
 
 
 def assemble(space: Space[Any], parts: Iterator[Any]) -> Any:
@@ -96,6 +102,10 @@ def sample(leaf: Leaf, count: int, rng: np.random.Generator) -> Array:
         lengths = rng.integers(space.min_length, space.max_length, size=count, endpoint=True)
         characters = sorted(space.character_set)
         values = np.array(["".join(rng.choice(characters, length)) for length in lengths])
+    elif leaf.dtype == OBJECT:  # only the space itself knows its strings
+        space = copy.deepcopy(space)
+        space.seed(int(rng.integers(2**32)))
+        values = np.array([space.sample() for _ in range(count)], OBJECT)
     else:
         assert isinstance(space, spaces.Box)
         values = _sample_box(space, size, rng, leaf.dtype)

@@ -204,6 +204,15 @@ class ArrayEnv(BatchedEnv):
     def expect_steps(self, count: int) -> None:
         """Promises `count` steps with nothing between them but the resets of ended episodes."""
 
+    def write_into(self, arrays: Mapping[Key, Array]) -> None:
+        """Takes these arrays in place of some in `observed`, to spare their owner a copy.
+
+        It is called before the first reset. An adapter may decline by leaving `observed` as it is.
+        """
+        for key, array in arrays.items():
+            array[...] = self.observed[key]
+        self.observed.update(arrays)
+
     def action_masks(self, rows: slice = slice(None)) -> dict[Key, Array]:
         """Some envs' current masks, from their observations and infos."""
         arrays = {**self.observed, **self.info_masks}

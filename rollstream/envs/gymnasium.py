@@ -63,6 +63,11 @@ class GymnasiumEnvs(ArrayEnv):
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self._action_space
 
+    def write_into(self, arrays: Mapping[Key, Array]) -> None:
+        super().write_into(arrays)
+        self._flat = self.observed.get(OBSERVATION, self._flat)
+        self._assign = self._flat.__setitem__
+
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         plain = seeds is None and self.settings.reset_options is None
         for position in positions:

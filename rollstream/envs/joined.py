@@ -89,6 +89,13 @@ class JoinedEnvs(ArrayEnv):
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self._first.spaces()
 
+    def write_into(self, arrays: Mapping[Key, Array]) -> None:
+        if self._lone:
+            return self._first.write_into(arrays)
+        super().write_into(arrays)
+        for part, rows in self._parts:  # numpy then skips `_gather`'s copy of an array to itself
+            part.write_into({key: array[rows] for key, array in arrays.items()})
+
     def expect_steps(self, count: int) -> None:
         for part, _ in self._parts:
             part.expect_steps(count)

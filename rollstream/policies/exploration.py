@@ -5,6 +5,7 @@ They use only tensor operations, and never branch on a value, so that they can b
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,14 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from rollstream.common.checks import integer, not_negative, optional, positive, refuse, share
-from rollstream.common.keys import Key, as_key, show
+from rollstream.common.keys import Key, as_key, is_under, show
+from rollstream.common.masks import draw_allowed, mask_keys, maskable, warn_of_unfit_masks
 from rollstream.common.spaces import Leaf, assemble
+from rollstream.policies.shown_masks import ReadsMasks, masks_in, shown_masks
 from rollstream.policies.specs import leading_shape, spec_leaves
 
 _NOT_GIVEN: Any = object()
+_Masks = Mapping[Key, Tensor]
 
 
 class _Annealed(TensorDictModuleBase):
@@ -53,11 +57,12 @@ class _Annealed(TensorDictModuleBase):
         self.eps.fill_((1 - done) * self.eps_init + done * self.eps_end)
 
 
-class EGreedyModule(_Annealed):
+class EGreedyModule(_Annealed, ReadsMasks):
     """Replaces each env's action, with probability `eps`, by a uniformly random one.
 
     Call it on a TensorDict, or as `module(action)` or `module(action, mask)`. It changes nothing
-    under an exploration type other than random.
+    under an exploration type other than random. Unless it is given a mask, it obeys the env's own
+    `action_mask`, in a collector and in a TensorDict that holds one.
 
     Args:
         spec: One env's action space. All parts of a `Dict` or `Tuple` are replaced together.
@@ -65,7 +70,7 @@ class EGreedyModule(_Annealed):
         eps_end: Its last value.
         annealing_num_steps: The number of frames, counted by `step`, over which it falls linearly.
         action_key: Where a TensorDict holds the action.
-        action_mask_key: Where it holds a `Discrete` space's allowed actions, `[..., n]`.
+        action_mask_key: Where it holds the allowed actions, `[..., n]`, if not the env's own.
 
     Example:
         >>> import torch
@@ -93,6 +98,7 @@ class EGreedyModule(_Annealed):
         super().__init__(eps_init, eps_end, annealing_num_steps)
         self._space, self._leaves = spec, spec_leaves(self, spec, as_key(action_key))
         self.samplers = nn.ModuleList(map(_Uniform, self._leaves))
+        self._choices = {leaf.key: each[0] for leaf, each in maskable([self._leaves]).values()}
         self.action_key, self.action_mask_key = action_key, action_mask_key
         self.out_keys = [_plain(leaf.key) for leaf in self._leaves]
         self.in_keys = self.out_keys + ([] if action_mask_key is None else [action_mask_key])
@@ -103,7 +109,7 @@ class EGreedyModule(_Annealed):
         Args:
             action: A tensor of shape `[..., *action_shape]`, a dict or tuple of those for a nested
                 space, or a TensorDict that holds `action_key`.
-            mask: For a `Discrete` space, the allowed actions, `[..., n]`.
+            mask: For a `Discrete` or `MultiDiscrete` space, the allowed actions, `[..., n]`.
 
         Returns:
             The actions, in the form that they were given in. A TensorDict is changed in place.
@@ -112,36 +118,55 @@ class EGreedyModule(_Annealed):
             return action
         if not isinstance(action, TensorDictBase):
             parts = [leaf.pick(action, "The policy") for leaf in self._leaves]
-            return assemble(self._space, iter(self._mix(parts, mask)))
+            return assemble(self._space, iter(self._mix(parts, mask, shown_masks())))
         tensordict = action
         if self.action_mask_key is not None:
             mask = tensordict[self.action_mask_key]
-        parts = self._mix([tensordict[leaf.key] for leaf in self._leaves], mask)
+        parts = [tensordict[leaf.key] for leaf in self._leaves]
+        parts = self._mix(parts, mask, masks_in(tensordict) or shown_masks())
         for leaf, part in zip(self._leaves, parts, strict=True):
             tensordict.set(leaf.key, part)
         return tensordict
 
-    def _mix(self, parts: list[Tensor], mask: Tensor | None) -> list[Tensor]:
+    def _mix(self, parts: list[Tensor], mask: Tensor | None, others: _Masks) -> list[Tensor]:
         shapes = [leading_shape(leaf, part) for leaf, part in zip(self._leaves, parts, strict=True)]
         replaced = torch.rand(shapes[0], device=parts[0].device) < self.eps
+        if mask is not None:
+            masks = {self._leaves[0].key: self._given_mask(mask, parts[0], tuple(shapes[0]))}
+        else:
+            masks = self._envs_masks(others, tuple(shapes[0])) if others else {}
         mixed = []
         for leaf, sampler, part in zip(self._leaves, self.samplers, parts, strict=True):
-            drawn = sampler(part) if mask is None else self._allowed(part, mask)
+            own = masks.get(leaf.key)
+            drawn = sampler(part) if own is None else draw_allowed(own, sampler.low, part)
             rows = replaced[(..., *[None] * len(leaf.shape))]
             mixed.append(torch.where(rows, drawn, part))
         return mixed
 
-    def _allowed(self, action: Tensor, mask: Tensor) -> Tensor:
-        space = self._space
-        if not isinstance(space, Discrete) or mask.shape != (*action.shape, int(space.n)):
+    def _given_mask(self, mask: Tensor, action: Tensor, batch: tuple[int, ...]) -> Tensor:
+        fitted: Tensor | None = None
+        if isinstance(self._space, (Discrete, MultiDiscrete)):
+            fitted = self._choices[self._leaves[0].key].fit(mask.bool(), batch)
+        if fitted is None:
             raise ValueError(
-                "An action mask needs a Discrete space, and an entry for each of its actions. This "
-                f"one has shape {tuple(mask.shape)}, for actions {tuple(action.shape)} in {space}."
+                "An action mask needs a Discrete or MultiDiscrete space, and an entry for each of "
+                f"its actions. This one has shape {tuple(mask.shape)}, for actions "
+                f"{tuple(action.shape)} in {self._space}."
             )
-        mask = mask.bool()
-        scores = torch.where(mask, torch.rand(mask.shape, device=mask.device), -1.0)
-        drawn = (scores.argmax(-1) + int(space.start)).to(action.dtype)
-        return torch.where(mask.any(-1), drawn, action)  # an absent agent has no allowed action
+        return fitted
+
+    def _envs_masks(self, values: _Masks, batch: tuple[int, ...]) -> _Masks:
+        found = {
+            leaf.key: mask
+            for leaf in self._leaves
+            if leaf.key in self._choices
+            and (mask := self._choices[leaf.key].find(leaf, values, batch)) is not None
+        }
+        if not found:  # those of another group, or of another part, are not meant for this action
+            roots = [root for leaf in self._leaves for root in mask_keys(leaf)]
+            meant = {k: v for k, v in values.items() if any(is_under(k, root) for root in roots)}
+            warn_of_unfit_masks(meant, self._leaves)
+        return found
 
 
 class _Uniform(nn.Module):

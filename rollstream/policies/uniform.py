@@ -10,11 +10,12 @@ import numpy as np
 from gymnasium import Space
 from tensordict import TensorDictBase
 
-from rollstream.common.arrays import Array, to_tensor
-from rollstream.common.keys import ACTION, Key, show
-from rollstream.common.masks import Choices, maskable, masks_among, warn_of_unfit_mask
+from rollstream.common.arrays import Array, to_numpy, to_tensor
+from rollstream.common.keys import ACTION, Key
+from rollstream.common.masks import Choices, maskable, warn_of_unfit_masks
 from rollstream.common.seeding import derive
 from rollstream.common.spaces import Leaf, leaves, sample
+from rollstream.policies.shown_masks import masks_in
 
 _STEPS_AHEAD = 128
 _BYTES_AHEAD = 1 << 14  # for each env
@@ -24,7 +25,7 @@ class RandomPolicy:
     """A policy that takes uniformly random actions, drawn from numpy's global RNG.
 
     `policy=None` does the same faster, and with a separate RNG for each env. Use this class where a
-    policy object is needed.
+    policy object is needed. It obeys the env's `action_mask`.
 
     Args:
         action_space: One env's Gymnasium action space.
@@ -51,16 +52,21 @@ class RandomPolicy:
         """Writes an action for each row.
 
         Args:
-            tensordict: Of any batch size. None of its entries is read.
+            tensordict: Of any batch size. Only its action masks are read.
 
         Returns:
             The same TensorDict, with `"action"` of shape `[*batch_size, *action_shape]`.
         """
         rng = np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        batch, count = tuple(tensordict.batch_size), tensordict.numel()
+        drawn = {leaf.key: sample(leaf, count, rng) for leaf in self._leaves}
+        if masks := masks_in(tensordict):
+            rows = {key: to_numpy(mask) for key, mask in masks.items()}
+            rows = {key: a.reshape(count, *a.shape[len(batch) :]) for key, a in rows.items()}
+            if not _obey(drawn, rows, maskable([self._leaves] * count), [rng] * count):
+                warn_of_unfit_masks(rows, self._leaves)
         for leaf in self._leaves:
-            values = sample(leaf, tensordict.numel(), rng)
-            shape = (*tensordict.batch_size, *leaf.shape)
-            tensordict.set(leaf.key, to_tensor(values.reshape(shape)))
+            tensordict.set(leaf.key, to_tensor(drawn[leaf.key].reshape((*batch, *leaf.shape))))
         return tensordict
 
 
@@ -92,30 +98,15 @@ class UniformActions:
 
     def allowed(self, values: Mapping[Key, Array]) -> dict[Key, Array]:
         """One step's actions, which obey the masks among these arrays with a row for each env."""
-        drawn, used = self(), False
-        for leaf, choices in self._maskable:
-            if (masks := choices.find(leaf, values)) is not None:
-                self._redraw(drawn[leaf.key], masks, choices.start)
-                used = True
-        if not (used or self._warned):
-            for key in masks_among(values)[:1]:
-                self._warned = True
-                what = f"{show(key)}, of shape {values[key].shape[1:]}"
-                warn_of_unfit_mask(what, self._leaves[0])
+        drawn = self()
+        if not (_obey(drawn, values, self._maskable, self._generators) or self._warned):
+            self._warned = True
+            warn_of_unfit_masks(values, self._leaves[0])
         return drawn
 
     @cached_property
-    def _maskable(self) -> list[tuple[Leaf, Choices]]:
-        return list(maskable(self._leaves).values())
-
-    def _redraw(self, actions: Array, masks: Array, start: Array) -> None:
-        """Redraws only forbidden actions, which leaves the result uniform over the allowed ones."""
-        is_allowed = np.take_along_axis(masks, (actions - start)[..., None], -1)[..., 0]
-        for place in zip(*(~is_allowed).nonzero(), strict=True):
-            (allowed,) = masks[place].nonzero()
-            if len(allowed):
-                choice = self._generators[place[0]].integers(len(allowed))
-                actions[place] = start[place] + allowed[choice]
+    def _maskable(self) -> dict[Key, tuple[Leaf, Choices]]:
+        return maskable(self._leaves)
 
     def _draw(self) -> None:
         self._generators = self._generators or [
@@ -126,3 +117,27 @@ class UniformActions:
             pairs = zip(same, self._generators, strict=True)
             self._drawn[same[0].key] = np.stack([sample(a, self._ahead, b) for a, b in pairs], 1)
         self._used = 0
+
+
+def _obey(
+    drawn: Mapping[Key, Array],
+    values: Mapping[Key, Array],
+    discrete: Mapping[Key, tuple[Leaf, Choices]],
+    generators: Sequence[np.random.Generator],
+) -> bool:
+    """Redraws only forbidden actions, which leaves the result uniform over the allowed ones.
+
+    Returns:
+        Whether any mask among the values fits an action.
+    """
+    used = False
+    for leaf, choices in discrete.values():
+        if (masks := choices.find(leaf, values)) is None:
+            continue
+        used, actions, start = True, drawn[leaf.key], choices.start
+        is_allowed = np.take_along_axis(masks, (actions - start)[..., None], -1)[..., 0]
+        for place in zip(*(~is_allowed).nonzero(), strict=True):
+            (allowed,) = masks[place].nonzero()
+            if len(allowed):
+                actions[place] = start[place] + allowed[generators[place[0]].integers(len(allowed))]
+    return used

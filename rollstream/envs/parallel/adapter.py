@@ -7,6 +7,7 @@ arrays.
 
 from __future__ import annotations
 
+import pickle
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from gymnasium import Space
 
 from rollstream.common.arrays import OBJECT, Array, blank
 from rollstream.common.keys import Key
+from rollstream.common.masks import INFO_MASK, maskable
 from rollstream.envs.base import (
     ArrayEnv,
     Ending,
@@ -30,7 +32,6 @@ from rollstream.envs.parallel.array_stepper import (
     FRESH,
     STEPPED,
     ArrayStepper,
-    Options,
     Reply,
     Unshared,
 )
@@ -46,13 +47,14 @@ class AdaptedWorkers(EnvWorkers):
 
     def __init__(self, timeouts: tuple[float | None, float | None]) -> None:
         super().__init__("ParallelEnv", timeouts)
-        self._adapters: dict[Options, RemoteEnvs] = {}
+        self._adapters: dict[tuple[bytes, ...], RemoteEnvs] = {}
 
     def adapt(self, settings: EnvSettings) -> RemoteEnvs:
-        options = settings.float_dtype, settings.clip_actions, settings.info_keys
-        if options not in self._adapters:
-            self._adapters[options] = RemoteEnvs(self, options)
-        return self._adapters[options]
+        options = {name: value for name, value in vars(settings).items() if name != "heartbeat"}
+        key = tuple(map(pickle.dumps, options.values()))  # some are arrays or functions
+        if key not in self._adapters:
+            self._adapters[key] = RemoteEnvs(self, options)
+        return self._adapters[key]
 
     def close(self, grace: float = GRACE, *, strict: bool = True) -> None:
         self._adapters.clear()
@@ -66,8 +68,8 @@ class RemoteEnvs(ArrayEnv):
         rows: Each worker's envs.
     """
 
-    def __init__(self, workers: EnvWorkers, options: Options) -> None:
-        super().__init__([], EnvSettings(*options))
+    def __init__(self, workers: EnvWorkers, options: Mapping[str, Any]) -> None:
+        super().__init__([], EnvSettings(**options))
         self._workers, everyone = workers, range(len(workers.shares))
         self._stepper = workers.attach(ArrayStepper, [(options,) for _ in everyone])
         answers = workers.ask("run", dict.fromkeys(everyone, (self._stepper, "describe")))
@@ -113,19 +115,41 @@ class RemoteEnvs(ArrayEnv):
         self._workers.start(worker, call, lambda _: None)
 
     def _take(self, worker: int, unshared: Unshared) -> None:
-        """Stores what came in a message. Rewards come so only once, to show their shape."""
-        rewards = {k: a for (_, k), a in unshared.items() if k not in self.observed}
-        if rewards:
-            if not self.outcome:
-                self.outcome.update(self._allocate(STEPPED, rewards))
-            require_same_arrays(self.outcome, rewards)
-            self._share(worker, {(STEPPED, key): self._regions[STEPPED, key] for key in rewards})
-        for name, array in unshared.items():
-            self._arrays[name][self.rows[worker]] = array
+        """Stores what came in a message. All but text comes so only once, to show its shape."""
+        regions = {}
+        for (kind, key), array in unshared.items():
+            if (kind, key) not in self._arrays:
+                self._add(kind, key, array)
+            target = self._arrays[kind, key][self.rows[worker]]
+            if key in self.info_masks:
+                target = target[..., : array.shape[-1]]
+            elif (target.shape, target.dtype) != (array.shape, array.dtype):
+                require_same_arrays({key: target}, {key: array})
+            target[...] = array
+            if (kind, key) in self._regions:
+                regions[kind, key] = self._regions[kind, key]
+        if regions:
+            self._share(worker, regions)
+
+    def _add(self, kind: int, key: Key, example: Array) -> None:
+        """Allocates what no space declares: masks from infos, `policy_info_keys` and rewards."""
+        if INFO_MASK in key:
+            everything = {key: maskable(self.action_leaves)[key][1].everything()}
+            for own, each in ((self.info_masks, STEPPED), (self._fresh, FRESH)):
+                own.update(self._allocate(each, everything))
+                own[key][...] = everything[key]
+        elif kind == FRESH:
+            self.observed.update(self._allocate(STEPPED, {key: example}))
+            self._fresh.update(self._allocate(FRESH, {key: example}))
+        else:
+            self.outcome.update(self._allocate(STEPPED, {key: example}))
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         observation_space, action_space = self._spaces
         return observation_space, action_space
+
+    def write_into(self, arrays: Mapping[Key, Array]) -> None:
+        """Declines, since the workers write into arrays of their own."""
 
     def expect_steps(self, count: int) -> None:
         self._steps_promised: dict[int, int] = defaultdict(lambda: count)
@@ -144,7 +168,7 @@ class RemoteEnvs(ArrayEnv):
             self._workers.finish(lambda: len(replies) == len(asked))
             for worker, unshared in replies.items():
                 self._take(worker, unshared)
-        for key, array in self.observed.items():
+        for key, array in (*self.observed.items(), *self.info_masks.items()):
             fresh = self._fresh[key]
             for position in positions:
                 array[position] = fresh[position]
