@@ -18,6 +18,7 @@ from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
+from rollstream.envs.factory import first_sub_env_index
 from rollstream.envs.global_settings import GlobalSettings
 from rollstream.envs.joined import spans
 from rollstream.envs.parallel.worker_side import EnvWorker
@@ -72,7 +73,8 @@ class EnvWorkers(RemoteObjects):
         for worker, share in enumerate(self.shares):
             self._in_flight.append(deque())
             self._held_back.append(deque())
-            self._set_up.append([("build", factories[share], settings, seed)])
+            first = first_sub_env_index(len(factories)) + share.start
+            self._set_up.append([("build", factories[share], first, settings, seed)])
             requests.append(self._launch(worker))
         self.pool.gather(requests)  # not through `wait`: a failure here is never retried
 

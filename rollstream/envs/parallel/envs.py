@@ -21,7 +21,7 @@ from rollstream.common.interrupts import aborts_on_interrupt, aborts_on_unwindin
 from rollstream.common.seeding import derive, seed_chain
 from rollstream.common.serialization import UnsavableState, from_plain, to_plain
 from rollstream.envs.base import ArrayEnv, EnvSettings
-from rollstream.envs.factory import EnvFactory
+from rollstream.envs.factory import EnvFactory, first_sub_env_index
 from rollstream.envs.joined import OwnEnv
 from rollstream.envs.parallel.adapter import AdaptedWorkers
 from rollstream.envs.parallel.stepper import Stepper
@@ -332,7 +332,7 @@ class SerialEnv(_ManyEnvs):
         env_factories = self._plan(num_workers, create_env_fn, create_env_kwargs)
         self._host = host = EnvList()
         try:
-            host.build(env_factories, Heartbeat(), copies=False)
+            host.build(env_factories, first_sub_env_index(self._count), Heartbeat(), copies=False)
             self._start()
         except BaseException:
             self._release()

@@ -35,10 +35,10 @@ class EnvList:
         self._borrowed: list[Any] = []
 
     def build(
-        self, env_factories: Sequence[EnvFactory], heartbeat: Heartbeat, *, copies: bool
+        self, env_factories: Sequence[EnvFactory], first: int, heartbeat: Heartbeat, *, copies: bool
     ) -> None:
         self._borrowed = [] if copies else [r.source for r in env_factories if r.is_instance]
-        make_envs(env_factories, heartbeat, self.envs)
+        make_envs(env_factories, heartbeat, self.envs, first)
 
     def adapt(self, settings: EnvSettings) -> ArrayEnv:
         if (adapted := adapt_arrays(self.envs, settings)) is None:
@@ -75,10 +75,12 @@ class EnvWorker:
         self.close, self.states = self.envs.close, self.envs.states
         self.load_states = self.envs.load_states
 
-    def build(self, factories: Sequence[Pickled], settings: GlobalSettings, seed: int) -> None:
+    def build(
+        self, factories: Sequence[Pickled], first: int, settings: GlobalSettings, seed: int
+    ) -> None:
         settings.adopt()
         seed_rngs(derive(seed, self.index))
-        self.envs.build([factory.open() for factory in factories], self.heartbeat, copies=True)
+        self.envs.build([each.open() for each in factories], first, self.heartbeat, copies=True)
 
     def attach(self, kind: type, *args: Any) -> None:
         self._steppers.append(kind(self, *args))
