@@ -12,7 +12,7 @@ from typing import Any
 
 from gymnasium import Space
 
-from rollstream.common.arrays import Array
+from rollstream.common.arrays import Array, to_tensor
 from rollstream.common.keys import Key, show
 from rollstream.common.masks import masks_among
 from rollstream.common.spaces import FloatDtype, Leaf
@@ -217,6 +217,10 @@ class ArrayEnv(BatchedEnv):
         """Some envs' current masks, from their observations and infos."""
         arrays = {**self.observed, **self.info_masks}
         return {key: arrays[key][rows] for key in masks_among(arrays)}
+
+    def masks_for_policy(self, rows: slice = slice(None)) -> dict[Key, Any]:
+        """Copies of `info_masks` as further inputs, for a policy that draws random actions."""
+        return {key: to_tensor(masks[rows].copy()) for key, masks in self.info_masks.items()}
 
     def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
         """Without `policy_info_keys`, so that it is the same before and after the first reset."""

@@ -124,7 +124,7 @@ class Stepper:
             actions = self._uniform.allowed(masks) if masks else self._uniform()
         else:
             inputs = flatten(root.clone())  # the policy may edit them
-            inputs.update({key: to_tensor(mask.copy()) for key, mask in env.info_masks.items()})
+            inputs.update(env.masks_for_policy())
             taken = [("next", *key) for key in (*inputs, *reward_keys(env))]
             for key, value in actor.act(dict(inputs)).items():
                 if _clashes(key, taken):
