@@ -201,6 +201,10 @@ class ArrayEnv(BatchedEnv):
         """Waits for that step, and sets `infos`. Positions count from the first env of all."""
         return self._endings_to_give
 
+    def halves(self) -> list[slice]:
+        """Two groups that `send` can step one after the other, or else all envs as one."""
+        return [slice(0, self.num_envs)]
+
     def expect_steps(self, count: int) -> None:
         """Promises `count` steps with nothing between them but the resets of ended episodes."""
 

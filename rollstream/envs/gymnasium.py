@@ -45,7 +45,7 @@ class GymnasiumEnvs(ArrayEnv):
         require_same_leaves(both, "Env {} of its worker")
         self._action_space = envs[0].action_space
         self.action_leaves = in_one_order(acted)
-        self._encode = ActionCodec(self.action_leaves, settings.clip_actions)
+        self._groups = {0: self._group(slice(0, count))}
         self._leaves = observed[0]
         self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in observed[0]}
         self.outcome = {REWARD: np.zeros((count, 1), np.float32)}
@@ -59,6 +59,22 @@ class GymnasiumEnvs(ArrayEnv):
         first = self.action_leaves[0][0] if self.action_leaves[0] else None
         self._flat_actions = first is not None and not first.path and not is_scalar_box(first.space)
         self._reader = InfoReader(self)
+
+    def _group(self, rows: slice) -> tuple[ActionCodec, list[tuple[int, int, Any]]]:
+        """A group's codec, and for each env its place in the group, its position, and itself."""
+        positions = enumerate(range(rows.start, rows.stop))
+        members = [(place, position, self.envs[position]) for place, position in positions]
+        return ActionCodec(self.action_leaves[rows], self.settings.clip_actions), members
+
+    def halves(self) -> list[slice]:
+        if not (middle := self.num_envs // 2):
+            return super().halves()
+        halves = [slice(0, self.num_envs - middle), slice(self.num_envs - middle, self.num_envs)]
+        self._groups = {rows.start: self._group(rows) for rows in halves}
+        return halves
+
+    def send(self, actions: Mapping[Key, Array], group: slice) -> None:
+        self._endings_to_give = self.step_envs(actions, group.start)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self.envs[0].observation_space, self._action_space
@@ -83,7 +99,7 @@ class GymnasiumEnvs(ArrayEnv):
             if result[1] or self._reader.active:
                 self._reader.read(position, result[1], "reset")
 
-    def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
+    def step_envs(self, actions: Mapping[Key, Array], first: int = 0) -> list[Ending]:
         beat, info_keys = self.settings.heartbeat.beat, self.settings.info_keys
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
         rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
@@ -91,11 +107,12 @@ class GymnasiumEnvs(ArrayEnv):
         reads_infos = self._reader.active or bool(info_keys)
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
-        arrays = self._encode(actions)
+        encode, members = self._groups[first]
+        arrays = encode(actions)
         each_action: Any = arrays[0] if self._flat_actions else self._assemble(arrays)
-        for position, env in enumerate(self.envs):
+        for place, position, env in members:
             beat()
-            seen, reward, terminated, truncated, info = env.step(each_action[position])
+            seen, reward, terminated, truncated, info = env.step(each_action[place])
             is_array = type(seen) is ndarray and seen.shape == shape
             if is_array and seen.dtype is usual:
                 flat[position] = seen

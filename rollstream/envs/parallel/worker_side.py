@@ -14,12 +14,10 @@ from rollstream.envs.global_settings import GlobalSettings
 from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import Pickled
 from rollstream.workers.remote_objects import Refusal, answer
+from rollstream.workers.serve import SPIN_SECONDS
 from rollstream.workers.shared_memory import SharedArrays
 
 _SIGNALS_EACH = 1 << 32
-# How long a worker stays awake after a step. On a virtual machine, waking a core that has gone to
-# sleep can take longer than the step itself.
-_SPIN_SECONDS = 0.002
 
 
 def signal(stepper: int, number: int) -> int:
@@ -68,7 +66,7 @@ class EnvWorker:
     """What a worker of `EnvWorkers` hosts: its envs, and the steppers that drive them."""
 
     def __init__(self, heartbeat: Heartbeat, index: int, memory: SharedArrays, spins: bool) -> None:
-        self.spin_seconds = _SPIN_SECONDS if spins else 0
+        self.spin_seconds = SPIN_SECONDS if spins else 0
         self.heartbeat, self.index, self.memory = heartbeat, index, memory
         self.envs = EnvList()
         self._steppers: list[Any] = []
