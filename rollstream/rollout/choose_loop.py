@@ -30,7 +30,7 @@ def make_loop(
 ) -> StepLoop:
     """`policy` may be a `ServerLink`, which stands for the policy on a server."""
     if isinstance(policy, ServerLink) and settings["alternate_envs"] and isinstance(env, ArrayEnv):
-        if len(turns := env.halves()) == 1:
+        if len(turns := env.halves()) == 1 and env.num_envs > 1:
             turns = env.split(2)
         actors = [
             _central_actor(

@@ -76,11 +76,10 @@ class RemoteObjects:
         self.wait(answered)
         return [self.accept(worker, sent[worker][1].result) for worker in arguments]
 
-    @staticmethod
-    def accept(worker: int, result: Any) -> Any:
+    def accept(self, worker: int, result: Any) -> Any:
         """Returns a worker's result, or raises it if it is a refusal."""
         if isinstance(result, Refusal):
-            text = f"Worker {worker} raised {result.text}"
+            text = f"{self.pool.workers[worker].name} raised {result.text}"
             raise WorkerError(text, worker) if result.kind is None else result.kind(text)
         return result
 

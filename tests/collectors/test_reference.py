@@ -24,6 +24,8 @@ def compare(kind, env, policy, *, num_envs, num_workers=2, steps, batches, seed=
     with make(kind, env, policy, num_workers=num_workers, **shape) as collector:
         collected = list(collector)
         episodes = collector.pop_episodes()
+    for name in ("inference", "alternate_envs"):
+        shape.pop(name, None)
     make_env = partial(gymnasium.make, env) if isinstance(env, str) else env
     expected, expected_episodes = reference(make_env, policy, **shape)
     assert len(collected) == batches * workers
@@ -75,6 +77,20 @@ def test_any_run_matches_the_reference(kind, examples):
         if kind is MultiAsync:
             run["num_envs"] -= run["num_envs"] % run["num_workers"]
         compare(kind, policy=Rule(), **run)
+
+    check()
+
+
+@pytest.mark.process_only
+@over(MultiSync, MultiAsync)
+@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.exhaustive)])
+def test_so_does_any_with_a_policy_server(kind, examples):
+    @settings(max_examples=examples)
+    @given(runs(), st.booleans())
+    def check(run, alternate):
+        if kind is MultiAsync:
+            run["num_envs"] -= run["num_envs"] % run["num_workers"]
+        compare(kind, policy=Rule(), inference="central", alternate_envs=alternate, **run)
 
     check()
 

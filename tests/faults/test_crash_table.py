@@ -14,6 +14,7 @@ from rollstream import WorkerDied, WorkerError, WorkerTimeout
 from rollstream.testing import CountingEnv, FailingEnv
 from tests.support import leftovers
 from tests.support.collectors import MultiAsync, MultiSync, Sync, make, over, take
+from tests.support.models import Rule
 
 OUTCOMES = {
     "raise": (WorkerError, "(?s)RuntimeError: FailingEnv failed on cue.*Traceback.*in fail"),
@@ -35,9 +36,11 @@ def cells():
             for kind in (MultiSync, MultiAsync):
                 slow = how.startswith("freeze") and (how, place, kind) not in FREEZES
                 marks = [pytest.mark.exhaustive] * slow
-                yield pytest.param(
-                    how, place, kind, marks=marks, id=f"{how}-{place}-{kind.__name__}"
-                )
+                name = f"{how}-{place}-{kind.__name__}"
+                yield pytest.param(how, place, kind, "workers", marks=marks, id=name)
+                quick = not how.startswith("freeze") and place in ("step", "policy")
+                marks = [pytest.mark.process_only] + [pytest.mark.exhaustive] * (not quick)
+                yield pytest.param(how, place, kind, "central", marks=marks, id=f"{name}-central")
 
 
 def culprit(how, place):
@@ -50,14 +53,16 @@ def culprit(how, place):
 
 def policy_that_fails_on_the_marked_env(how):
     def policy(batch):
-        if batch["observation"][0, 2] == MARKED_LENGTH:
+        if (batch["observation"][:, 2] == MARKED_LENGTH).any() and batch["observation"][
+            :, 0
+        ].max() > 1:
             FailingEnv(how, "cue").fail()
         return batch.set("action", torch.zeros(len(batch), dtype=torch.long))
 
     return policy
 
 
-@pytest.mark.parametrize(("how", "place", "kind"), list(cells()))
+@pytest.mark.parametrize(("how", "place", "kind", "inference"), list(cells()))
 @pytest.mark.on_ray(
     "raise-init-MultiSyncDataCollector",
     "raise-step-MultiaSyncDataCollector",
@@ -66,11 +71,14 @@ def policy_that_fails_on_the_marked_env(how):
     "raise-close-MultiSyncDataCollector",
     "freeze_in_c-reset-MultiaSyncDataCollector",
 )
-def test_crash_table(how, place, kind):
+def test_crash_table(how, place, kind, inference):
     error_type, text = OUTCOMES[how]
     limit = "startup_timeout" if place == "init" else "step_timeout"
     options = {limit: 2} if error_type is WorkerTimeout else {}
     policy = policy_that_fails_on_the_marked_env(how) if place == "policy" else None
+    if inference == "central":
+        policy, options = policy or Rule(), {**options, "inference": inference}
+    in_server = inference == "central" and place == "policy"
     held = leftovers.holdings()
     collector = None
     with pytest.raises(WorkerError, match=text) as caught:
@@ -87,8 +95,8 @@ def test_crash_table(how, place, kind):
         for _ in collector:
             pass
     assert type(caught.value) is error_type
-    assert caught.value.worker == 1
-    assert "Worker 1" in str(caught.value)
+    assert caught.value.worker == (2 if in_server else 1)
+    assert ("The policy server" if in_server else "Worker 1") in str(caught.value)
     if error_type is WorkerTimeout and place != "close":
         assert limit in str(caught.value)
     # While the error, its traceback and the collector are all still referred to:

@@ -9,7 +9,7 @@ from rollstream import WorkerDied, WorkerError
 from rollstream.testing import CountingEnv, FailingEnv, check_batch
 from tests.support import leftovers
 from tests.support.collectors import Async, MultiAsync, MultiSync, assert_counting, make, over, take
-from tests.support.models import Stamped, stamps
+from tests.support.models import Rule, Stamped, stamps
 from tests.support.soak import soak
 
 IDS, MASK = ("collector", "traj_ids"), ("collector", "mask")
@@ -132,3 +132,11 @@ def test_an_episode_cut_by_a_restart_is_never_delivered_or_counted():
 def test_the_soak(kills):
     for kind in (MultiSync, MultiAsync):
         assert soak(kind, kills)["restarts"] == kills
+
+
+@pytest.mark.process_only
+@pytest.mark.filterwarnings("ignore:Restarting")
+@pytest.mark.parametrize("kills", [6, pytest.param(200, marks=pytest.mark.exhaustive)])
+def test_the_soak_with_a_policy_server(kills):
+    for kind in (MultiSync, MultiAsync):
+        assert soak(kind, kills, policy=Rule(), inference="central")["restarts"] == kills

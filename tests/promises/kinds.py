@@ -158,13 +158,14 @@ _QUICK = ("gymnasium", "vector_SameStep", "pettingzoo", "torch", "torchrl_transf
 def cells(paths=("inline", "workers", "rollout"), *, without=(), quick=()):
     """Runs a test on each kind and path. Most cells are exhaustive; `quick` names exceptions."""
     found = []
+    paths = [*paths, "central"] if "workers" in paths else paths
     for kind in (kind for kind in KINDS if kind not in without):
         for path in paths:
             if path == "rollout" and kind not in OURS:
                 continue
             if (path, kind) == ("evaluate", "alternating"):  # it has no such option
                 continue
-            is_slow = path == "workers" or kind not in _QUICK
+            is_slow = path in ("workers", "central") or kind not in _QUICK
             marks = [pytest.mark.exhaustive] * (is_slow and (kind, path) not in quick)
             found.append(pytest.param(kind, path, id=f"{kind}-{path}", marks=marks))
     return pytest.mark.parametrize("kind, path", found)
@@ -180,6 +181,8 @@ def playing(kind, path, policy=None, *, steps=3, rules=None, **options):
             yield env, partial(env.rollout, steps, policy, break_when_any_done=False)
         return
     options = {"frames_per_batch": 2 * steps, "num_envs": 1, **own, **options}
+    if path == "central":
+        options["inference"] = "central"
     make = SyncDataCollector if path == "inline" else partial(MultiSyncDataCollector, num_workers=1)
     with make(factory, policy, **options) as collector:
         yield collector, collector.next

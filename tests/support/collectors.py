@@ -36,6 +36,11 @@ def take(collector, count):
     return [collector.next() for _ in range(count)]
 
 
+def server_pid(collector):
+    """The process that holds the policy under `inference="central"`."""
+    return collector._runners.pool.workers[-1].pid
+
+
 def assert_same(actual, expected):
     """Equal keys, shapes, dtypes and values."""
     assert actual.shape == expected.shape

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import select
+import signal
+import threading
 import time
 from pathlib import Path
 
@@ -56,6 +58,16 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def killing(pid, after):
+    killer = threading.Timer(after, os.kill, (pid, signal.SIGKILL))
+    killer.start()
+    try:
+        yield
+    finally:
+        killer.join()
 
 
 def is_reported(collector, worker):

@@ -1,34 +1,30 @@
 """A long collection with many restarts, for the tests and the benchmark of faults."""
 
-import os
 import random
-import signal
-import threading
 from functools import partial
 
 import torch
 
 from rollstream import MultiSyncCollector
 from rollstream.testing import CountingEnv, check_batch
+from tests.support.leftovers import killing
 
 
-def soak(kind, kills):
-    """Kills random workers at random moments, and checks every row against the env's dynamics."""
+def soak(kind, kills, **further):
+    """Kills random processes at random moments, and checks every row against the env's dynamics."""
     rng, latest, rows, steps = random.Random(0), {}, 0, 25
     frames = steps * (6 if kind is MultiSyncCollector else 2)
     options = dict(num_workers=3, num_envs=6, frames_per_batch=frames, max_restarts=kills)
-    with kind(partial(CountingEnv, (1, 60)), **options) as collector:
+    with kind(partial(CountingEnv, (1, 60)), **options, **further) as collector:
         for done in range(kills):
             collector.get_attr("length")  # every worker is up, so its pid is known
-            victim = rng.choice(collector.worker_pids)
-            killer = threading.Timer(rng.uniform(0, 0.02), os.kill, (victim, signal.SIGKILL))
-            killer.start()
-            while collector.stats()["restarts"] == done:
-                batch = collector.next()
-                assert batch.numel() == frames
-                _check_rows(batch, latest)
-                rows += frames
-            killer.join()
+            victim = rng.choice([process.pid for process in collector._runners.pool.workers])
+            with killing(victim, after=rng.uniform(0, 0.02)):
+                while collector.stats()["restarts"] == done:
+                    batch = collector.next()
+                    assert batch.numel() == frames
+                    _check_rows(batch, latest)
+                    rows += frames
         restarts = collector.stats()["restarts"]
     return {"restarts": restarts, "rows_checked": rows, "episodes": len(latest)}
 
