@@ -14,6 +14,7 @@ from rollstream.common.keys import Key
 from rollstream.common.transfers import pin_in_place
 from rollstream.envs.base import ArrayEnv
 from rollstream.envs.conversion import reward_keys
+from rollstream.envs.pettingzoo import ALIVE
 from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
 from rollstream.policies.devices import CrossDeviceActor
@@ -216,7 +217,8 @@ class NumpyLoop(StepLoop):
         arrays = self._buffer.arrays
         for name in self._env.agent_groups:
             # An agent that has left keeps the flags that it left with.
-            present = arrays["next", name, "mask"][envs, step, :, None]
+            playing = arrays.get(("next", name, ALIVE), arrays["next", name, "mask"])
+            present = playing[envs, step, :, None]
             arrays["next", name, "truncated"][envs, step] |= present
             arrays["next", name, "done"][envs, step] |= present
 
