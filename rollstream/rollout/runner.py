@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cloudpickle
 import numpy as np
@@ -360,6 +360,14 @@ class Runner:
         if self._compiler is not None:
             self._compiler.weights_changed()
             self._compiler.stale |= changed  # a graph holds modes and extra state as constants
+
+    def act_with(self, twin: Any) -> None:
+        """Goes on with a copy of the uncompiled policy, in the same episodes."""
+        assert self._loop.actor is not None
+        self.acting_policy = cast(Any, self._loop.actor.caller).policy = twin
+
+    def leave_envs_open(self) -> None:
+        self._to_close = []
 
     def close(self) -> None:
         with self._to_undo:
