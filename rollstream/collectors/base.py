@@ -8,6 +8,7 @@ import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from types import TracebackType
 from typing import Any, ClassVar, cast
@@ -17,6 +18,7 @@ from tensordict import TensorDictBase
 from typing_extensions import Self
 
 from rollstream.collectors.batching import BatchArrays, BatchMaker
+from rollstream.collectors.buffer_feed import feed, require_fitting_buffer
 from rollstream.collectors.episode_queue import EpisodeQueue, flag_last_steps
 from rollstream.collectors.lifecycle import Lifecycle
 from rollstream.collectors.options import Settings, resolve, show_options
@@ -31,8 +33,9 @@ from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.state import read_state, write_state
 from rollstream.collectors.stats import Counters, Stats
+from rollstream.collectors.torchrl_options import TorchRLMembers
 from rollstream.collectors.trajectories import split_trajectories
-from rollstream.common.checks import flag, integer
+from rollstream.common.checks import flag, integer, not_negative
 from rollstream.common.interrupts import aborts_on_interrupt
 from rollstream.common.keys import MASK
 from rollstream.rollout.episodes import Episode
@@ -40,7 +43,7 @@ from rollstream.rollout.runner import ResetPlan
 from rollstream.workers.pool import GRACE, SHORT_GRACE
 
 
-class BaseCollector(ABC):
+class BaseCollector(TorchRLMembers, ABC):
     """Yields batches of experience, as TensorDicts whose last dimension is time.
 
     A subclass chooses its `Runners`: one in this process, or one in each worker.
@@ -49,6 +52,8 @@ class BaseCollector(ABC):
     _options: ClassVar[type]
     _fixed_workers: ClassVar[int | None] = None
     _joins_workers: ClassVar[bool] = False
+    _settings: Settings
+    _runners: Runners
 
     def __init_subclass__(cls) -> None:
         if "_options" in vars(cls):
@@ -61,6 +66,7 @@ class BaseCollector(ABC):
         self._settings = settings = resolve(type(self).__name__, self._options, options)
         frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
         _require_consistent(policy, settings)
+        require_fitting_buffer(settings)
         require_feasible_sizes(settings, frames_per_batch)
         shares = split_envs(create_env_fn, settings, self._fixed_workers)
         self._seeds = Seeds(settings["seed"])
@@ -81,12 +87,22 @@ class BaseCollector(ABC):
             atexit.register(finalizer)
         self._resets_due = True
         self._env_states_are_current = False
-        self._counters = Counters(settings, batch_layout.rows * batch_layout.steps, len(shares))
+        self._batch_frames = batch_layout.rows * batch_layout.steps
+        self._counters = Counters(settings, self._batch_frames, len(shares))
         per_batch = settings["trajs_per_batch"]
         self._queue = EpisodeQueue(per_batch, sum(runners.sizes)) if per_batch else None
 
     @abstractmethod
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> Runners: ...
+
+    def _prepare_for_thread(self) -> AbstractContextManager[None]:
+        """Before `start()`. Returns what its thread is to enter."""
+        return nullcontext()
+
+    def _leave_envs_open(self) -> None:
+        raise ValueError(
+            "close_env=False cannot go with workers, whose envs end with them. Leave it out."
+        )
 
     def _stop_soon(self) -> None:
         """For `aborts_on_interrupt`: makes the call that is under way fail soon."""
@@ -166,8 +182,7 @@ class BaseCollector(ABC):
             batch = batch if result is None else result
         if (buffer := self._settings["replay_buffer"]) is None:
             return batch
-        rows = batch.reshape(-1)
-        buffer.extend(rows if (mask := rows.get(MASK, None)) is None else rows[mask])
+        feed(buffer, batch)
         return None
 
     def _collect(self) -> TensorDictBase:
@@ -194,6 +209,44 @@ class BaseCollector(ABC):
         finished_ids = {episode[3] for rollout in rollouts for episode in rollout.episodes}
         frames = self._counters.record_rollouts(rollouts, asked_at, self._runners.policy_version)
         return rows, frames, finished_ids
+
+    @aborts_on_interrupt
+    def start(self) -> None:
+        """Fills `replay_buffer` from a background thread, until `total_frames` or `shutdown`.
+
+        It returns at once. Sample from the buffer, and call `update_policy_weights_` as you learn.
+        An error in the thread shuts the collector down, and is raised by your next call.
+
+        Raises:
+            RuntimeError: There is no `replay_buffer`, or `update_at_each_batch` is set.
+        """
+        if self._settings["replay_buffer"] is None:
+            raise RuntimeError("start() needs somewhere to put batches. Give replay_buffer.")
+        if self._settings["update_at_each_batch"]:
+            raise RuntimeError(
+                "With start(), update_at_each_batch would copy weights while your optimizer "
+                "changes them. Leave it out, and call update_policy_weights_() yourself."
+            )
+        self._lifecycle.check()
+        if self._lifecycle.in_background:
+            return
+        with self._lifecycle.working(tolerant=True):
+            thread_settings = self._prepare_for_thread()
+        alive = weakref.ref(self)  # a collector that the user drops is still shut down
+
+        def step() -> bool:
+            collector = alive()
+            return collector is not None and next(collector, False) is None
+
+        self._lifecycle.run_in_background(step, thread_settings)
+
+    def pause(self) -> AbstractContextManager[None]:
+        """In a `with` block, holds the thread of `start()` between two batches.
+
+        Nothing is added to `replay_buffer` inside the block, so a checkpoint of the buffer and the
+        collector agrees with itself. Every other method still works there.
+        """
+        return self._lifecycle.paused()
 
     @aborts_on_interrupt
     def update_policy_weights_(self, weights: Any = None) -> None:
@@ -225,7 +278,11 @@ class BaseCollector(ABC):
                 "update_policy_weights_(module)."
             )
         self._lifecycle.check()
-        self._runners.publish(weights)
+        if self._runners.in_process and self._lifecycle.in_background:
+            with self._lifecycle.working(tolerant=True):  # not in the middle of a rollout
+                self._runners.publish(weights)
+        else:
+            self._runners.publish(weights)
         if self._queue is not None and self._queue.is_far_ahead():
             warnings.warn(
                 "Many batches of episodes from older weights are still queued, because each "
@@ -433,15 +490,26 @@ class BaseCollector(ABC):
             counters.frames_stepped = loaded.frames_stepped
 
     @aborts_on_interrupt
-    def shutdown(self) -> None:
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
         """Stops the workers and closes the envs, within seconds. Calling it again does nothing.
 
         Leaving a `with` block calls it. An env that you built yourself is left open.
 
+        Args:
+            timeout: The seconds that a worker gets to close its envs before it is killed, or 5.
+            close_env: If false, leave all envs open. Only envs in this process can be.
+            raise_on_error: If false, only warn of an error in closing.
+
         Raises:
             WorkerError: An env failed to close. Everything has been released all the same.
         """
-        self._lifecycle.close(GRACE, strict=True)
+        grace = GRACE if timeout is None else not_negative("timeout", timeout)
+        strict = flag("raise_on_error", raise_on_error)
+        if not flag("close_env", close_env):
+            self._leave_envs_open()
+        self._lifecycle.close(grace, strict=strict)
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -13,6 +14,7 @@ from rollstream.workers.heartbeat import Stopped
 from rollstream.workers.pool import GRACE, SHORT_GRACE, Interrupted
 
 _LOCK_POLL = 0.1  # seconds between looks at whether a collector that is in use has been shut down
+_PAUSE_POLL = 0.01
 
 
 class Lifecycle:
@@ -29,6 +31,10 @@ class Lifecycle:
         self._released = False
         self._background: threading.Thread | None = None
         self._pending_error: BaseException | None = None
+        self._pauses: list[None] = []  # one for each open `paused` block
+        self._making_batch = (
+            threading.RLock()
+        )  # the background thread's, until a batch is delivered
 
     @property
     def usable(self) -> bool:
@@ -149,13 +155,21 @@ class Lifecycle:
             self._released = isinstance(error, Exception)  # after Ctrl-C, a later call finishes
             raise
 
-    def run_in_background(self, step: Callable[[], bool]) -> None:
+    def run_in_background(
+        self, step: Callable[[], bool], thread_settings: contextlib.AbstractContextManager[None]
+    ) -> None:
         """Calls `step` in a thread until it returns False or the collector is shut down."""
 
         def run() -> None:
             try:
-                while self._closed_because is None and step():
-                    pass
+                with thread_settings:
+                    while self._closed_because is None:
+                        if self._pauses:
+                            time.sleep(_PAUSE_POLL)
+                            continue
+                        with self._making_batch:
+                            if not self._pauses and not step():
+                                return
             except BaseException as error:
                 if self._closed_because is None:
                     with self._lock:
@@ -163,6 +177,20 @@ class Lifecycle:
 
         self._background = threading.Thread(target=run, name="rollstream-collector", daemon=True)
         self._background.start()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the background thread to deliver its batch, and keeps it from the next."""
+        self._require_owner()
+        if threading.get_ident() in self._callers:  # the thread may be waiting for that call
+            raise RuntimeError("A collector cannot be paused from inside one of its own calls.")
+        self._pauses.append(None)
+        try:
+            with self._making_batch:
+                self.raise_pending()
+            yield
+        finally:
+            self._pauses.pop()
 
     def interrupt(self) -> None:
         """Makes the call that is under way fail soon. Safe in a signal handler."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from tensordict.nn import set_interaction_type
 
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import EnvShare
@@ -20,7 +22,8 @@ from rollstream.policies.compiled.copying import copy_policy
 from rollstream.policies.compiled.refusal import NotCompilable
 from rollstream.policies.copy_rules import UnsentTensorDicts
 from rollstream.policies.devices import weight_devices
-from rollstream.policies.weights import Weights, WeightSpec, copy_weights
+from rollstream.policies.discovery import find_modules
+from rollstream.policies.weights import Weights, WeightSpec, copy_weights, read_weights
 from rollstream.rollout.devices import must_move, requested_devices
 from rollstream.rollout.runner import ResetPlan, Rollout, Runner, build_policy, with_modes
 from rollstream.workers.heartbeat import Heartbeat
@@ -38,6 +41,7 @@ class LocalRunner(Runners):
         self._heartbeat = Heartbeat()
         self.runner = Runner(self._heartbeat, settings)
         self._private_rngs = PrivateRNGs()
+        self._in_thread = self._shares_weights = False
 
     def _rngs(self) -> contextlib.AbstractContextManager[None]:
         """With no seed, user code draws from the user's own RNGs, as in a plain loop."""
@@ -75,7 +79,8 @@ class LocalRunner(Runners):
     def call(self, method: str, arguments: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         if method == "state":  # lazy parameters take their shape at the first step
             self.specs[0] = self.specs[0]._replace(weights=WeightSpec.of(self._policy))
-        with self._rngs():
+        # Swapping the global RNGs from a thread would rewind those that the learner draws from.
+        with contextlib.nullcontext() if self._in_thread and method == "collect" else self._rngs():
             return [getattr(self.runner, method)(*(arguments[0] if arguments else ()))]
 
     def begin(self, plans: Sequence[ResetPlan]) -> None:
@@ -98,13 +103,41 @@ class LocalRunner(Runners):
             self.runner.use_weights(with_modes(values, self._policy, self._settings))
         self.policy_version += 1
 
+    def prepare_for_thread(self) -> contextlib.AbstractContextManager[None]:
+        """The thread gets modules and modes of its own, since the learner switches the user's."""
+        remedy = "Use aSyncDataCollector, which takes the same arguments."
+        if self._settings["compile_policy"] or self._settings["compile_rollout"]:
+            raise RuntimeError(f"start() cannot compile in a thread beside your learner. {remedy}")
+        if "thread_local" not in inspect.signature(set_interaction_type).parameters:
+            raise RuntimeError(
+                "start() needs an exploration type for its own thread, which this version of "
+                f"tensordict lacks. {remedy}"
+            )
+        policy = self._policy
+        if policy is self.runner.acting_policy and find_modules(policy):
+            WeightSpec.of(policy).require_built()
+            try:
+                twin = copy_policy(policy)
+            except NotCompilable as refusal:
+                raise RuntimeError(f"start() needs a copy of the policy, but {refusal}.") from None
+            originals = read_weights(policy)
+            for name, weight in read_weights(twin).items():
+                weight.data = originals[name].data
+            self.runner.act_with(twin)
+            self._shares_weights = True
+        self._in_thread = True
+        return set_interaction_type(self._settings["exploration_type"], thread_local=True)
+
+    def leave_envs_open(self) -> None:
+        self.runner.leave_envs_open()
+
     def known_weights(self) -> Weights:
         return copy_weights(self.runner.acting_policy)
 
     def acts_with_parameters(self, parameters: Sequence[Any]) -> bool:
         acting_policy = self.runner.acting_policy
         if acting_policy is not self._policy:
-            return False
+            return self._shares_weights
         if self.has_policy_factory and isinstance(acting_policy, torch.nn.Module):
             return not set(map(id, acting_policy.parameters())).isdisjoint(map(id, parameters))
         return True

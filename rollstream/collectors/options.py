@@ -16,7 +16,7 @@ from tensordict.nn import InteractionType
 from typing_extensions import TypedDict
 
 from rollstream.collectors.backends import check_backend_options
-from rollstream.collectors.torchrl_options import REMEDIES
+from rollstream.collectors.torchrl_options import REMEDIES, translate
 from rollstream.common.checks import (
     Check,
     flag,
@@ -196,7 +196,7 @@ _ALL = _declared(Settings)
 
 def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Settings:
     """Checks the options that a collector was given, and fills in the rest."""
-    declared = _declared(accepted)
+    declared, given = _declared(accepted), translate(given, in_process=accepted is Options)
     for name in given.keys() - declared.keys():
         raise TypeError(f"{collector} has no option {name!r}. {remedy_for(name, list(declared))}")
     options = {name: option for name, (_, option) in {**_ALL, **declared}.items()}

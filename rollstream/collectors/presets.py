@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import weakref
-from typing import Any, NoReturn
+import inspect
+from contextlib import AbstractContextManager
+from typing import Any
 
 from typing_extensions import Unpack
 
@@ -13,7 +14,7 @@ from rollstream.collectors.local_runner import LocalRunner
 from rollstream.collectors.options import AsyncOptions, MultiSyncOptions, Options
 from rollstream.collectors.plan import EnvShare, require_equal_shares
 from rollstream.collectors.runners import Runners
-from rollstream.common.interrupts import aborts_on_interrupt
+from rollstream.collectors.torchrl_options import worker_options
 
 
 class SyncDataCollector(BaseCollector):
@@ -29,6 +30,9 @@ class SyncDataCollector(BaseCollector):
 
     Envs are reset automatically. In an episode's last row, `("next", "observation")` is the final
     observation.
+
+    As in TorchRL, `Collector(..., num_collectors=n, sync=True)` gives a `MultiSyncDataCollector`
+    with `n` workers instead. Without `sync=True` it gives a `MultiaSyncDataCollector`.
 
     Args:
         create_env_fn: A Gymnasium id, a function that returns an env, an env, or a list of these
@@ -55,6 +59,14 @@ class SyncDataCollector(BaseCollector):
     _fixed_workers = 0
     _runners: LocalRunner
 
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        if cls is SyncDataCollector:
+            sync = worker_options(args[0] if args else options.get("create_env_fn"), options)
+            if sync is not None:
+                kind = MultiSyncDataCollector if sync else MultiaSyncDataCollector
+                return kind(*args, **options)
+        return super().__new__(cls)
+
     def __init__(
         self,
         create_env_fn: Any,
@@ -68,6 +80,12 @@ class SyncDataCollector(BaseCollector):
     def _make_runners(self, shares: list[EnvShare], policy: Any) -> LocalRunner:
         return LocalRunner(shares[0], policy, self._settings, self._seeds)
 
+    def _prepare_for_thread(self) -> AbstractContextManager[None]:
+        return self._runners.prepare_for_thread()
+
+    def _leave_envs_open(self) -> None:
+        self._runners.leave_envs_open()
+
     @property
     def env(self) -> Any:
         """The env that is stepped; with `num_envs`, a list of them."""
@@ -79,52 +97,12 @@ class SyncDataCollector(BaseCollector):
         """The policy that was given, or that `policy_factory` built."""
         return self._runners.runner.policy
 
-    def start(self) -> NoReturn:
-        """Is refused: your policy would change in the middle of a rollout.
 
-        Raises:
-            RuntimeError: Always. Use `aSyncDataCollector` to collect in the background.
-        """
-        raise RuntimeError(
-            "SyncDataCollector steps in your own thread, with your own module, so it cannot run in "
-            "the background. Use aSyncDataCollector, which takes the same arguments."
-        )
-
-
+SyncDataCollector.__new__.__signature__ = inspect.signature(SyncDataCollector.__init__)  # type: ignore[attr-defined]
 Collector = SyncDataCollector
 
 
-class _WorkerCollector(BaseCollector):
-    @aborts_on_interrupt
-    def start(self) -> None:
-        """Fills `replay_buffer` from a background thread, until `total_frames` or `shutdown`.
-
-        It returns at once. Sample from the buffer, and call `update_policy_weights_` as you learn.
-        An error in the thread shuts the collector down, and is raised by your next call.
-
-        Raises:
-            RuntimeError: There is no `replay_buffer`, or `update_at_each_batch` is set.
-        """
-        if self._settings["replay_buffer"] is None:
-            raise RuntimeError("start() needs somewhere to put batches. Give replay_buffer.")
-        if self._settings["update_at_each_batch"]:
-            raise RuntimeError(
-                "With start(), update_at_each_batch would copy weights while your optimizer "
-                "changes them. Leave it out, and call update_policy_weights_() yourself."
-            )
-        self._lifecycle.check()
-        if self._lifecycle.in_background:
-            return
-        alive = weakref.ref(self)  # a collector that the user drops is still shut down
-
-        def step() -> bool:
-            collector = alive()
-            return collector is not None and next(collector, False) is None
-
-        self._lifecycle.run_in_background(step)
-
-
-class MultiSyncDataCollector(_WorkerCollector):
+class MultiSyncDataCollector(BaseCollector):
     """Steps envs in worker processes when you ask for a batch. Use it for on-policy learning.
 
     A batch holds all envs, in order. Its shape is `[num_envs, T]`, or `[num_workers, T]` without
@@ -170,7 +148,7 @@ class MultiSyncDataCollector(_WorkerCollector):
         return make_worker_group(shares, policy, self._settings, self._seeds, in_step=True)
 
 
-class MultiaSyncDataCollector(_WorkerCollector):
+class MultiaSyncDataCollector(BaseCollector):
     """Steps envs in worker processes while you learn. Use it for off-policy learning.
 
     Each worker runs one batch ahead of you, and a batch holds the envs of the first worker that is

@@ -1,9 +1,22 @@
-"""TorchRL's collector options that rollstream lacks, and what to do instead."""
+"""TorchRL's spellings: its options in our terms, its further members, and what we refuse."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from tensordict import TensorDictBase, is_leaf_nontensor
+
+from rollstream.common.checks import flag, integer, one_of, optional, refuse
+from rollstream.common.keys import FLAGS, MASK, as_key
+
+_Value = TypeVar("_Value")
 
 _GROUPS = {
-    ("return_same_td", "use_buffers"): (
-        "Leave it out: workers always fill preallocated memory, and each batch is yours to keep."
-    ),
+    ("return_same_td",): "Leave it out: each batch is new, and yours to keep.",
     ("weight_updater", "weight_sync_schemes", "weight_recv_schemes"): (
         "Leave it out, and call update_policy_weights_(), with explicit weights if need be."
     ),
@@ -11,8 +24,8 @@ _GROUPS = {
         "Workers use one thread each: add workers, or call torch.set_num_threads in the factory."
     ),
     ("extend_buffer", "replay_write_mode", "trajs_per_write", "local_init_rb"): (
-        "Leave it out: replay_buffer is extended with each batch, flattened. For whole episodes, "
-        "add trajs_per_batch."
+        "Leave it out: replay_buffer is extended with each batch. For whole episodes, add "
+        "trajs_per_batch."
     ),
     ("sync", "collector_class"): (
         "Choose the class instead: MultiSyncDataCollector or MultiaSyncDataCollector."
@@ -20,12 +33,184 @@ _GROUPS = {
     ("num_collectors",): "Use num_workers, on MultiSyncDataCollector or MultiaSyncDataCollector.",
     ("interruptor",): "Use preemptive_threshold on MultiSyncDataCollector.",
     ("track_traj_ids",): "Leave it out: ('collector', 'traj_ids') is always stored.",
-    ("traj_format",): "Episodes come padded; batch[batch['collector', 'mask']] joins them.",
-    ("worker_idx",): "Use create_env_kwargs, with one dict a worker, to tell workers apart.",
+    ("worker_idx",): "Give the factory a parameter env_index, to tell envs apart.",
     ("init_fn",): "Do that work in create_env_fn or policy_factory, which run in the worker.",
-    ("auto_register_policy_transforms",): "Leave it out: recurrent state needs no set-up.",
     ("pre_collect_hook", "post_collect_hook"): "Use postproc, or the body of your loop.",
-    ("compact_obs",): "Use postproc to drop ('next', 'observation').",
 }
 
+#: What to do in place of an option, unless its value is one of `SAME_AS_DEFAULT`.
 REMEDIES = {name: remedy for names, remedy in _GROUPS.items() for name in names}
+
+#: The values that ask for what leaving the option out does.
+SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(REMEDIES, (None,)),
+    "auto_register_policy_transforms": (None, True, False),
+    "backend": (None,),
+    "backend_options": (None,),
+    "cat_results": (None,),
+    "compile_policy": (None,),
+    "exploration_type": (None,),
+    "extend_buffer": (True,),
+    "local_init_rb": (None, True),
+    "max_frames_per_traj": (0,),
+    "num_sub_threads": (1,),
+    "replay_write_mode": (None, "rollout"),
+    "return_same_td": (False,),
+    "total_frames": (None, math.inf),
+    "track_traj_ids": (True,),
+    "use_buffers": (None, True, False),
+}
+
+# `torch.compile` and `CudaGraphModule` arguments that describe what our compiler does anyway: one
+# graph of fixed shapes, which is a CUDA graph on a GPU, with its own trial calls as the warm-up.
+_COMPILE_ARGUMENTS: dict[str, dict[str, Callable[[str, Any], Any]]] = {
+    "compile_policy": {
+        "mode": one_of(None, "default", "reduce-overhead"),
+        "fullgraph": flag,
+        "dynamic": one_of(None, False),
+        "warmup": integer(0),
+    },
+    "cudagraph_policy": {"warmup": integer(0)},
+}
+
+
+def translate(given: Mapping[str, Any], in_process: bool) -> dict[str, Any]:
+    """The same options in our own terms. What has no translation is left for `resolve` to check."""
+    options = {name: value for name, value in given.items() if not _is_default(name, value)}
+    if in_process and options.get("backend") == "direct":
+        del options["backend"]
+        if options.pop("num_collectors", 1) != 1:
+            raise ValueError("backend='direct' has no workers. Leave it, or num_collectors, out.")
+    for name in options.keys() & {"auto_register_policy_transforms", "use_buffers"}:
+        raise refuse(name, options[name], "True, False or None", TypeError)
+    for name, checks in _COMPILE_ARGUMENTS.items():
+        if isinstance(arguments := options.get(name), Mapping):
+            for key, value in arguments.items():
+                if key not in checks:
+                    raise ValueError(
+                        f"{name}[{key!r}] would be ignored, because rollstream compiles the policy "
+                        f"in its own way. Leave it out. The dict may hold {', '.join(checks)}."
+                    )
+                checks[key](f"{name}[{key!r}]", value)
+            options[name] = True
+    steps = []
+    if optional(flag)("compact_obs", options.pop("compact_obs", None)):
+        steps.append(_without_next_observations)
+    if one_of(None, "padded", "cat")("traj_format", options.pop("traj_format", None)) == "cat":
+        if options.get("trajs_per_batch") is None:
+            raise ValueError("traj_format='cat' has no effect without trajs_per_batch. Give both.")
+        steps.append(_without_padding)
+    postproc = options.get("postproc")
+    if steps and (postproc is None or callable(postproc)):
+        options["postproc"] = partial(_apply, [*steps, postproc])
+    return options
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return any(type(value) is type(v) and value == v for v in SAME_AS_DEFAULT.get(name, ()))
+
+
+def _apply(steps: list[Callable[[TensorDictBase], Any] | None], batch: TensorDictBase) -> Any:
+    for step in steps:
+        if step is not None and (result := step(batch)) is not None:
+            batch = result
+    return batch
+
+
+def _without_next_observations(batch: TensorDictBase) -> TensorDictBase:
+    """Drops what the next row repeats at its root."""
+    keys = map(as_key, batch.keys(True, True, is_leaf=is_leaf_nontensor))
+    return batch.exclude(*(("next", *key) for key in keys if key[-1] not in (*FLAGS, "reward")))
+
+
+def _without_padding(episodes: TensorDictBase) -> TensorDictBase:
+    rows = episodes.reshape(-1)
+    rows = rows[rows.get(MASK)].exclude(MASK)
+    rows.names = ["time"]
+    return rows
+
+
+def worker_options(create_env_fn: Any, options: dict[str, Any]) -> bool | None:
+    """Rewrites, in place, the options by which TorchRL's `Collector` asks for workers.
+
+    Returns:
+        Whether the workers are to be synchronous, or `None` if there are to be none.
+    """
+    backend = options.pop("backend", None)
+    count = optional(integer(1))("num_collectors", options.pop("num_collectors", None))
+    if backend == "direct" or (backend is None and count is None):
+        return None
+    if count is not None and options.setdefault("num_workers", count) != count:
+        raise ValueError("num_collectors and num_workers mean the same. Give only one.")
+    if not isinstance(create_env_fn, (list, tuple)):
+        options.setdefault("num_workers", 1)
+    options["backend"] = backend
+    return bool(optional(flag)("sync", options.pop("sync", None)))
+
+
+class _Shown(Generic[_Value]):
+    """An attribute that shows a collector's setting.
+
+    Unlike a property it can be assigned, as programs and subclasses did before it existed.
+    """
+
+    def __init__(self, read: Callable[[Any], _Value]) -> None:
+        self._read, self._name, self.__doc__ = read, read.__name__, read.__doc__
+
+    def __get__(self, collector: Any, owner: type | None = None) -> _Value:
+        if collector is None:
+            return self  # type: ignore[return-value]
+        own = vars(collector)
+        return own[self._name] if self._name in own else self._read(collector)
+
+    def __set__(self, collector: Any, value: _Value) -> None:
+        if type(collector).__module__.startswith("rollstream") and value != self._read(collector):
+            message = f"Setting {self._name} does not change what is collected."
+            warnings.warn(f"{message} Give options to the constructor.", stacklevel=2)
+        vars(collector)[self._name] = value
+
+
+class TorchRLMembers:
+    """The members of TorchRL's collectors that its programs and its `Trainer` use."""
+
+    _settings: Mapping[str, Any]
+    _runners: Any
+    _batch_frames: int
+
+    @_Shown
+    def total_frames(self) -> float:
+        """The frames after which iteration ends, or `math.inf`."""
+        total: int = self._settings["total_frames"]
+        return total if total >= 0 else math.inf
+
+    @_Shown
+    def frames_per_batch(self) -> int:
+        """The frames of a batch over all its envs, after rounding up."""
+        return self._batch_frames
+
+    @_Shown
+    def init_random_frames(self) -> int:
+        """The frames of the random warm-up."""
+        return self._settings["init_random_frames"] or 0
+
+    @_Shown
+    def policy_version(self) -> int:
+        """The number of weight updates."""
+        return int(self._runners.policy_version)
+
+    @_Shown
+    def replay_buffer(self) -> Any:
+        """The buffer that gets the batches, or `None`."""
+        return self._settings["replay_buffer"]
+
+    def getattr_rb(self, attr: str) -> Any:
+        """Returns an attribute of `replay_buffer`."""
+        return getattr(self.replay_buffer, attr)
+
+    def getattr_env(self: Any, attr: str) -> Any:
+        """Returns an attribute of the first env: `get_attr(attr)[0]`."""
+        return self.get_attr(attr)[0]
+
+    def async_shutdown(self: Any, timeout: float | None = None, close_env: bool = True) -> None:
+        """Does the same as `shutdown`, which also ends the thread of `start()`."""
+        self.shutdown(timeout, close_env)

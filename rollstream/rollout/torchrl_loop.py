@@ -21,6 +21,7 @@ from rollstream.common.seeding import derive
 from rollstream.common.structure import Leaves, as_objects, concatenate, unsqueeze
 from rollstream.common.transfers import CPU
 from rollstream.envs.torchrl import TorchRLEnvs, TorchRLStepper
+from rollstream.envs.torchrl.policy_fit import give_action_spec, names_for_results
 from rollstream.policies.actor import Actor
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.loop import Settings, StepLoop
@@ -60,6 +61,9 @@ class TorchRLLoop(StepLoop):
         self._inputs = {*env.actions, *(env.states.keys() - env.observations.keys())}
         self._stale: set[Key] | None = None  # what the last step's policy left in the TensorDicts
         self._abandoned = True
+        if actor is not None and (policy := getattr(actor.caller, "policy", None)) is not None:
+            give_action_spec(policy, env.envs[0], self._batch_size)
+        self._names: dict[Key, Key] | None = None  # for a plain module's results, once it has any
         # The steps that are sure to be followed by another in their batch.
         self._followed = buffer.steps - 1 if settings["preemptive_threshold"] in (None, 1) else 0
 
@@ -187,6 +191,10 @@ class TorchRLLoop(StepLoop):
     def _act(self, actor: Actor, observations: list[Leaves]) -> Leaves:
         inputs = self._join(observations)
         written = self._call_policy(actor, inputs)
+        if self._names is None:
+            self._names = names_for_results(written.keys() - inputs.keys(), self._env.envs[0])
+        if self._names:
+            written = {self._names.get(key, key): value for key, value in written.items()}
         outputs = {
             key: value if isinstance(value, torch.Tensor) else _as_leaf(value)
             for key, value in written.items()

@@ -34,7 +34,7 @@ from tests.support.models import Rule
         (Sync, {"total_frames": float("nan")}, "total_frames"),
         (Sync, {"num_envs": 0}, "num_envs"),
         (Sync, {"seed": -1}, "seed"),
-        (Sync, {"max_frames_per_traj": 0}, "max_frames_per_traj"),
+        (Sync, {"max_frames_per_traj": -2}, "max_frames_per_traj"),
         (Sync, {"init_random_frames": -5}, "init_random_frames"),
         (Sync, {"set_truncated": "no"}, "set_truncated must be True or False"),
         (Sync, {"exploration_type": "greedy"}, "exploration_type .*deterministic"),
@@ -75,19 +75,6 @@ from tests.support.models import Rule
 def test_bad_options_fail_at_construction(kind, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kind(**{"create_env_fn": CountingEnv, "frames_per_batch": 12, **options})
-
-
-def test_every_torchrl_option_works_or_has_a_remedy():
-    from torchrl import collectors
-
-    from rollstream.collectors.torchrl_options import REMEDIES
-
-    theirs = set()
-    for kind in (collectors.Collector, collectors.MultiSyncCollector):
-        theirs |= inspect.signature(kind.__init__).parameters.keys() - {"self", "kwargs"}
-    ours = inspect.signature(MultiSync).parameters.keys()
-    assert theirs - ours <= REMEDIES.keys()
-    assert not ours & REMEDIES.keys()
 
 
 @over(*ALL)

@@ -109,7 +109,7 @@ def test_replay_buffer_gets_flat_real_rows(kind, split):
         assert_counting(rows.exclude(("collector", "mask")))
 
 
-@over(MultiSync, MultiAsync, Async)
+@over(Sync, MultiSync, MultiAsync, Async)
 @pytest.mark.on_ray("MultiaSyncDataCollector")
 def test_start_fills_the_buffer_while_the_collector_stays_usable(kind):
     buffer, policy = Buffer(), Stamped()
@@ -166,7 +166,8 @@ def test_a_dropped_background_collector_shuts_down():
 
 
 def test_start_is_refused_where_it_cannot_work():
-    with Sync(CountingEnv, frames_per_batch=1, replay_buffer=Buffer()) as collector:
+    options = dict(replay_buffer=Buffer(), compile_policy=True)
+    with Sync(CountingEnv, Stamped(), frames_per_batch=1, **options) as collector:
         with pytest.raises(RuntimeError, match="aSyncDataCollector"):
             collector.start()
     with Async(CountingEnv, frames_per_batch=1) as collector:

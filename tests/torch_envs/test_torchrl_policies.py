@@ -1,0 +1,146 @@
+"""Policies that TorchRL's collectors take, and TorchRL's own Trainer."""
+
+import pytest
+import torch
+from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
+from torch import nn
+from torchrl import collectors, envs, modules
+
+from rollstream import Collector
+from rollstream.testing import CountingEnv
+from tests.support.collectors import MultiSync, Sync, make, take
+from tests.torch_envs.compare import assert_equal
+from tests.torch_envs.test_torchrl_options import column, exhaustive, first
+
+
+def pendulum(*renamed):
+    env = envs.GymEnv("Pendulum-v1")
+    return env.append_transform(envs.RenameTransform(*renamed)) if renamed else env
+
+
+class Keyless(TensorDictModuleBase):
+    def forward(self, data):
+        return data.set("action", data["observation"][..., :1].clone())
+
+
+class Single(nn.Module):
+    def forward(self, observation):
+        return observation[..., :1].clone()
+
+
+class Triple(nn.Module):
+    def forward(self, observation):
+        return observation[..., :1].clone(), observation[..., 1:].clone(), observation * 2
+
+
+class ReadsState(nn.Module):
+    def forward(self, state):
+        return state[..., :1].clone()
+
+
+TORQUE = [], [], ["action"], ["torque"]
+
+
+@pytest.mark.filterwarnings("ignore:The env passed to")
+@pytest.mark.parametrize(
+    ("renamed", "kind"),
+    [
+        ((), Keyless),
+        ((), Triple),
+        ((["observation"], ["state"]), ReadsState),
+        (TORQUE, Single),
+        (TORQUE, Triple),
+    ],
+)
+def test_modules_are_fitted_to_the_env_as_in_torchrl(renamed, kind):
+    env = pendulum(*renamed)
+    env.set_seed(0)
+    theirs = collectors.Collector(env, kind(), frames_per_batch=4)
+    assert_equal(first(pendulum(*renamed), kind(), frames=4, seed=0), theirs.next())
+    theirs.shutdown()
+
+
+def test_a_first_argument_that_names_another_entry_is_warned_of():
+    env = pendulum(["observation"], ["state"], None, None, True)
+    with pytest.warns(UserWarning, match="'state', gets the env's 'observation'"):
+        first(env, ReadsState())
+
+
+@pytest.mark.parametrize("kind", [Sync, *exhaustive(MultiSync)])
+def test_modules_get_their_spec_from_the_env(kind):
+    far = TensorDictModule(lambda seen: seen[..., :1] + 100, ["observation"], ["action"])
+    noisy = TensorDictSequential(far, modules.AdditiveGaussianModule())
+    with make(kind, pendulum, noisy, steps=3) as collector:
+        collector.update_policy_weights_()
+        assert column(collector.next(), "action") == [2] * 6
+        collector.load_state_dict(collector.state_dict())
+    with make(kind, pendulum, modules.RandomPolicy(), steps=3, seed=0) as collector:
+        collector.update_policy_weights_()
+        actions = column(collector.next(), "action")
+        collector.load_state_dict(collector.state_dict())
+    assert len(set(actions)) == 6 and max(map(abs, actions)) <= 2
+
+
+def chunked(plan):
+    return modules.MultiStepActorWrapper(TensorDictModule(plan, ["observation"], ["action"]), 3)
+
+
+@pytest.mark.filterwarnings("ignore:The env passed to")
+def test_action_chunks_match_torchrls():
+    def env():
+        limits = [{"limit": 4}, {"limit": 5}]
+        limited = lambda limit: pendulum().append_transform(envs.StepCounter(limit))  # noqa: E731
+        return envs.SerialEnv(2, limited, create_env_kwargs=limits).append_transform(
+            envs.InitTracker()
+        )
+
+    policy = chunked(lambda seen: seen[..., None].clone())
+    (seeded := env()).set_seed(0)
+    theirs = collectors.Collector(seeded, policy, frames_per_batch=14)
+    with Collector(env, policy, frames_per_batch=14, seed=0) as ours:
+        for _ in range(2):
+            assert_equal(ours.next(), theirs.next())
+    theirs.shutdown()
+
+
+@pytest.mark.parametrize("kind", [Sync, *exhaustive(MultiSync)])
+def test_action_chunks_on_a_gymnasium_env_start_anew_with_each_episode(kind):
+    policy = chunked(lambda seen: torch.tensor([2, 1, 0]).repeat(len(seen), 1))
+    with make(kind, CountingEnv, policy, steps=4) as collector:
+        assert torch.cat(take(collector, 2), 1)["action"].tolist() == [[2, 1, 0, 2, 1, 2, 1, 0]] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*Trainer")
+@pytest.mark.parametrize("in_background", [False, True])
+def test_torchrls_trainer(in_background):
+    from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
+    from torchrl.objectives import DQNLoss, SoftUpdate
+    from torchrl.trainers import ReplayBufferTrainer, Trainer, UpdateWeights
+
+    env = envs.GymEnv("CartPole-v1")
+    policy = modules.QValueActor(nn.Linear(4, 2), spec=env.action_spec)
+    loss = DQNLoss(policy)
+    SoftUpdate(loss, eps=0.9)
+    before = [weight.detach().clone() for weight in policy.parameters()]
+    buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(64), batch_size=4)
+    options = dict(frames_per_batch=8, total_frames=24, init_random_frames=16)
+    collector = Collector(env, policy, replay_buffer=buffer if in_background else None, **options)
+    trainer = Trainer(
+        collector=collector,
+        total_frames=24,
+        frame_skip=1,
+        optim_steps_per_batch=1,
+        loss_module=loss,
+        optimizer=torch.optim.SGD(loss.parameters(), 0.1),
+        progress_bar=False,
+        async_collection=in_background,
+    )
+    hook = ReplayBufferTrainer(buffer)
+    trainer.register_op("process_optim_batch", hook.sample)
+    if not in_background:
+        trainer.register_op("batch_process", hook.extend)
+        UpdateWeights(collector, 1).register(trainer)
+    trainer.train()
+    assert len(buffer) == 24 and collector.policy_version == (0 if in_background else 3)
+    if not in_background:  # otherwise the collector may finish before the first step of learning
+        assert not any(map(torch.equal, before, policy.parameters()))
