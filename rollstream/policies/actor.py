@@ -19,6 +19,7 @@ from rollstream.common.keys import (
     show,
     unstacked,
 )
+from rollstream.common.masks import INFO_MASK
 from rollstream.policies.calling import Caller, Values, flatten_outputs
 
 
@@ -134,7 +135,8 @@ class Actor:
                 raise ValueError(
                     f"The policy failed on its first call, when {_listed(absent)} was absent "
                     f"(None). The env provides {_listed(provided)}. If that input is the policy's "
-                    "own recurrent state, handle None or give its first value in initial_state."
+                    "own recurrent state, handle None or give its first value in initial_state. "
+                    "If it is in the env's info, list it in policy_info_keys."
                 ) from error
             raise
         for key in counters.keys() - set(caller.in_keys):
@@ -181,7 +183,8 @@ class Actor:
         if absent := self._absent([*provided, *self._state], excused):
             raise ValueError(
                 f"The policy reads {_listed(absent)}, which nothing provides. The env provides "
-                f"{_listed(provided)}. To keep an input k as recurrent state, write ('next', k)."
+                f"{_listed(provided)}. To keep an input k as recurrent state, write ('next', k). "
+                "To get it from the env's info, list it in policy_info_keys."
             )
 
     def _absent(self, available: Collection[Key], excused: Collection[Key]) -> list[Key]:
@@ -214,4 +217,4 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 
 def _listed(keys: Collection[Key]) -> str:
-    return ", ".join(map(show, sorted(keys)))
+    return ", ".join(map(show, sorted(key for key in keys if INFO_MASK not in key)))

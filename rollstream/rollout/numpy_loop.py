@@ -104,7 +104,9 @@ class NumpyLoop(StepLoop):
 
     def observe(self) -> Values:
         self.reset_now()
-        return {key: to_tensor(now.copy()) for key, now in self._groups[0].observed.items()}
+        group = self._groups[0]
+        observed = {key: to_tensor(now.copy()) for key, now in group.observed.items()}
+        return {**observed, **self._env.masks_for_policy(group.rows)}
 
     def _take_steps(self, random: bool) -> int:
         steps = self._buffer.steps
@@ -161,7 +163,10 @@ class NumpyLoop(StepLoop):
 
     def _inputs(self, group: EnvGroup) -> Values:
         """What `_act` will give the policy."""
-        return {key: convert(now) for key, now, _, convert in group.inputs}
+        inputs = {key: convert(now) for key, now, _, convert in group.inputs}
+        if self._env.info_masks:
+            inputs.update(self._env.masks_for_policy(group.rows))
+        return inputs
 
     def _act(self, group: EnvGroup, step: int, random: bool) -> None:
         """The first half of a step: stores the observations and actions, and sends the actions."""
@@ -173,6 +178,8 @@ class NumpyLoop(StepLoop):
             if actor is not None:
                 inputs[key] = convert(now)
         if actor is not None:
+            if self._env.info_masks:
+                inputs.update(self._env.masks_for_policy(group.rows))
             group.outputs.write(step, self._call_policy(actor, inputs))
         if random:
             env, uniform = self._env, group.uniform
