@@ -27,6 +27,7 @@ from rollstream.common.keys import (
 from rollstream.common.optional import is_torchrl
 from rollstream.common.structure import TensorDictStructure
 from rollstream.policies.discovery import find_modules
+from rollstream.policies.shown_masks import showing_masks
 
 #: Tensors (or non-tensor data) by key, each with a leading env dimension.
 Values = dict[Key, Any]
@@ -72,8 +73,8 @@ def make_caller(
         policy = policy.module  # the wrapper hides the signature, and may wait for other ranks
     if trust_policy or not isinstance(policy, nn.Module) or _takes_tensordict(policy):
         kind = ChunkCaller if _plan_keys(policy) else TensorDictCaller
-        return kind(policy, batch_size, structure, device)
-    return ModuleCaller(policy, batch_size, structure is not None)
+        return showing_masks(kind, policy)(policy, batch_size, structure, device)
+    return showing_masks(ModuleCaller, policy)(policy, batch_size, structure is not None)
 
 
 def _parameters(module: nn.Module) -> list[inspect.Parameter]:

@@ -149,7 +149,7 @@ class TorchRLLoop(StepLoop):
             row = {**seen, **self._give_outputs(stepper, position, outputs, seen)}
             if random:
                 self._beat()
-                stepper.draw_actions()
+                stepper.draw_actions(self._env.obey_masks)
                 drawn = self._structure.split(stepper.current, ndim)
                 row.update((key, value) for key, value in drawn.items() if self._is_action(key))
             self._before.write(step, self._rows(position), row)

@@ -18,6 +18,7 @@ from rollstream.common.structure import TensorDictStructure
 from rollstream.common.transfers import indexed
 from rollstream.envs.base import BatchedEnv, EnvSettings, require_same_layout
 from rollstream.envs.normalization import STATISTICS, read_statistics, write_statistics
+from rollstream.envs.torchrl.masks import TorchRLMasks
 from rollstream.envs.torchrl.specs import TorchRLLeaf, read_spec, to_space
 from rollstream.envs.torchrl.vecnorm import keeping_shared, layers, require_shared
 from rollstream.envs.vector_types import WITH_SUB_ENVS
@@ -38,10 +39,23 @@ class TorchRLEnvs(BatchedEnv):
                 "info_keys does not apply to a TorchRL env, whose steps have no info: all that it "
                 "returns is stored. On a GymEnv, call auto_register_info_dict() in the factory."
             )
+        if settings.policy_info_keys:
+            raise ValueError(
+                "policy_info_keys does not apply to a TorchRL env, whose steps have no info: the "
+                "policy gets all that it returns. Leave the option out, or give the collector the "
+                "Gymnasium or PettingZoo env without TorchRL's wrapper."
+            )
+        if settings.reset_options is not None:
+            raise ValueError(
+                "reset_options cannot reach a TorchRL env, whose auto-resets take no options. Give "
+                "the collector the Gymnasium or PettingZoo env without TorchRL's wrapper, or pass "
+                "the options in a Gymnasium wrapper's reset."
+            )
         self.batch_shape = tuple(envs[0].batch_size)
         self.num_envs = len(envs) * math.prod(self.batch_shape)
         self.structure = TensorDictStructure()
         self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
+        self.obey_masks = TorchRLMasks(self.observations, self.actions)
         homes = (envs[0].device, *(entry.spec.device for entry in self.actions.values()), "cpu")
         self.device = indexed(next(home for home in homes if home is not None))
         expected = self.layout()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -76,10 +76,11 @@ class TorchRLStepper:
     def seed_actions(self, seed: int) -> None:
         self._rng_state = torch.Generator(self._device).manual_seed(seed).get_state()
 
-    def draw_actions(self) -> None:
-        """Uses the env's `rand_action`, which respects action masks, with a separate RNG state."""
+    def draw_actions(self, obey_masks: Callable[[Any], None]) -> None:
+        """Uses the env's `rand_action`, with a separate RNG state."""
         with self._own_rng():
             self.current = self.env.rand_action(self.current)
+            obey_masks(self.current)
 
     @contextlib.contextmanager
     def _own_rng(self) -> Iterator[None]:
