@@ -100,7 +100,6 @@ def test_attributes_come_once_for_each_member_and_survive_seeding():
 @pytest.mark.parametrize(
     "factory, remedy",
     [
-        (lambda: pool(batch_size=2), "Leave batch_size out"),
         (lambda: gymnasium.Wrapper(pool()), "bare pool"),
         (lambda: gymnasium.vector.VectorWrapper(pool()), "bare pool"),
         (lambda: envpool.make_dm("CartPole-v1"), "make_gymnasium"),

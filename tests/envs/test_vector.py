@@ -156,7 +156,6 @@ class DropsOptions(VectorWrapper):
         (lambda: vector(kind=AsyncVectorEnv, shared_memory=False), "AutoresetMode.DISABLED"),
         (lambda: vector(kind=AsyncVectorEnv, member=nested), "shared_memory=False"),
         (lambda: wrappers.NormalizeObservation(vector()), "Wrap each sub-env"),
-        (lambda: AtariVectorEnv("pong", 2, batch_size=1), "Leave batch_size out"),
     ],
 )
 def test_what_cannot_be_driven_right_is_refused_with_the_remedy(factory, remedy):

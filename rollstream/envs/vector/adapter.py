@@ -10,13 +10,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from rollstream.common.arrays import Array
@@ -25,7 +26,7 @@ from rollstream.envs.base import Ending, EnvSettings, InfoEntry
 from rollstream.envs.conversion import checked, first_observation, pick_info
 from rollstream.envs.vector.atari import LifeLossTracker
 from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
-from rollstream.envs.vector.traits import read_traits
+from rollstream.envs.vector.traits import Traits, can_defer_reset
 from rollstream.envs.vector_types import WITH_SUB_ENVS
 
 # Attributes that these wrappers clear for all sub-envs, even when only some are reset.
@@ -38,17 +39,17 @@ _RUNNING_TOTALS: dict[type[Any], tuple[str, ...]] = {
 class VectorEnvs(BaseVectorEnvs):
     """Steps all sub-envs at once, and resets those whose episodes have ended."""
 
-    def __init__(self, env: Any, settings: EnvSettings) -> None:
-        self._layers, self._same_step, is_atari, self._respects_mask = read_traits(env)
+    def __init__(self, env: Any, settings: EnvSettings, traits: Traits) -> None:
+        self._layers, self._same_step, is_atari, self._respects_mask, _ = traits
         super().__init__(env, settings)
         self._base_env = self._layers[-1]
         self._atari = LifeLossTracker(self._base_env, settings.heartbeat) if is_atari else None
         self._has_sub_envs = isinstance(self._base_env, WITH_SUB_ENVS)
-        self._defers_reset = self._same_step and type(self._base_env).step is SyncVectorEnv.step
+        self._defers_reset = self._same_step and can_defer_reset(self._base_env)
         self._same_step &= not self._defers_reset
         #: The keys whose final observation has not yet been seen to survive an auto-reset.
         self._unverified_keys = (
-            set(self.observed) if self._same_step and self._has_sub_envs else set()
+            {leaf.key for leaf in self._leaves} if self._same_step and self._has_sub_envs else set()
         )
         self._totals = [
             (layer, name)
@@ -56,48 +57,57 @@ class VectorEnvs(BaseVectorEnvs):
             for kind, names in _RUNNING_TOTALS.items()
             for name in (names if isinstance(layer, kind) else ())
         ]
-        self._info_names = {key[0] for key in settings.info_keys}
-        #: The first observations of sub-envs that the env has reset by itself.
+        #: The first observations of sub-envs that the env has reset by itself, and their infos.
         self._reset_observations: dict[int, dict[Key, Any]] = {}
+        self._reset_infos: dict[int, Mapping[Any, Any]] = {}
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         if seeds is not None:
             self._reset_observations.clear()
         mask = np.zeros(self.num_envs, bool)
         for position in positions:
+            info = self._reset_infos.pop(position, None)
             if (first := self._reset_observations.pop(position, None)) is None:
                 mask[position] = True
                 continue
             for key, value in first.items():
                 self.observed[key][position] = value
+            if info is not None:
+                self._reader.read(position, info, "reset")
         self.settings.heartbeat.beat()
+        arguments = self.reset_arguments(0, None)
         if mask.all():
-            options = {} if seeds is None else {"seed": self._seed_argument(seeds)}
-            self._store(self._reset(**options))
+            if seeds is not None:
+                arguments["seed"] = self._seed_argument(seeds)
+            self._store(self._reset(mask, **arguments))
         elif mask.any():
-            self._reset_some(mask)
+            self._reset_some(mask, arguments.get("options", {}))
 
-    def _reset(self, **options: Any) -> Any:
-        if self._atari is None:
-            return first_observation(self.envs[0].reset(**options), self._class_name)
-        with self._atari.active():
-            return first_observation(self.envs[0].reset(**options), self._class_name)
+    def _reset(self, mask: Array, **arguments: Any) -> Any:
+        """Reads the infos of the sub-envs in `mask`, and returns the observations of all."""
+        with contextlib.nullcontext() if self._atari is None else self._atari.active():
+            result = self.envs[0].reset(**arguments)
+        seen = first_observation(result, self._class_name)
+        if self._must_read(info := result[1]):
+            for row in mask.nonzero()[0].tolist():
+                self._reader.read(row, self._info_to_read(info, row, self.num_envs), "reset")
+        return seen
 
     def _seed_argument(self, seeds: Sequence[int]) -> Any:
         if self._atari is not None:
             return np.array([seed % 2**31 for seed in seeds])
         return list(seeds) if self._has_sub_envs else seeds[0]  # the general API takes one seed
 
-    def _reset_some(self, mask: Array) -> None:
+    def _reset_some(self, mask: Array, options: Mapping[str, Any]) -> None:
         totals = [getattr(layer, name).copy() for layer, name in self._totals]
-        seen = self._reset(options={"reset_mask": mask.copy()})
+        seen = self._reset(mask, options={**options, "reset_mask": mask.copy()})
         for (layer, name), before in zip(self._totals, totals, strict=True):
             getattr(layer, name)[~mask] = before[~mask]
-        found = self._decode(seen, self.num_envs)
-        for key, array in self.observed.items():
+        for key, found in self._decode(seen, self.num_envs).items():
+            array = self.observed[key]
             if not self._respects_mask:
-                self._require_untouched(array[~mask], found[key][~mask])
-            array[mask] = found[key][mask]
+                self._require_untouched(array[~mask], found[~mask])
+            array[mask] = found[mask]
 
     def _require_untouched(self, before: Array, after: Array) -> None:
         if not np.array_equal(before, after.astype(before.dtype), before.dtype.kind == "f"):
@@ -118,6 +128,8 @@ class VectorEnvs(BaseVectorEnvs):
             for position, _, _ in endings:
                 self._recover_final_observation(position, info)
                 self._warn_if_overwritten(position, before)
+        if self._must_read(info):
+            self._read_step_infos(info)
         if self._info_names:
             self.infos = [entry for row in range(self.num_envs) for entry in self._info(row, info)]
         return endings
@@ -163,19 +175,30 @@ class VectorEnvs(BaseVectorEnvs):
                 "info['final_obs'], so the last observation is lost. Have it report that."
             )
         self._reset_observations[position] = {
-            k: copy.copy(a[position]) for k, a in self.observed.items()
+            leaf.key: copy.copy(self.observed[leaf.key][position]) for leaf in self._leaves
         }
         for leaf in self._leaves:
             self.observed[leaf.key][position] = checked(leaf, leaf.pick(last, owner), owner)
 
+    def _read_step_infos(self, info: Any) -> None:
+        for row in range(self.num_envs):
+            own = self._info_to_read(info, row, self.num_envs)
+            if row in self._reset_observations:
+                self._reset_infos[row], own = copy.deepcopy(own), self._final_info(row, info)
+            self._reader.read(row, own)
+
     def _info(self, row: int, info: Any) -> list[InfoEntry]:
-        if row not in self._reset_observations:
+        if row in self._reset_observations:
+            own = self._final_info(row, info)
+        else:
             own = sub_env_info(info, row, self.num_envs, self._info_names)
-        else:  # the top level is the reset's info, except for what a wrapper added
-            added = [x._stats_key for x in self._layers if isinstance(x, RecordEpisodeStatistics)]
-            top = sub_env_info(info, row, self.num_envs, ["final_info", *added])
-            own = {**top.get("final_info", {}), **{key: top.get(key) for key in added}}
         return pick_info(row, own, self.settings.info_keys)
+
+    def _final_info(self, row: int, info: Any) -> Mapping[Any, Any]:
+        """After a same-step autoreset, the top level is the reset's, but for a wrapper's entry."""
+        added = [x._stats_key for x in self._layers if isinstance(x, RecordEpisodeStatistics)]
+        top = sub_env_info(info, row, self.num_envs, ["final_info", *added])
+        return {**top.get("final_info", {}), **{key: top.get(key) for key in added}}
 
     def _sub_envs_have(self, name: str) -> bool:
         """Ask this first: a missing attribute would end an AsyncVectorEnv's processes."""

@@ -58,6 +58,7 @@ class LifeLossTracker:
         return seen, info
 
     def _step(self, actions: Array) -> Any:
+        require_known_actions(self._env, actions)
         result = seen, _, terminated, _, info = self._env_step(actions)
         before, self._last_info = self._last_info, dict(info)
         if self._skipped_reset and _restarted(before, info).any():
@@ -111,9 +112,23 @@ class LifeLossTracker:
         return None
 
 
+def require_known_actions(env: Any, actions: Array) -> None:
+    """ALE's thread would fail on any other, and `recv` would wait for its answer for ever."""
+    if not env.continuous and not 0 <= actions.min() <= actions.max() < env.single_action_space.n:
+        raise ValueError(
+            f"The actions {actions.tolist()} are not all in this game's action space, "
+            f"{env.single_action_space}. Size the policy's output by that space."
+        )
+
+
+def episode_start(info: dict[str, Array]) -> Array:
+    """The frame at which each sub-env's game began."""
+    start: Array = info["frame_number"] - info["episode_frame_number"]
+    return start
+
+
 def _restarted(before: dict[str, Array], after: dict[str, Array]) -> Array:
-    old, new = (info["frame_number"] - info["episode_frame_number"] for info in (before, after))
-    changed: Array = old != new
+    changed: Array = episode_start(before) != episode_start(after)
     return changed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from gymnasium import Space
 
 from rollstream.common.arrays import OBJECT, Array, blank, conform, narrowed, to_numpy
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
+from rollstream.common.masks import ACTION_MASK
 from rollstream.common.spaces import assemble, leaves
 from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
 from rollstream.envs.conversion import ActionCodec, checked
+from rollstream.envs.info_reader import InfoReader
 
 _BOOL = np.dtype(bool)
 _ALL_ROWS = slice(None)
@@ -35,6 +38,8 @@ class BaseVectorEnvs(ArrayEnv):
         self.observed = {leaf.key: blank((count, *leaf.shape), leaf.dtype) for leaf in self._leaves}
         self.outcome = {}
         self._class_name = type(env).__name__
+        self._info_names = {key[0] for key in settings.info_keys}
+        self._reader = InfoReader(self)
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
         return self._spaces
@@ -52,6 +57,20 @@ class BaseVectorEnvs(ArrayEnv):
             )
             for leaf in self._leaves
         }
+
+    def _must_read(self, info: Any) -> bool:
+        """Whether a batched `info` may hold something that the next actions depend on."""
+        if self._reader.active or not info:
+            return self._reader.active
+        if isinstance(info, (list, tuple)):
+            return any(ACTION_MASK in each for each in info)
+        return ACTION_MASK in info
+
+    def _info_to_read(self, info: Any, row: int, count: int) -> Mapping[Any, Any]:
+        """A mask without a row for each sub-env is an error only if the user has asked for it."""
+        with contextlib.suppress(*() if self.settings.policy_info_keys else (ValueError,)):
+            return sub_env_info(info or {}, row, count, self._reader.names)
+        return {}
 
     def _store_rewards(self, value: Any, rows: Any = _ALL_ROWS) -> None:
         array = to_numpy(value)
@@ -109,7 +128,7 @@ def sub_env_info(info: Any, row: int, count: int, names: Any = None) -> Mapping[
             if len(value) != count:
                 raise ValueError(
                     f"info[{name!r}] has {len(value)} rows, not one for each of the vector env's "
-                    f"{count} sub-envs. Leave it out of info_keys."
+                    f"{count} sub-envs. Leave it out of info_keys and policy_info_keys."
                 )
             found[name] = value[row]
         else:
