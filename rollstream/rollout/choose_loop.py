@@ -65,7 +65,9 @@ def _make_actor(
     if isinstance(policy, ServerLink):
         first_row, device = env.first_index, device_plan.env
         return _central_actor(policy, first_row, batch_size, settings, device, structure)
-    caller = make_caller(policy, batch_size, bool(settings["trust_policy"]), structure)
+    # As in TorchRL, the policy's TensorDict names a device if the options do, or it is no CPU.
+    named = None if device_plan == DevicePlan() else device_plan.policy
+    caller = make_caller(policy, batch_size, bool(settings["trust_policy"]), structure, named)
     initial_state = settings["initial_state"]
     arguments = caller, batch_size, {} if initial_state is None else initial_state
     if device_plan.crosses:

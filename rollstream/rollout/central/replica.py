@@ -114,7 +114,7 @@ class Replica:
     def new_caller(self, rows: int) -> Caller:
         shared = self._shared
         trusted = bool(shared.settings["trust_policy"])
-        return make_caller(self.policy, (rows,), trusted, shared.structure)
+        return make_caller(self.policy, (rows,), trusted, shared.structure, shared.device)
 
     def call(self, caller: Caller, inputs: Values) -> Values:
         """An eager call. Inputs and outputs are on the CPU."""
