@@ -6,6 +6,7 @@ what an adapter must do, and each kind of env has a module or folder named after
 
 from rollstream.envs.adapt import spaces
 from rollstream.envs.parallel.envs import ParallelEnv, SerialEnv
+from rollstream.envs.simulators.jax_env import JaxEnv
 from rollstream.envs.torch_env import TorchEnv
 
-__all__ = ["ParallelEnv", "SerialEnv", "TorchEnv", "spaces"]
+__all__ = ["JaxEnv", "ParallelEnv", "SerialEnv", "TorchEnv", "spaces"]

@@ -17,6 +17,7 @@ from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.envs.joined import JoinedEnvs, OwnEnv
 from rollstream.envs.pettingzoo import PettingZooEnvs
+from rollstream.envs.simulators.recognise import adapt_simulators, simulator_kind, with_arrays
 from rollstream.envs.torch_env import TorchEnv, TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
 from rollstream.envs.vector import adapt_vector
@@ -24,10 +25,17 @@ from rollstream.envs.vector import adapt_vector
 
 def adapt(envs: list[Any], settings: EnvSettings) -> BatchedEnv:
     """The adapter for envs of one kind. Raises `TypeError` for a mix or an unknown kind."""
-    if all(is_torchrl(env, "EnvBase") for env in envs):
-        return TorchRLEnvs(envs, settings)
     if all(isinstance(env, TorchEnv) for env in envs):
         return TorchEnvs(envs, settings)
+    if (simulators := adapt_simulators(envs, settings)) is not None:
+        return simulators
+    if settings.missing_final_obs == "mark":
+        raise ValueError(
+            "missing_final_obs='mark' is for the simulators in docs/simulators.md, and "
+            f"{type(envs[0]).__name__} is not one of them. Leave it out."
+        )
+    if all(is_torchrl(env, "EnvBase") for env in envs):
+        return TorchRLEnvs(envs, settings)
     if (adapted := adapt_arrays(envs, settings)) is not None:
         adapted.envs = list(envs)  # closing empties the owner's list, and `collector.env` stays
         return adapted
@@ -43,6 +51,11 @@ def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
 
     The adapter may edit `envs`: seeding an EnvPool replaces it there with a new one.
     """
+    for env in filter(simulator_kind, envs):
+        raise TypeError(
+            f"{type(env).__name__} is a batched simulator that works with tensors. Give it to a "
+            "collector directly, outside any ParallelEnv and beside no other kind of env."
+        )
     if all(map(_is_batched, envs)):
         parts = [_adapt_batched(envs, index, settings) for index in range(len(envs))]
         return JoinedEnvs(envs, settings, parts)
@@ -85,11 +98,16 @@ def _adapt_batched(envs: list[Any], index: int, settings: EnvSettings) -> ArrayE
             f"{type(env).__name__} is a wrapper for one env, but holds a vector env. Wrap each "
             "sub-env, or use gymnasium.wrappers.vector."
         )
-    return adapt_vector(env, settings)
+    return adapt_vector(with_arrays(env), settings)
 
 
 def move_env(env: Any, device: torch.device) -> Any:
     """The env on a device. An env that uses numpy is returned as it is."""
+    if (kind := simulator_kind(env)) is not None and not _is_on(found := kind(env), device):
+        raise ValueError(
+            f"env_device is {device}, but {type(env).__name__} is on {found.device}, and a "
+            f"simulator cannot be moved. Build it on {device}, or give only policy_device."
+        )
     if not (isinstance(env, TorchEnv) or is_torchrl(env, "EnvBase")) or _is_on(env, device):
         return env
     if hasattr(env, "to"):

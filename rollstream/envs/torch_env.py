@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from rollstream.common.arrays import OBJECT, conform, torch_dtype
-from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, flatten, is_under, show
+from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key, as_key, flatten, is_under, show
+from rollstream.common.masks import ACTION_MASK
 from rollstream.common.spaces import Leaf, assemble, leaves
 from rollstream.common.specs import Spec, describe
 from rollstream.common.transfers import indexed
@@ -121,15 +123,20 @@ class TorchEnv(ABC):
 class TorchEnvs(BatchedEnv):
     """The adapter for one or more `TorchEnv`s. It never reads a GPU tensor, which would wait."""
 
+    #: Set by the loop once it has drawn random actions.
+    draws_actions = False
+
     def __init__(self, envs: Sequence[TorchEnv], settings: EnvSettings) -> None:
         super().__init__(envs, settings)
         for name in ("num_envs", "observation_space", "action_space"):
             if not all(hasattr(env, name) for env in envs):
                 raise TypeError(f"{type(envs[0]).__name__} is a TorchEnv, so it must set {name}.")
+        self._check_options()
         self.device = indexed(envs[0].device)
         self.batch_shape, self.num_envs = (envs[0].num_envs,), sum(env.num_envs for env in envs)
         self._wrapped = [_Wrapped(env, settings) for env in envs]
         self.observed = self._wrapped[0].observed
+        self._info_names = {key[0] for key in settings.info_keys}
         self.action_leaves = [w.actions for w in self._wrapped for _ in range(w.env.num_envs)]
         order = {leaf.key: rank for rank, leaf in enumerate(self._wrapped[0].actions)}
         expected, first = self.layout(), 0
@@ -144,8 +151,24 @@ class TorchEnvs(BatchedEnv):
             wrapped.actions.sort(key=lambda leaf: order[leaf.key])
             wrapped.rows = slice(first, first := first + wrapped.env.num_envs)
 
+    def _check_options(self) -> None:
+        for name in ("policy_info_keys", "store_global_state"):
+            if getattr(self.settings, name):
+                raise ValueError(
+                    f"{name} does not apply to an env that works with tensors, whose resets give "
+                    "only observations. Put those values in the observation, as parts of a Dict."
+                )
+        if self.settings.reset_options is not None:
+            self._check_reset_options()
+
+    def _check_reset_options(self) -> None:
+        raise ValueError(
+            f"reset_options cannot reach {type(self.envs[0]).__name__}, whose reset takes no "
+            "options. Give them to its constructor, or use the collector's set_attr."
+        )
+
     def spaces(self) -> tuple[Space[Any], Space[Any]]:
-        return self.envs[0].observation_space, self.envs[0].action_space
+        return self._wrapped[0].env.observation_space, self._wrapped[0].env.action_space
 
     def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
         return self.observed, self._wrapped[0].actions
@@ -186,13 +209,18 @@ class TorchEnvs(BatchedEnv):
             for key, value in (*wrapped.observation_leaves(seen, who), *flags):
                 target = self._rows(wrapped, into[key])
                 target.copy_(fit(value, target, who, key))
+            if self.draws_actions and not wrapped.has_stepped:
+                wrapped.has_stepped = True
+                _warn_of_mask(info, who)
             rest.append((wrapped.rows, {REWARD: reward, **self._selected_infos(info)}))
         return rest
 
     def _selected_infos(self, info: Mapping[str, Any]) -> Tensors:
         if not (keys := self.settings.info_keys):
             return {}
-        found = flatten(info).items()
+        # Only these are read, since a JAX env converts an entry as it is read.
+        names = [name for name in info.keys() if as_key(name)[0] in self._info_names]  # noqa: SIM118
+        found = flatten({name: info[name] for name in names}).items()
         return {("info", *k): v for k, v in found if any(is_under(k, key) for key in keys)}
 
     def _rows(self, wrapped: _Wrapped, tensor: torch.Tensor) -> torch.Tensor:
@@ -206,7 +234,7 @@ class _Wrapped:
     """One `TorchEnv`, and how its values map to flat keys."""
 
     def __init__(self, env: TorchEnv, settings: EnvSettings) -> None:
-        self.env, self.rows = env, slice(0, env.num_envs)
+        self.env, self.rows, self.has_stepped = env, slice(0, env.num_envs), False
         self.observed = leaves(env.observation_space, OBSERVATION, settings.float_dtype)
         self.actions = leaves(env.action_space, ACTION, settings.float_dtype)
         for leaf in self.observed + self.actions:
@@ -240,6 +268,16 @@ class _Wrapped:
             for key, dtype, bounds in self._action_formats
         ]
         return assemble(self.env.action_space, iter(parts))
+
+
+def _warn_of_mask(info: Any, who: str) -> None:
+    if isinstance(info, Mapping) and ACTION_MASK in info:
+        warnings.warn(
+            f"Random actions ignore {who}'s info['action_mask'], since the resets of an env that "
+            "works with tensors give no info. Put the mask in the observation, as part of a Dict.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
 
 def fit(value: Any, target: torch.Tensor, who: str, key: Key) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The step loop for `TorchEnv`s. No step reads a value from the device."""
+"""The step loop for `TorchEnv`s and simulators. No step reads a value from the device."""
 
 from __future__ import annotations
 
@@ -9,9 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstream.common.arrays import to_numpy
+from rollstream.common.arrays import Array, to_numpy
 from rollstream.common.keys import REWARD, Key, show
+from rollstream.common.masks import (
+    Choices,
+    draw_allowed,
+    maskable,
+    masks_among,
+    warn_of_unfit_mask,
+)
+from rollstream.common.spaces import Leaf
 from rollstream.common.transfers import move
+from rollstream.envs.simulators.adapter import MISSING_FINAL_OBS, SimulatorEnvs
 from rollstream.envs.torch_env import Tensors, TorchEnvs, fit
 from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
@@ -20,6 +29,7 @@ from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import OutputWriter
+from rollstream.rollout.same_step import SameStep
 from rollstream.rollout.staging import Slots, Staging
 
 _TERMINATED, _TRUNCATED = ("terminated",), ("truncated",)
@@ -57,6 +67,14 @@ class TorchLoop(StepLoop):
         self._reset_due = True
         self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
         self._uniform: UniformActions
+        self._masked = self._masked_actions()
+        self._same_step: SameStep | None = None
+        if isinstance(env, SimulatorEnvs):
+            env.require_resets(settings["max_frames_per_traj"], settings["reset_at_each_iter"])
+            if env.same_step:
+                self._same_step = SameStep(env, self._latest, buffer.steps)
+        if settings["missing_final_obs"] == "mark":
+            buffer.array(MISSING_FINAL_OBS, (), bool)
 
     def _slots(self, key: Key, leaf: Any) -> Slots:
         return self._staging.slots(self._buffer.column(key, leaf.shape, leaf.dtype), key)
@@ -64,6 +82,8 @@ class TorchLoop(StepLoop):
     def _abandon_episodes(self) -> None:
         self._to_reset.fill_(True)
         self._reset_due = True
+        if isinstance(self._env, SimulatorEnvs):
+            self._env.abandon_episodes()
 
     def _seed_actions(self, entropy: int) -> None:
         self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
@@ -91,8 +111,31 @@ class TorchLoop(StepLoop):
         self._staging.flush()
         return step + 1
 
+    def _episode_ends(self, steps: int) -> Array:
+        ended = super()._episode_ends(steps)
+        if self._same_step is not None:
+            missing = self._same_step.missing(ended)
+            if MISSING_FINAL_OBS in self._buffer.arrays:
+                self._buffer.arrays[MISSING_FINAL_OBS][:, :steps] = missing
+        return ended
+
+    def _masked_actions(self) -> list[tuple[Leaf, Choices, torch.Tensor]]:
+        """The actions that a mask in the observation restricts, each with its least values."""
+        if not masks_among(self._latest):
+            return []
+        return [
+            (leaf, choices, torch.from_numpy(choices.start).to(self._env.device))
+            for leaf, choices in maskable(self._env.action_leaves).values()
+            if choices.find(leaf, self._latest) is not None
+        ]
+
     def _draw_random_actions(self) -> Tensors:
         """A whole batch's random actions, moved at once if the rollout stays on the device."""
+        if not (self._env.draws_actions or self._masked):
+            for key in masks_among(self._latest)[:1]:
+                what = f"{show(key)}, of shape {tuple(self._latest[key].shape[1:])}"
+                warn_of_unfit_mask(what, self._env.action_leaves[0])
+        self._env.draws_actions = True
         steps = [self._uniform() for _ in range(self._buffer.steps)]
         stacked = {key: np.stack([each[key] for each in steps]) for key in self._actions}
         return move(
@@ -125,6 +168,9 @@ class TorchLoop(StepLoop):
             actions = {key: values[step] for key, values in drawn.items()}
             for key, value in move(actions, self._env.device).items():
                 self._actions[key][step].copy_(value)
+            for leaf, choices, start in self._masked:
+                action = self._actions[leaf.key][step]
+                action.copy_(draw_allowed(choices.find(leaf, observed), start, action))
 
     def _learn_outputs(self, outputs: Values) -> None:
         for key, value in outputs.items():
@@ -151,6 +197,9 @@ class TorchLoop(StepLoop):
             self._lengths.masked_fill_(self._to_reset, 0).add_(1)
             results[_TRUNCATED].logical_or_(self._lengths >= limit)
         torch.logical_or(results[_TERMINATED], results[_TRUNCATED], out=self._to_reset)
+        if self._same_step is not None:
+            observed = {key: slots[step] for key, slots in self._observations.items()}
+            self._latest = self._same_step.restore(step, observed, results, self._to_reset)
         self._reset_due = True
 
     def _store_reward(self, step: int, rows: slice, reward: Any) -> None:
