@@ -20,6 +20,7 @@ from rollstream.envs.pettingzoo import PettingZooEnvs
 from rollstream.envs.simulators.recognise import adapt_simulators, simulator_kind, with_arrays
 from rollstream.envs.torch_env import TorchEnv, TorchEnvs
 from rollstream.envs.torchrl import TorchRLEnvs
+from rollstream.envs.turn_based import TurnBasedEnvs
 from rollstream.envs.vector import adapt_vector
 
 
@@ -63,11 +64,8 @@ def adapt_arrays(envs: list[Any], settings: EnvSettings) -> ArrayEnv | None:
         return GymnasiumEnvs(envs, settings)
     if all(is_instance_of(env, "pettingzoo", "ParallelEnv") for env in envs):
         return PettingZooEnvs(envs, settings)
-    if any(is_instance_of(env, "pettingzoo", "AECEnv") for env in envs):
-        raise TypeError(
-            "A PettingZoo AEC env takes turns, and only parallel envs can be collected. Build it "
-            "with parallel_env(), or convert it with pettingzoo.utils.aec_to_parallel."
-        )
+    if all(is_instance_of(env, "pettingzoo", "AECEnv") for env in envs):
+        return TurnBasedEnvs(envs, settings)
     return None
 
 
