@@ -234,6 +234,30 @@ def test_pettingzoos_base_classes_and_wrappers():
     assert vars(pettingzoo.utils.BaseParallelWrapper(parallel))["env"] is parallel
 
 
+@checks("BaseEnv", "Env", "Environment", "FunctionalJaxVectorEnv", "GymnaxToVectorGymWrapper")
+@checks("GymnaxWrapper", "JaxToTorch", "MjxEnv", "RSLRLBraxWrapper")
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "path",
+    [
+        "brax.envs.Env",
+        "gymnasium.envs.functional_jax_env.FunctionalJaxVectorEnv",
+        "gymnasium.wrappers.vector.jax_to_torch.JaxToTorch",
+        "gymnax.environments.environment.Environment",
+        "gymnax.wrappers.gym.GymnaxToVectorGymWrapper",
+        "gymnax.wrappers.purerl.GymnaxWrapper",
+        "mani_skill.envs.sapien_env.BaseEnv",
+        "mujoco_playground.MjxEnv",
+        "mujoco_playground.wrapper_torch.RSLRLBraxWrapper",
+    ],
+)
+def test_the_simulators_classes(path):
+    pytest.importorskip("brax")  # `make test-simulators` installs them all
+    module, _, name = path.rpartition(".")
+    kind = getattr(importlib.import_module(module), name)
+    assert (kind.__name__, kind.__module__.split(".")[0]) == (name, module.split(".")[0])
+
+
 @checks("minari.dataset._storages")
 def test_minaris_storages():
     pytest.importorskip("minari")
