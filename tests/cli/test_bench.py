@@ -1,18 +1,24 @@
 import json
+import multiprocessing
+import os
+import re
 import sys
 import time
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 import rollstream
 from rollstream.cli.bench import contenders, tune
 from rollstream.cli.bench.networks import default_policy
 from rollstream.cli.bench.race import race, summarise
+from rollstream.cli.bench.vector_envs import compare_loops
 from rollstream.cli.bench.workload import Setup, Workload
 from rollstream.testing import CountingEnv
 from tests.support.scripts import run
@@ -28,6 +34,10 @@ def test_the_table(cli):
     assert rows.keys() == {kind.__name__ for kind in contenders.COLLECTORS.values()}
     assert all(row.count("%") == 3 and " s " in row for row in rows.values())
     assert "bare loop, 2 processes" in out
+    loops = [line.split() for line in out.partition("loop of your own")[2].splitlines()]
+    loops = {row[0]: float(row[2]) for row in loops if len(row) == 3 and "VectorEnv" in row[0]}
+    assert list(loops) == ["AsyncVectorEnv", "SyncVectorEnv", "rollstream.VectorEnv"]
+    assert loops["AsyncVectorEnv"] == 1
 
 
 @pytest.mark.parametrize("own_process", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
@@ -64,6 +74,7 @@ def test_json_with_the_users_own_env_and_policy(cli, tmp_path, monkeypatch, own_
     bare, ours = report["results"]
     assert (bare["share"], ours["name"]) == (1, "MultiaSyncDataCollector")
     assert ours["frames_per_second"] > 0 and 0 < bare["frames_per_second"] <= 2 / 0.005
+    assert (report["inference"], report["vector_envs"]) == ("workers", [])
     assert set(ours["time_shares"]) == {"env", "policy", "waiting"}
     assert (tmp_path / "built").read_text() == "Discrete(3)"
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
@@ -85,7 +96,8 @@ def test_other_envs(cli, env):
 @pytest.mark.parametrize("engine", [None, pytest.param("onnx", marks=pytest.mark.exhaustive)])
 def test_tune_prints_a_call_that_works(cli, monkeypatch, engine):
     monkeypatch.setattr(tune, "_ENGINES", (None,))  # compiling takes seconds
-    fixed = ["--num-envs", "2", *(["--compile-policy", engine] if engine else [])]
+    fixed = ["--num-envs", "2", "--inference", "workers"]
+    fixed += ["--compile-policy", engine] if engine else []
     code, out, err = cli("bench", *QUICK, "--tune", *fixed)
     assert code == 0, err
     call = out.splitlines()[-1]
@@ -103,7 +115,92 @@ def test_tune_searches_envs_engines_and_workers(cli):
     code, out, err = cli("bench", "--seconds", "0.1", "--tune", "--json")
     assert code == 0, err
     names = " ".join(result["name"] for result in json.loads(out)["results"])
-    assert all(word in names for word in ("eager", "onnx", "torch", "workers 1"))
+    assert all(word in names for word in ("eager", "onnx", "torch", "workers 1", "central"))
+
+
+def test_tune_recommends_central_inference_where_it_is_fastest(cli, monkeypatch):
+    def rigged(racers, *arguments):
+        rates = race(racers, *arguments)
+        return {name: [2 if "alternating" in name else 1] * len(rates[name]) for name in rates}
+
+    monkeypatch.setattr(tune, "_ENGINES", (None,))
+    monkeypatch.setattr(tune, "race", rigged)
+    code, out, err = cli("bench", *QUICK, "--tune", "--workers", "1", "--num-envs", "2", "--json")
+    assert (code, err) == (0, "")
+    report, first = json.loads(out), "workers 1, envs 2, eager"
+    names = [result["name"] for result in report["results"]]
+    assert names == [first, f"{first}, central", f"{first}, central, alternating"]
+    assert report["call"].endswith("inference='central', alternate_envs=True)")
+
+
+def policy_that_leaves_its_pid(batch):
+    Path(f"policy-{os.getpid()}").touch()
+    return batch.set("action", torch.zeros(batch.shape, dtype=torch.long))
+
+
+def test_central_inference_has_one_policy_for_all_workers(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--collector", "multiasync", "--workers", "2", "--num-envs", "2", "--json"]
+    policy = f"{__name__}:policy_that_leaves_its_pid"
+    code, out, err = cli("bench", *QUICK, *flags, "--inference", "central", "--policy", policy)
+    assert code == 0, err
+    assert json.loads(out)["inference"] == "central"
+    assert len(list(tmp_path.glob("policy-*"))) == 3  # two bare loops, and the server
+
+
+class NestedEnv(gymnasium.Env):
+    """Observes its index and its episode's length, and wants both back as its action."""
+
+    observation_space = spaces.Dict(index=spaces.Discrete(9), time=spaces.Box(0, 9, (1,), float))
+    action_space = spaces.Tuple([spaces.Discrete(9), spaces.Box(0, 1, (1,))])
+
+    def __init__(self, env_index):
+        self.index, self.time = env_index, 0
+
+    def observe(self):
+        return {"index": self.index, "time": np.array([self.time], float)}
+
+    def reset(self, **_):
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert (action[0], action[1].item()) == (self.index, min(self.time, 1))
+        self.time += 1
+        return self.observe(), 0, self.time == 2 + self.index, False, {}
+
+
+def counting_policy(batch):
+    """Knows the time from its recurrent state alone."""
+    time = batch.get("memory", torch.zeros(*batch.shape, 1))
+    batch["action", "0"], batch["action", "1"] = batch["observation", "index"], time
+    return batch.set(("next", "memory"), time + 1)
+
+
+def test_the_hand_loop_takes_nested_spaces_and_recurrent_policies(capfd):
+    workload = Workload("", NestedEnv, counting_policy)
+    rows = compare_loops(workload, Setup(1, 2, 8), 0.1, lambda *_: None)
+    assert capfd.readouterr().err == ""
+    assert [row["frames_per_second"] > 0 for row in rows] == [True] * 3
+
+
+def test_a_vector_env_that_fails_is_left_out(capfd):
+    class NoDaemon(CountingEnv):
+        def step(self, action):
+            assert not multiprocessing.current_process().daemon, "It starts a simulator."
+            return super().step(action)
+
+    workload = Workload("", NoDaemon, default_policy(*rollstream.envs.spaces(NoDaemon)))
+    rows = compare_loops(workload, Setup(1, 1, 8), 0.01, lambda *_: None)
+    assert [row["name"] for row in rows] == ["SyncVectorEnv", "rollstream.VectorEnv"]
+    assert rows[0]["share"] == 1
+    assert re.search("Skipped AsyncVectorEnv: .*It starts a simulator", capfd.readouterr().err)
+
+
+@pytest.mark.exhaustive
+def test_a_batched_env_gets_no_vector_env_around_it(cli):
+    code, out, err = cli("bench", f"{__name__}:vector_env", *QUICK, "--workers", "1", "--json")
+    assert (code, err, json.loads(out)["vector_envs"]) == (0, "", [])
 
 
 @pytest.mark.parametrize(
@@ -118,6 +215,8 @@ def test_tune_searches_envs_engines_and_workers(cli):
         (["bench", "--workers", "3", "--num-envs", "2"], "too few"),
         (["bench", "--workers", "2", "--num-envs", "3"], "multiple of --workers"),
         (["bench", "--workers", "2", "--collector", "sync"], "--workers needs"),
+        (["bench", "--inference", "central", "--collector", "sync"], "central needs workers"),
+        (["bench", "--inference", "gpu"], "central"),
         (["bench", "nowhere:env"], "Cannot load 'nowhere:env'"),
         (["bench", "--policy", "net"], "module:attr"),
         (["bench", "--policy", "math:pi"], "neither a policy"),

@@ -27,6 +27,21 @@ from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import Pickled
 
 
+def open_policy(
+    pickled: Pickled, wanted: torch.device | None, num_envs: int
+) -> tuple[Any, Actor, torch.device | None]:
+    """A copy of the policy, its actor, and its device unless that is the CPU."""
+    make_current([wanted])
+    policy = pickled.open_on(wanted)
+    if wanted is not None:
+        move_policy(policy, wanted)
+    device = wanted or next(iter(weight_devices(policy)), CPU)
+    arguments: Any = make_caller(policy, (num_envs,)), (num_envs,), {}
+    if device == CPU:
+        return policy, Actor(*arguments), None
+    return policy, CrossDeviceActor(*arguments, device=device, env_device=CPU), device
+
+
 class BareLoop:
     def __init__(self, heartbeat: Heartbeat, policy_device: str | None) -> None:
         self._heartbeat = heartbeat
@@ -37,27 +52,20 @@ class BareLoop:
         self,
         global_settings: GlobalSettings,
         env_factory: Pickled,
+        first_index: int,
         count: int,
         policy: Pickled,
         seed: int,
-    ) -> int:
-        """Returns the number of envs, counting the members of batched ones."""
+    ) -> tuple[int, bool]:
+        """Returns the number of envs, with batched ones' members, and whether each is single."""
         global_settings.adopt()
         seed_rngs(seed)
-        make_envs([env_factory.open()] * count, self._heartbeat, self._envs)
+        make_envs([env_factory.open()] * count, self._heartbeat, self._envs, first_index)
         env = adapt(self._envs, EnvSettings(np.dtype(np.float32), heartbeat=self._heartbeat))
         if not isinstance(env, ArrayEnv):
             raise ValueError("the bare loop steps only envs that speak numpy, not torch envs.")
-        make_current([self._wanted])
-        self._env, self._policy = env, policy.open_on(self._wanted)
-        if self._wanted is not None:
-            move_policy(self._policy, self._wanted)
-        device = self._wanted or next(iter(weight_devices(self._policy)), CPU)
-        self._device = None if device == CPU else device
-        arguments: Any = make_caller(self._policy, (env.num_envs,)), (env.num_envs,), {}
-        self._actor = Actor(*arguments)
-        if self._device is not None:
-            self._actor = CrossDeviceActor(*arguments, device=device, env_device=CPU)
+        self._env = env
+        self._policy, self._actor, self._device = open_policy(policy, self._wanted, env.num_envs)
         env.reset_envs(range(env.num_envs), range(seed, seed + env.num_envs))
         self._step = self._general_step
         self.run(0)
@@ -68,7 +76,7 @@ class BareLoop:
             self._observation = env.observed[OBSERVATION]
             self._is_module = isinstance(self._actor.caller, ModuleCaller)
             self._step = self._plain_step
-        return env.num_envs
+        return env.num_envs, isinstance(env, GymnasiumEnvs)
 
     def run(self, seconds: float) -> float:
         """Steps for a while, and returns frames a second."""

@@ -27,6 +27,11 @@ class Engine(str, Enum):
     CUDAGRAPH = "cudagraph"
 
 
+class Inference(str, Enum):
+    WORKERS = "workers"
+    CENTRAL = "central"
+
+
 def _count(help_text: str, default: str) -> object:
     return typer.Option(min=1, help=help_text, show_default=default)
 
@@ -55,9 +60,13 @@ def bench(
         str | None, typer.Option(help="Where the policy acts, in the bare loop too.")
     ] = None,
     storing_device: Annotated[str | None, typer.Option(help="Where batches are put.")] = None,
+    inference: Annotated[
+        Inference | None,
+        typer.Option(help="A policy in each worker, or one for all.", show_default="workers"),
+    ] = None,
     backend: Annotated[Backend, typer.Option(help="What hosts the workers.")] = Backend.PROCESS,
     tune: Annotated[
-        bool, typer.Option("--tune", help="Search workers, envs and engine for the fastest.")
+        bool, typer.Option("--tune", help="Search inference, envs, engine and workers.")
     ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the chart into this file.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -82,8 +91,9 @@ def bench(
     engine = compile_policy.value if compile_policy else None
     acts_on = named_device("--policy-device", policy_device)
     stores_on = named_device("--storing-device", storing_device)
+    where = inference.value if inference else None
     request = Request(
-        kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on
+        kinds, workers, num_envs, frames_per_batch, engine, seconds, acts_on, stores_on, where
     )
     with stdout_to_stderr(), closing(ProgressBar(1, transient=True)) as bar:
         measure = search if tune else compare

@@ -10,6 +10,7 @@ import torch
 
 from rollstream.cli.bench.contenders import COLLECTORS, Bare, Ours, processes, require_workers
 from rollstream.cli.bench.race import Contender, Show, race, summarise
+from rollstream.cli.bench.vector_envs import compare_loops
 from rollstream.cli.bench.workload import Request, Workload
 
 
@@ -24,7 +25,7 @@ def compare(
             f"multiasync needs --num-envs ({setup.num_envs}) to be a multiple of --workers "
             f"({setup.workers}). Change one of them, or choose another --collector."
         )
-    require_workers(kinds, backend)
+    require_workers(kinds, backend, setup.inference)
     contenders: dict[str, Contender] = {}
     baselines: dict[str, tuple[str, int]] = {}
     with ExitStack() as stack:
@@ -50,6 +51,7 @@ def compare(
                 result["first_batch_seconds"] = contender.first_batch_seconds
                 result["time_shares"] = contender.time_shares(statistics.harmonic_mean(rates[name]))
             results.append(result)
+    has_drop_in = bare.is_single and not request.kinds
     return {
         "env": workload.env_name,
         "workers": setup.workers,
@@ -59,5 +61,7 @@ def compare(
         "policy_device": setup.policy_device,
         "storing_device": setup.storing_device,
         "backend": backend,
+        "inference": setup.inference,
         "results": results,
+        "vector_envs": compare_loops(workload, setup, request.seconds, show) if has_drop_in else [],
     }

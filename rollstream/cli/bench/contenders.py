@@ -20,7 +20,6 @@ from rollstream.common.arrays import Array
 from rollstream.common.keys import TRAJ_IDS
 from rollstream.envs.factory import EnvFactory
 from rollstream.rollout.remote_runner import GlobalSettings
-from rollstream.workers.pickling import Pickled
 from rollstream.workers.pool import Pool
 
 COLLECTORS: dict[str, Any] = {
@@ -35,9 +34,10 @@ def processes(kind: str, setup: Setup) -> int:
     return setup.workers if kind.startswith("multi") else 1
 
 
-def require_workers(kinds: list[str], backend: str) -> None:
-    if backend != "process" and kinds == ["sync"]:
-        raise ValueError(f"--backend {backend} needs workers, which --collector sync has none of.")
+def require_workers(kinds: list[str], backend: str, inference: str) -> None:
+    if kinds == ["sync"] and (backend, inference) != ("process", "workers"):
+        flag = f"--inference {inference}" if backend == "process" else f"--backend {backend}"
+        raise ValueError(f"{flag} needs workers, which --collector sync has none of.")
 
 
 def arguments(
@@ -52,6 +52,8 @@ def arguments(
         "compile_policy": setup.engine,
         "policy_device": setup.policy_device,
         "storing_device": setup.storing_device,
+        "inference": None if setup.inference == "workers" or kind == "sync" else setup.inference,
+        "alternate_envs": setup.alternate_envs or None,
         "backend": None if backend == "process" or kind == "sync" else backend,
     }
     return {name: value for name, value in options.items() if value is not None}
@@ -62,6 +64,7 @@ class Bare:
 
     Attributes:
         members: The envs that one factory call gives.
+        is_single: Whether that call gives one plain Gymnasium env.
     """
 
     def __init__(
@@ -69,14 +72,18 @@ class Bare:
     ) -> None:
         self._pool = pool = Pool(None, None, [__name__])
         shared = GlobalSettings.current(), EnvFactory(workload.env).pack()
-        policy = Pickled(workload.policy, "--policy", "Name a policy that can be pickled.")
+        policy = workload.pickled_policy()
         try:
             requests = []
             for worker in range(workers):
                 count = num_envs // workers + (worker < num_envs % workers)
                 pool.start(worker, BareLoop, device)
-                requests.append(pool.submit(worker, "build", *shared, count, policy, worker << 20))
-            self.members = sum(pool.gather(requests)) // num_envs
+                first = worker * (num_envs // workers) + min(worker, num_envs % workers)
+                own = first, count, policy, worker << 20
+                requests.append(pool.submit(worker, "build", *shared, *own))
+            counts, singles = zip(*pool.gather(requests), strict=True)
+            self.members: int = sum(counts) // num_envs
+            self.is_single = all(singles)
         except BaseException:
             pool.close()
             raise

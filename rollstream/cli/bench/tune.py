@@ -1,9 +1,8 @@
-"""`rollstream bench --tune`: searches envs, then the engine, then workers, for one collector."""
+"""`rollstream bench --tune`: searches inference, envs, engine and workers in turn."""
 
 from __future__ import annotations
 
 import statistics
-import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -19,14 +18,14 @@ from rollstream.cli.bench.contenders import (
     require_workers,
 )
 from rollstream.cli.bench.race import Contender, Show, race, summarise
+from rollstream.cli.bench.report import report_skipped
 from rollstream.cli.bench.workload import Request, Setup, Workload
-from rollstream.common.text import printable
 from rollstream.workers.resources import usable_cores
 
 _ENVS_PER_WORKER = (1, 4, 16, 64)
 _ENGINES = (None, "onnx", "torch")
 _CUDA_ENGINES = (None, "cudagraph")
-# Fewer envs, no compiler and fewer workers each have their own worth, so they win a near tie.
+# Fewer envs, no compiler and fewer processes each have their own worth, so they win a near tie.
 _GOOD_ENOUGH = 0.95
 
 
@@ -38,13 +37,19 @@ def tune(
         raise ValueError("--tune searches for one collector at a time. Give one --collector.")
     torch.set_num_threads(1)
     kind = request.kinds[0] if request.kinds else "multisync"
-    require_workers([kind], backend)
     first = request.setup()
+    require_workers([kind], backend, first.inference)
     show("starting the bare loop", 0)
     device = request.policy_device
     with closing(Bare(workload, first.num_envs, processes(kind, first), device)) as bare:
         search = _Search(kind, workload, request, show, bare, backend)
         best = request.setup(bare.members)
+        if request.inference != "workers" and kind != "sync" and backend == "process":
+            central = replace(best, inference="central")
+            places = [central] if request.inference else [best, central]
+            if best.num_envs * bare.members >= 2 * best.workers:
+                places.append(replace(central, alternate_envs=True))
+            best = search.best(places)
         if request.num_envs is None:
             best = search.best([search.sized(best, best.workers * n) for n in _ENVS_PER_WORKER])
         if request.engine is None:
@@ -87,14 +92,16 @@ class _Search:
         with ExitStack() as stack:
             for setup in candidates:
                 name = f"workers {setup.workers}, envs {setup.num_envs}, {setup.engine or 'eager'}"
+                name += ", central" * (setup.inference == "central")
+                name += ", alternating" * setup.alternate_envs
                 self._show(f"starting {name}", 0)
                 try:
                     ours = Ours(
                         self._kind, self._workload, setup, self._bare.members, self._backend
                     )
                 except Exception as error:
-                    failure, reason = error, str(error).partition("\n")[0]
-                    print(f"Skipped {name}: {printable(reason)}", file=sys.stderr)
+                    failure = error
+                    report_skipped(name, error)
                     continue
                 contenders[name], setups[name] = stack.enter_context(closing(ours)), setup
             if failure is not None and not contenders:

@@ -11,6 +11,7 @@ from rollstream.cli.bench.networks import default_policy
 from rollstream.cli.loading import load_env, load_named_policy
 from rollstream.collectors.options import check_device
 from rollstream.envs import spaces
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.resources import default_workers
 
 _ENVS_PER_WORKER = 8
@@ -34,6 +35,9 @@ class Workload:
             return cls(env_name, env, default_policy(*both_spaces))
         return cls(env_name, env, load_named_policy(policy_name, both_spaces))
 
+    def pickled_policy(self) -> Pickled:
+        return Pickled(self.policy, "--policy", "Name a policy that can be pickled.")
+
 
 def named_device(flag: str, name: str | None) -> str | None:
     return None if name is None else str(check_device(flag, name))
@@ -49,6 +53,8 @@ class Setup:
     engine: str | None = None
     policy_device: str | None = None
     storing_device: str | None = None
+    inference: str = "workers"
+    alternate_envs: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Request:
     seconds: float
     policy_device: str | None = None
     storing_device: str | None = None
+    inference: str | None = None
 
     def setup(self, members: int = 1) -> Setup:
         """Fills in the defaults, for a factory that gives `members` envs a call."""
@@ -74,7 +81,8 @@ class Request:
         if num_envs < workers:
             raise ValueError(f"--num-envs {num_envs} is too few for --workers {workers}.")
         steps = self.steps(num_envs * members)
-        return Setup(workers, num_envs, steps, self.engine, self.policy_device, self.storing_device)
+        devices = self.policy_device, self.storing_device
+        return Setup(workers, num_envs, steps, self.engine, *devices, self.inference or "workers")
 
     def steps(self, num_envs: int) -> int:
         return -(-self.frames_per_batch // num_envs) if self.frames_per_batch else STEPS
