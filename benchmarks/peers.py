@@ -28,11 +28,12 @@ class HandLoop:
     """The loop that people write around a vector env, storing into preallocated arrays.
 
     It stores less than a collector does: no true last observations and no ids. Filler steps after
-    an episode's end count as frames. It runs with whichever number of torch threads is faster.
+    an episode's end count as frames. It runs with whichever number of torch `threads` is faster.
     """
 
-    def __init__(self, envs, case):
-        self.envs, self.policy, self.steps = envs, case.make_policy().eval(), case.steps
+    def __init__(self, envs, case, device=None, threads=(1, WORKERS)):
+        self.envs, self.steps, self.device = envs, case.steps, device
+        self.policy = case.make_policy().eval().to(device)
         self.observation = self.reset()
         dtype = np.float32 if self.observation.dtype == np.float64 else self.observation.dtype
         self.observations = np.zeros((self.steps, *self.observation.shape), dtype)
@@ -40,10 +41,12 @@ class HandLoop:
         self.actions = None
         space = getattr(envs, "single_action_space", envs.action_space)
         self.bounds = (space.low, space.high) if hasattr(space, "low") else None
-        rates = {}
-        for self.threads in (1, WORKERS, 1, WORKERS, 1, WORKERS):
-            rates.setdefault(self.threads, []).append(self.turn(0.2))
-        self.threads = max(rates, key=lambda threads: np.median(rates[threads]))
+        self.threads = threads[0]
+        if len(threads) > 1:
+            rates = {count: [] for count in threads}
+            for self.threads in threads * 3:
+                rates[self.threads].append(self.turn(0.2))
+            self.threads = max(rates, key=lambda count: np.median(rates[count]))
 
     def reset(self):
         first = self.envs.reset()
@@ -53,6 +56,8 @@ class HandLoop:
         return self.envs.step(action)
 
     def act(self, observation):
+        if self.device is not None:
+            return self.policy(observation.to(self.device)).cpu()
         if hasattr(self.policy, "in_keys"):
             return self.policy(TensorDict({"observation": observation}, [len(observation)]))[
                 "action"
@@ -76,8 +81,11 @@ class HandLoop:
         with torch.no_grad(), set_interaction_type("random"):
             rate = plain_rate(self.batch, seconds)
         torch.set_num_threads(1)
-        settle()
+        self.rest()
         return rate
+
+    def rest(self):
+        """Every env has finished its step, so none takes time from the next contender."""
 
     def close(self):
         self.envs.close()
@@ -98,6 +106,9 @@ class AsyncPoolLoop(HandLoop):
     def step(self, action):
         self.envs.send(action, self.ids)
         return self.receive()
+
+    def rest(self):
+        settle()
 
 
 def make_envpool(env_id, num_envs, num_threads, **options):

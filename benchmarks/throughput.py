@@ -1,34 +1,42 @@
 """Frames a second: the bare loop, rollstream and every peer, in interleaved turns.
 
-Run as `python -m benchmarks.throughput [CASE ...]`. It rewrites the named cases' results in
-docs/performance.json, and redraws docs/performance.png.
+Run as `python -m benchmarks.throughput [CASE ...]`. It adds a run to docs/performance.json, redraws
+docs/performance.png, and prints the range across the runs that are kept.
 """
 
 import argparse
-import json
+import math
 import os
-import sys
-from contextlib import ExitStack, closing
+import statistics
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from benchmarks import peers
 from benchmarks.factories import ENVS, WORKERS
+from benchmarks.results import Results, add_flags
+from benchmarks.rounds import Race, deadlines, failures
 from benchmarks.workloads import CASES
 from rollstream.cli.bench import chart
 from rollstream.cli.bench.contenders import Bare, Ours
-from rollstream.cli.bench.race import race, summarise
 from rollstream.cli.bench.workload import Setup, Workload
 
-DOCS = Path(__file__).parents[1] / "docs"
 KINDS = {"multisync": "MultiSync", "multiasync": "async", "sync": "Sync"}
+BARE = "bare loop"
+#: What `--quick` stands for.
+QUICK_CASES = ["cartpole", "cheetah", "pong"]
+QUICK_ROWS = [
+    "rollstream MultiSync",
+    "rollstream async",
+    "rollstream MultiSync, compiled",
+    "TorchRL async, SyncVectorEnv",
+]
+QUICK_SECONDS = 140
 
 
 def ours(case):
     workload = Workload(case.title, case.make_env, case.make_policy())
-    builders = {"bare loop": partial(Bare, workload, ENVS, WORKERS)}
+    builders = {BARE: partial(Bare, workload, ENVS, WORKERS)}
     for engine, suffix in ((None, ""), ("onnx", ", compiled")):
         for kind, name in KINDS.items():
             setup = Setup(WORKERS, ENVS, case.steps, engine)
@@ -42,54 +50,58 @@ def ours(case):
     return builders
 
 
-def measure(case, rounds, turn):
-    rivals = {**peers.hand_loops(case), **peers.torchrl(case)}
-    with ExitStack() as stack:
-        contenders = {}
-        for name, build in {**rivals, **ours(case)}.items():  # rivals first: some fork this process
-            print(f"{case.title}: starting {name}", file=sys.stderr)
-            contenders[name] = stack.enter_context(closing(build()))
-        # The bare loop goes in the middle of ours, whose ratios to it matter most.
-        order = [name for name in contenders if name != "bare loop"]
-        order.insert(len(rivals) + 2, "bare loop")
-        rates = race(
-            {name: contenders[name] for name in order}, rounds * turn, lambda *_: None, turn
-        )
-    listed = [name for name in contenders if name not in rivals] + list(rivals)
-    return [{**summarise(n, rates[n], rates["bare loop"]), "peer": n in rivals} for n in listed]
+def measure(case, flags, deadline):
+    own, rivals = ours(case), {**peers.hand_loops(case), **peers.torchrl(case)}
+    builders = {**own, **rivals}
+    if unknown := set(flags.only or ()) - builders.keys():
+        raise SystemExit(f"There is no row {unknown.pop()!r}. The rows are: {list(builders)}")
+    listed = [name for name in builders if name in (BARE, *(flags.only or builders))]
+    # Rivals first, since some fork this process. The bare loop goes in the middle of ours, whose
+    # ratios to it matter most.
+    order = [name for name in listed[1:] if name in own]
+    order.insert(2, BARE)
+    order = [name for name in listed if name in rivals] + order
+    with Race(case.title) as race:
+        race.start({name: builders[name] for name in order})
+        race.run(flags.turn, flags.rounds, deadline)
+        return race.ratios({name: (name, BARE) for name in listed})
 
 
-def table(results):
-    """Markdown, for docs/performance.md."""
-    lines = ["| | " + " | ".join(results) + " |", "|---" * (len(results) + 1) + "|"]
-    for row in zip(*results.values(), strict=True):
-        if row[0]["name"] == "bare loop":
-            cells = [f"{cell['frames_per_second']:,.0f} frames/s" for cell in row]
-        else:
-            cells = [
-                "{:.2f} ({:.2f} to {:.2f})".format(c["share"], *c["share_quartiles"]) for c in row
-            ]
-        lines.append(f"| {row[0]['name']} | " + " | ".join(cells) + " |")
-    return "\n".join(lines)
+def bar(row):
+    """The median run, with whiskers for the lowest and the highest."""
+    shares = [run["share"] for run in row["runs"]]
+    return {
+        "name": row["name"],
+        "share": statistics.median(shares),
+        "share_quartiles": [min(shares), max(shares)],
+        "peer": not row["name"].startswith(("rollstream", BARE)),
+    }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--turn", type=float, default=0.3, help="seconds")
-    arguments = parser.parse_args()
+    parser.add_argument("--only", action="append", metavar="ROW", help="beside the bare loop")
+    parser.add_argument("--quick", action="store_true", help="the main rows, within 2.5 minutes")
+    add_flags(parser, "performance.json", seconds=math.inf, rounds=15, turn=0.3)
+    flags = parser.parse_args()
+    if flags.quick:
+        flags.cases, flags.only = flags.cases or QUICK_CASES, flags.only or QUICK_ROWS
+        flags.seconds = min(flags.seconds, QUICK_SECONDS)
+    if unknown := set(flags.cases) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(CASES)}")
     torch.set_num_threads(1)
-    path = DOCS / "performance.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
-    for case in [CASES[name] for name in arguments.cases or CASES]:
-        results[case.title] = measure(case, arguments.rounds, arguments.turn)
-        results = {c.title: results[c.title] for c in CASES.values() if c.title in results}
-        rounded = json.loads(json.dumps(results), parse_float=lambda text: round(float(text), 3))
-        path.write_text(json.dumps(rounded, indent=1) + "\n")
-    chart.draw(results, DOCS / "performance.png")
-    print(table(results), flush=True)
-    os._exit(0)  # TorchRL's finalizers start a thread at exit, and wait for it for ever
+    results = Results(flags.out, flags.keep)
+    weights = {name: 2 if name == "pong" else 1 for name in flags.cases or CASES}
+    for name, deadline in deadlines(weights, flags.seconds).items():
+        results.add(CASES[name].title, measure(CASES[name], flags, deadline))
+    titles = [case.title for case in CASES.values() if case.title in results.sections]
+    panels = {title: [bar(row) for row in results.sections[title]] for title in titles}
+    chart.draw(panels, flags.out.with_suffix(".png"))
+    print(f"\n{results.table(titles, absolute=[BARE])}", flush=True)
+    os._exit(
+        bool(failures)
+    )  # TorchRL's finalizers start a thread at exit, and wait for it for ever
 
 
 if __name__ == "__main__":

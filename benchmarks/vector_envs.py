@@ -4,42 +4,26 @@ Run as `python -m benchmarks.vector_envs [CASE ...]`. The manual has the range o
 """
 
 import argparse
-import time
 from contextlib import ExitStack, closing
 from functools import partial
 
 import gymnasium
-import numpy as np
 import psutil
 import torch
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 import rollstream.sb3
-from benchmarks.factories import ENVS, cartpole
+from benchmarks.factories import ENVS
 from benchmarks.peers import AsyncPoolLoop, HandLoop
-from benchmarks.workloads import CASES, Case, network
+from benchmarks.workloads import CASES, UNEVEN
 from rollstream.cli.bench.race import race, summarise
 
-
-class Uneven(gymnasium.Wrapper):
-    """A step sleeps for 1 ms, and one time in fifty for 40 ms."""
-
-    def __init__(self):
-        super().__init__(cartpole())
-        self.rng = np.random.default_rng()
-
-    def step(self, action):
-        time.sleep(0.04 if self.rng.random() < 0.02 else 0.001)
-        return self.env.step(action)
-
-
-UNEVEN = Case("uneven", Uneven, None, lambda: network(cartpole), steps=16)
 #: For each case: the number of envs, and of our workers. Sleeping envs need a worker each.
 SIZES = {
     "cartpole": (CASES["cartpole"], ENVS, None),
     "cheetah": (CASES["cheetah"], ENVS, None),
     "pong": (CASES["pong"]._replace(steps=8), ENVS, None),
-    "uneven": (UNEVEN, 32, 32),
+    "uneven": (UNEVEN._replace(steps=16), 32, 32),
 }
 
 

@@ -10,7 +10,7 @@ from tensordict.nn import (
 )
 from torch import nn
 
-from benchmarks.factories import cartpole, half_cheetah, pong
+from benchmarks.factories import Uneven, cartpole, half_cheetah, pong
 from rollstream.cli.bench.networks import default_policy
 
 
@@ -55,3 +55,4 @@ CASES = {
     # Shorter batches, or one turn would take seconds.
     "pong": Case("ALE/Pong-v5, Nature CNN", pong, "Pong-v5", lambda: network(pong), steps=32),
 }
+UNEVEN = Case("uneven", Uneven, None, lambda: network(cartpole), steps=64)
