@@ -17,7 +17,11 @@ GRAVITY, SECONDS_A_STEP, MAX_SPEED, MAX_TORQUE, EPISODE_STEPS = 10.0, 0.05, 8.0,
 
 
 class Pendulum(TorchEnv):
-    """Rods of unit mass and length, to be swung upright. No method looks at a tensor's values."""
+    """Rods of unit mass and length, to be swung upright.
+
+    No method looks at a tensor's values, and all state is in tensors that are updated in place. So
+    a collector can compile its steps, if you pass `compile_rollout=True`.
+    """
 
     observation_space = Box(np.float32([-1, -1, -MAX_SPEED]), np.float32([1, 1, MAX_SPEED]))
     action_space = Box(-MAX_TORQUE, MAX_TORQUE, (1,))
@@ -36,9 +40,10 @@ class Pendulum(TorchEnv):
 
     def reset(self, mask):
         noise = torch.rand(2, self.num_envs, generator=self.generator, device=self.device) * 2 - 1
-        self.angle = torch.where(mask, math.pi * noise[0], self.angle)
-        self.speed = torch.where(mask, noise[1], self.speed)
-        self.steps = torch.where(mask, 0, self.steps)
+        # Not `self.angle = ...`: a compiled step would go on using the old tensor.
+        self.angle.copy_(torch.where(mask, math.pi * noise[0], self.angle))
+        self.speed.copy_(torch.where(mask, noise[1], self.speed))
+        self.steps.masked_fill_(mask, 0)
         return self.observe()
 
     def step(self, action):
@@ -46,8 +51,8 @@ class Pendulum(TorchEnv):
         tilt = (self.angle + math.pi) % (2 * math.pi) - math.pi
         reward = -(tilt**2 + 0.1 * self.speed**2 + 0.001 * torque**2)
         acceleration = 1.5 * GRAVITY * self.angle.sin() + 3 * torque
-        self.speed = (self.speed + acceleration * SECONDS_A_STEP).clamp(-MAX_SPEED, MAX_SPEED)
-        self.angle = self.angle + self.speed * SECONDS_A_STEP
+        self.speed.add_(acceleration * SECONDS_A_STEP).clamp_(-MAX_SPEED, MAX_SPEED)
+        self.angle += self.speed * SECONDS_A_STEP
         self.steps += 1
         return self.observe(), reward, self.never, self.steps >= EPISODE_STEPS, {"tilt": tilt}
 

@@ -23,7 +23,7 @@ _WARM_UP_CALLS = 3
 Call = Callable[[Values], Values]
 
 
-class _DeviceOnly(Mode):
+class DeviceOnly(Mode):
     """Refuses what a graph cannot hold, since a capture that fails can leave CUDA unusable."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -74,7 +74,7 @@ def capturable(call: Call, device: torch.device) -> Call:
         torch.set_autocast_cache_enabled(False)  # or the graph reads old casts of the weights
         try:
             with (
-                _DeviceOnly(),
+                DeviceOnly(),
                 InjectedNoise(lambda draw: draw.sample(device=device), require_valid),
             ):
                 outputs = call(dict(inputs))
@@ -104,6 +104,16 @@ def _capture(run: Callable[[], Values], device: torch.device) -> tuple[Callable[
                 outputs = run()
         torch.cuda.current_stream().wait_stream(side)
     return graph.replay, outputs
+
+
+def replaying(run: Callable[[], object], device: torch.device) -> Callable[[], object]:
+    """Replays a function that works in place. Capturing it calls it a few times."""
+
+    def call() -> Values:
+        run()
+        return {}
+
+    return _capture(call, device)[0]
 
 
 def _addresses(weights: Mapping[str, Tensor]) -> set[tuple[str, int, torch.Size]]:

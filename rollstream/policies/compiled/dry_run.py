@@ -26,7 +26,7 @@ from rollstream.policies.compiled.tracing import Trace, trace
 from rollstream.policies.weights import read_weights
 
 
-def _force_eager() -> Any:
+def force_eager() -> Any:
     """Runs eagerly whatever the user has wrapped in `torch.compile`."""
     if "torch._dynamo" not in sys.modules:  # then there are none, and importing it takes seconds
         return contextlib.nullcontext()
@@ -47,7 +47,7 @@ class DryRun:
         self.actor_copy = actor_copy = actor.twin()
         actor_copy.caller = self._eager
         weights = SavedState(read_weights(policy), global_rngs=False)
-        with refusing_on_error("it failed"), _force_eager():
+        with refusing_on_error("it failed"), force_eager():
             self._needed = set(actor_copy.act(cloned(observed)))
         weights.require_unchanged()
         later = actor_copy.inputs(cloned(observed))
@@ -78,7 +78,7 @@ class DryRun:
 
         # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
         before, examples = SavedState(self._policy), self._examples
-        with refusing_on_error("capturing it failed"), _force_eager():
+        with refusing_on_error("capturing it failed"), force_eager():
             pure = capturable(self._stateless(self._eager, examples[0], before), device)
             for inputs in examples:
                 with no_clock_or_entropy(), restoring_rng(device):
@@ -106,7 +106,7 @@ class DryRun:
     def _trace(self, caller: Caller, inputs: Values) -> Trace:
         before, generator = SavedState(self._policy), torch.Generator().manual_seed(0)
         try:
-            with refusing_on_error("tracing it failed"), _force_eager():
+            with refusing_on_error("tracing it failed"), force_eager():
                 call = self._stateless(caller, inputs, before)
                 traced = trace(call, inputs, read_weights(self._policy))
                 before.require_unchanged()

@@ -33,6 +33,9 @@ class NoiseSpec(NamedTuple):
         self, *leading: int, generator: torch.Generator | None = None, device: torch.device = CPU
     ) -> Tensor:
         noise = torch.empty((*leading, *self.shape), dtype=self.dtype, device=device)
+        return self.fill(noise, generator)
+
+    def fill(self, noise: Tensor, generator: torch.Generator | None) -> Tensor:
         if self.kind == "uniform":
             return noise.uniform_(generator=generator)
         if self.kind == "normal":

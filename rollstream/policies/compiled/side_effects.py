@@ -8,6 +8,7 @@ import gc
 import inspect
 import io
 import logging
+import operator
 import os
 import random
 import sys
@@ -35,7 +36,7 @@ _GLOBAL_RNGS = {
     "numpy's global RNG": np.random,
     "torch's global RNG": torch.default_generator,
 }
-_RNG_TYPES = (
+RNG_TYPES = (
     random.Random,
     np.random.Generator,
     np.random.BitGenerator,
@@ -54,23 +55,40 @@ class _Mutable(NamedTuple):
     read: Callable[[], Any]
     write: Callable[[Any], object]
     attributes: dict[str, Any] | None = None
+    leaf: object = None
 
 
 class SavedState:
-    """The current state of every object that a policy can reach, and of the global RNGs."""
+    """The current state of every object that `root` can reach, and of the global RNGs.
 
-    def __init__(self, policy: object, global_rngs: bool = True) -> None:
-        shared = (
-            [_mutable_rng(name, rng) for name, rng in _GLOBAL_RNGS.items()] if global_rngs else []
-        )
-        mutables = [*shared, *_mutables(policy)]
-        self._saved = [(mutable, mutable.read()) for mutable in mutables]
+    Args:
+        name: What refusals call the root.
+        skip: The types of tensor or RNG whose contents may change.
+
+    Attributes:
+        leaves: The tensors, arrays and RNGs that the root can reach, skipped ones too.
+    """
+
+    def __init__(
+        self,
+        root: object,
+        global_rngs: bool = True,
+        name: str = "policy",
+        skip: tuple[type, ...] = (),
+    ) -> None:
+        shared = [_mutable_rng(*named) for named in _GLOBAL_RNGS.items()] if global_rngs else []
+        mutables = [*shared, *_mutables(root, name)]
+        self._name, self.leaves = name, [each.leaf for each in mutables if each.leaf is not None]
+        self._saved = [(each, each.read()) for each in mutables if not isinstance(each.leaf, skip)]
+
+    def has_changed(self) -> bool:
+        return not all(_same_contents(saved, mutable.read()) for mutable, saved in self._saved)
 
     def require_unchanged(self) -> None:
         for mutable, saved in self._saved:
             if not _same_contents(saved, now := mutable.read()):
                 name = mutable.name
-                if isinstance(saved, dict) and name.startswith("policy"):
+                if isinstance(saved, dict) and name.startswith(self._name):
                     keys = (
                         key
                         for key in {**saved, **now}
@@ -139,9 +157,9 @@ def write_only(names: list[Attribute]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def undoing_side_effects(policy: object) -> Iterator[None]:
-    """Restores a policy, all that it can reach and the global RNGs afterwards."""
-    original = SavedState(policy)
+def undoing_side_effects(root: object, name: str = "policy") -> Iterator[None]:
+    """Restores an object, all that it can reach and the global RNGs afterwards."""
+    original = SavedState(root, name=name)
     try:
         with write_only(original.iterators()):
             yield
@@ -178,7 +196,10 @@ def no_clock_or_entropy() -> Iterator[None]:
     called: list[str] = []
 
     def note(frame: Any, event: str, function: Any) -> None:
-        if event == "c_call" and function in _UNPREDICTABLE:
+        if event != "c_call" or function not in _UNPREDICTABLE:
+            return
+        # The step loop times itself.
+        if members.package_of(frame.f_globals.get("__name__")) != "rollstream":
             called.append(function.__name__)
 
     if sys.getprofile() is not None:  # a profiler cannot be put back
@@ -198,7 +219,9 @@ def _same_contents(old: Any, new: Any) -> bool:
     if not isinstance(old, torch.Tensor):
         return _same(old, new)
     alike = old.shape == new.shape and old.dtype == new.dtype
-    return bool(alike and (torch.equal(old, new) or ((old == new) | (old != old)).all()))
+    if not alike or torch.equal(old, new):
+        return bool(alike)
+    return bool(((old == new) | ((old != old) & (new != new))).all())
 
 
 def _same(old: Any, new: Any) -> bool:
@@ -210,15 +233,18 @@ def _same(old: Any, new: Any) -> bool:
     if isinstance(old, np.ndarray):
         return bool(old.shape == new.shape) and old.tobytes() == new.tobytes()
     if isinstance(old, dict):
-        return old.keys() == new.keys() and all(_same(old[key], new[key]) for key in old)
+        if old.keys() != new.keys():
+            return False
+        values = list(map(new.__getitem__, old))
+        return all(map(operator.is_, old.values(), values)) or all(map(_same, old.values(), values))
     if isinstance(old, (list, tuple)):
         return len(old) == len(new) and all(map(_same, old, new))
-    return isinstance(old, _PLAIN) and bool(old == new)
+    return isinstance(old, _Unreadable) or (isinstance(old, _PLAIN) and bool(old == new))
 
 
-def _mutables(policy: object) -> Iterator[_Mutable]:
+def _mutables(root: object, root_name: str) -> Iterator[_Mutable]:
     seen: dict[int, object] = {}
-    queue = deque([("policy", policy)])
+    queue = deque([(root_name, root)])
     while queue:
         name, value = queue.popleft()
         if id(value) in seen or _is_opaque(value):
@@ -227,7 +253,7 @@ def _mutables(policy: object) -> Iterator[_Mutable]:
         if _is_iterator(value):
             raise NotCompilable(f"it holds an iterator, {name}, whose advance cannot be followed")
         if mutable := _mutable_leaf(name, value):
-            yield mutable
+            yield mutable._replace(leaf=value)
             continue
         for mutable in _mutable_containers(name, value):
             yield mutable
@@ -239,9 +265,9 @@ def _mutables(policy: object) -> Iterator[_Mutable]:
                     if mutable.attributes is None or not _is_iterator(member)
                 )
         queue.extend((name, member) for member in _fixed_members(value))
-    for name, weight in read_weights(policy).items():  # the check perturbs every one of them
-        if id(weight) not in seen and (mutable := _mutable_leaf(f"policy.{name}", weight)):
-            yield mutable
+    for name, weight in read_weights(root).items():  # the check perturbs every one of them
+        if id(weight) not in seen and (mutable := _mutable_leaf(f"{root_name}.{name}", weight)):
+            yield mutable._replace(leaf=weight)
 
 
 def _is_iterator(value: object) -> bool:
@@ -264,7 +290,7 @@ def _mutable_leaf(name: str, value: Any) -> _Mutable | None:
         return _Mutable(name, lambda: value.detach().clone(), functools.partial(_put_tensor, value))
     if isinstance(value, np.ndarray):
         return _Mutable(name, value.copy, functools.partial(np.copyto, value))
-    if isinstance(value, _RNG_TYPES) and not isinstance(value, random.SystemRandom):
+    if isinstance(value, RNG_TYPES) and not isinstance(value, random.SystemRandom):
         return _mutable_rng(name, value)
     return None
 

@@ -30,10 +30,10 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "lt", "le", "gt", "ge"}
 _MASK_BELOW = -1e30
 
 # What a tensor's values depend on, in rising order.
-_FIXED, _WEIGHTS, _DATA = range(3)
+FIXED, WEIGHTS, DATA = range(3)
 
 _Layout = set[tuple[str, torch.Size, torch.dtype]]
-_Role = Literal["input", "noise", "weight", "constant"]
+Role = Literal["input", "noise", "weight", "constant"]
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Trace:
 
 def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str, Tensor]) -> Trace:
     """Records one call. Raises `NotCompilable` if a graph could not repeat it."""
-    recorder = _Recorder()
+    recorder = Recorder()
     for name, weight in weights.items():
         if id(weight) not in recorder.nodes:  # a tied weight keeps its first name
             recorder.declare(weight, "weight", name)
@@ -98,7 +98,7 @@ def trace(call: Callable[[Values], Values], inputs: Values, weights: Mapping[str
             given[key] = value.clone()
             recorder.declare(given[key], "input", key)
         with (
-            _RefuseEscapes(recorder),
+            RefuseEscapes(recorder),
             recorder,
             InjectedNoise(recorder.draw, recorder.watch_probabilities),
         ):
@@ -134,11 +134,11 @@ def _layout(weights: Mapping[str, Tensor]) -> _Layout:
     return {(name, weight.shape, weight.dtype) for name, weight in weights.items()}
 
 
-def _storage(tensor: Tensor) -> int:
+def storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-class _Recorder(Mode):
+class Recorder(Mode):
     """Records each operator as it runs. Views share a storage, so facts are kept by storage."""
 
     def __init__(self) -> None:
@@ -147,23 +147,23 @@ class _Recorder(Mode):
         self.checks: list[Tensor] = []
         self._graph = fx.Graph()
         self._alive: list[Tensor] = []  # or ids and storages would be reused
-        self._arguments: list[tuple[_Role, Any, fx.Node]] = []
+        self._arguments: list[tuple[Role, Any, fx.Node]] = []
         self._levels: dict[int, int] = {}
         self._masked: set[int] = set()
         self._lasting: dict[int, str] = {}
         self._generator = torch.Generator().manual_seed(0)
 
-    def declare(self, tensor: Tensor, role: _Role, label: Any) -> None:
+    def declare(self, tensor: Tensor, role: Role, label: Any) -> None:
         if tensor.device.type != "cpu":
             raise NotCompilable(f"it uses a tensor on {tensor.device}, and not on the CPU")
         node = self._graph.placeholder(f"argument_{len(self._arguments)}")
         self._arguments.append((role, label, node))
-        self._bind(tensor, node, {"constant": _FIXED, "weight": _WEIGHTS}.get(role, _DATA))
+        self._bind(tensor, node, {"constant": FIXED, "weight": WEIGHTS}.get(role, DATA))
         with _disable_current_modes():
             if tensor.is_floating_point() and (tensor.to(torch.float32) < _MASK_BELOW).any():
-                self._masked.add(_storage(tensor))
+                self._masked.add(storage_of(tensor))
         if role == "weight":
-            self._lasting[_storage(tensor)] = repr(label)
+            self._lasting[storage_of(tensor)] = repr(label)
         elif role == "input":  # the policy may edit its inputs, but the graph must not
             self.nodes[id(tensor)] = self._graph.call_function(aten.clone.default, (node,))
 
@@ -178,34 +178,34 @@ class _Recorder(Mode):
 
     def unmasked(self, output: Tensor) -> Tensor:
         """An output with zeros for the logits that the policy itself has masked."""
-        if _storage(output) in self._masked:
+        if storage_of(output) in self._masked:
             return output.masked_fill(output.to(torch.float32) < _MASK_BELOW, 0)
         return output
 
     def _is_mask(self, value: Any) -> bool:
         if isinstance(value, Tensor):
-            return _storage(value) in self._masked
+            return storage_of(value) in self._masked
         return isinstance(value, float) and value < _MASK_BELOW
 
     def level(self, tensor: Tensor) -> int:
-        return self._levels.get(_storage(tensor), _FIXED)
+        return self._levels.get(storage_of(tensor), FIXED)
 
     def _bind(self, tensor: Tensor, node: fx.Node, level: int) -> None:
         self._alive.append(tensor)
         self.nodes[id(tensor)] = node
-        self._levels[_storage(tensor)] = max(level, self.level(tensor))
+        self._levels[storage_of(tensor)] = max(level, self.level(tensor))
 
     def _node(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         if id(value) not in self.nodes:
-            if isinstance(value, nn.Parameter) or self.level(value) != _FIXED:
+            if isinstance(value, nn.Parameter) or self.level(value) != FIXED:
                 raise NotCompilable(
                     "it uses a parameter, or a stored view of one, that weight updates do not "
                     "reach. Register it, or its module, as an attribute of the policy"
                 )
             self.declare(value, "constant", value.clone())
-            self._lasting[_storage(value)] = "a tensor that it keeps"
+            self._lasting[storage_of(value)] = "a tensor that it keeps"
         return self.nodes[id(value)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -214,10 +214,10 @@ class _Recorder(Mode):
             func = aten.clone.default
         elif name == "detach_":
             return args[0]
-        func, args = _lift_float(func, args)
+        func, args = lift_float(func, args)
         node_args, node_kwargs = tree_map(self._node, (tuple(args), kwargs))
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        level = max(map(self.level, tensors), default=_FIXED)
+        level = max(map(self.level, tensors), default=FIXED)
         self._require_pure(func, named_arguments(func, args, kwargs), level)
         rng_state = torch.get_rng_state()
         result = func(*args, **kwargs)
@@ -225,12 +225,12 @@ class _Recorder(Mode):
             raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
         # What is picked from masked logits, such as a log-probability, should be finite again.
         if name != "gather" and any(map(self._is_mask, tree_leaves((args, kwargs)))):
-            self._masked.update(_storage(x) for x in tree_leaves(result) if isinstance(x, Tensor))
+            self._masked.update(storage_of(x) for x in tree_leaves(result) if isinstance(x, Tensor))
         if name in READS:
             self._read(func, args, result, level)
         elif isinstance(result, Tensor):
             # Distributions validate their arguments with this. A check takes its place.
-            level = _FIXED if name == "_is_all_true" and result else level
+            level = FIXED if name == "_is_all_true" and result else level
             self._bind(result, self._graph.call_function(func, node_args, node_kwargs), level)
         elif isinstance(result, (tuple, list)) or func._schema.is_mutable:
             node = self._graph.call_function(func, node_args, node_kwargs)
@@ -244,18 +244,18 @@ class _Recorder(Mode):
         for argument in func._schema.arguments:
             if argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in tree_leaves(given.get(argument.name)):
-                    if tensor is not None and (what := self._lasting.get(_storage(tensor))):
+                    if tensor is not None and (what := self._lasting.get(storage_of(tensor))):
                         raise NotCompilable(f"it changes {what} at each call")
-        if level != _FIXED and shape_depends_on_values(func, given):
+        if level != FIXED and shape_depends_on_values(func, given):
             raise NotCompilable(
                 f"the shape that {func.overloadpacket.__name__} gives depends on values. "
                 "In place of a boolean mask, use torch.where"
             )
 
     def _read(self, func: Any, args: Any, result: Any, level: int) -> None:
-        if level == _FIXED:
+        if level == FIXED:
             return
-        if level == _DATA or not isinstance(result, bool) or func is aten.allclose.default:
+        if level == DATA or not isinstance(result, bool) or func is aten.allclose.default:
             raise NotCompilable(
                 "it turns a tensor into a Python value, as `if tensor:` and .item() do. "
                 "To branch, use torch.where"
@@ -265,14 +265,14 @@ class _Recorder(Mode):
             check = torch.where(holds if result else ~holds, 0.0, math.nan)
             self.checks.append(check.to(torch.float32))
 
-    def finish(self, results: list[Tensor]) -> tuple[fx.GraphModule, dict[_Role, list[Any]]]:
+    def finish(self, results: list[Tensor]) -> tuple[fx.GraphModule, dict[Role, list[Any]]]:
         """The graph without what no result needs, and the labels of its arguments by role."""
         graph = self._graph
         graph.output(tuple(map(self._node, results)))
         for _, _, node in self._arguments:
             next(iter(graph.nodes)).prepend(node)
         graph.eliminate_dead_code(_has_effect)
-        used: dict[_Role, list[Any]] = {"input": [], "noise": [], "weight": [], "constant": []}
+        used: dict[Role, list[Any]] = {"input": [], "noise": [], "weight": [], "constant": []}
         tidy = fx.Graph()
         copies: dict[fx.Node, fx.Node] = {}
         for role, labels in used.items():
@@ -299,7 +299,7 @@ def shape_depends_on_values(func: Any, given: dict[str, Any]) -> bool:
     return torch.Tag.dynamic_output_shape in func.tags or func is aten.where.default
 
 
-def _lift_float(func: Any, args: Any) -> tuple[Any, Any]:
+def lift_float(func: Any, args: Any) -> tuple[Any, Any]:
     """Makes a tensor of the float in `x < 0.1`, so that a new epsilon needs no new export."""
     if (
         func.overloadpacket.__name__.rstrip("_") in _ARITHMETIC
@@ -313,20 +313,20 @@ def _lift_float(func: Any, args: Any) -> tuple[Any, Any]:
     return func, args
 
 
-class _RefuseEscapes(TorchFunctionMode):
+class RefuseEscapes(TorchFunctionMode):
     """Refuses calls that take values out of torch without running an operator."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in _ESCAPES and self._recorder.level(args[0]) != _FIXED:
+        if name in _ESCAPES and self._recorder.level(args[0]) != FIXED:
             raise NotCompilable(f"it takes values out of torch, with {name}()")
         if name in ("tensor", "as_tensor", "new_tensor", "asarray"):
             listed = tree_leaves([each for each in args if isinstance(each, (list, tuple))])
-            if any(isinstance(v, Tensor) and self._recorder.level(v) != _FIXED for v in listed):
+            if any(isinstance(v, Tensor) and self._recorder.level(v) != FIXED for v in listed):
                 raise NotCompilable(f"it gives {name}() a list of tensors. Use torch.stack")
         if name == "__set__" and func.__self__.__name__ == "data":
             raise NotCompilable("it assigns to a tensor's .data")
