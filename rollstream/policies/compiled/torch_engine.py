@@ -14,7 +14,7 @@ from rollstream.policies.compiled.tracing import Trace
 
 
 def export(trace: Trace, arguments: Sequence[Tensor]) -> bytes:
-    compile_graph(trace.module, trace.digest)(*arguments)
+    _compiled(_Graph(trace.module, trace.digest))(*arguments)
     return trace.digest.encode()
 
 
@@ -25,18 +25,13 @@ def bind(
     fixed: Sequence[Tensor],
     results: Sequence[Tensor],
 ) -> Callable[[], object]:
-    compiled, arguments = compile_graph(trace.module, export.decode()), (*feeds, *fixed)
+    compiled, arguments = _compiled(_Graph(trace.module, export.decode())), (*feeds, *fixed)
 
     def run() -> None:
         for result, value in zip(results, compiled(*arguments), strict=True):
             result.copy_(value)
 
     return run
-
-
-def compile_graph(module: fx.GraphModule, digest: str) -> Callable[..., Any]:
-    """Graphs with one digest share one function, which compiles at its first call."""
-    return _compiled(_Graph(module, digest))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollstream.common.arrays import to_numpy
+from rollstream.common.arrays import to_numpy, to_tensor
 from rollstream.common.keys import Key
 from rollstream.common.transfers import CPU
 from rollstream.envs.base import BatchedEnv
@@ -31,6 +31,7 @@ from rollstream.policies.compiled.side_effects import (
     undoing_side_effects,
     write_only,
 )
+from rollstream.policies.uniform import UniformActions
 from rollstream.policies.weights import WeightSpec
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.compiled.program import StepProgram, require_same_rows
@@ -210,6 +211,9 @@ class CompiledLoop(TorchLoop):
             del self._rollout.columns[("next", "info", *key)]
         self._info_rows.clear()
         self._to_reset.fill_(True)
+        if self.actor is None:  # from RNGs of their own, so that the real ones do not advance
+            for key, values in UniformActions(self._env.action_leaves, 0, 0)().items():
+                self._random_actions[key].copy_(to_tensor(values))
         with force_eager():
             recording = self._record()
             eager = self._trial(self._eager_trial_step)
@@ -232,9 +236,12 @@ class CompiledLoop(TorchLoop):
         env = SavedState(self._simulators, True, "env", skip=(Tensor,))
         generators = [each for each in policy.leaves if isinstance(each, torch.Generator)]
         state = [*env.leaves, *generators, *self._own_tensors()]
-        with refusing_on_error("recording it failed"), write_only(self._cached):
-            with no_clock_or_entropy():
-                recording = record(self._eager_step, self._env.device, state)
+        with (
+            refusing_on_error("recording it failed"),
+            write_only(self._cached),
+            no_clock_or_entropy(),
+        ):
+            recording = record(self._eager_step, self._env.device, state)
         _require_state_in_tensors(env)
         policy.require_unchanged()
         return recording
@@ -272,7 +279,8 @@ def _require_state_in_tensors(env: SavedState) -> None:
     except NotCompilable as refusal:
         raise NotCompilable(
             f"{refusal}, which a graph would not repeat. Keep all state in tensors that __init__ "
-            "makes, update them in place, as in self.x.copy_(...), and draw random numbers with torch"
+            "makes, update them in place, as in self.x.copy_(...), and draw random numbers with "
+            "torch"
         ) from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,13 +14,29 @@ from rollstream.policies.compiled.checking import require_close
 from rollstream.policies.compiled.cudagraph import replaying
 from rollstream.policies.compiled.engines import quiet_compilers
 from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
-from rollstream.policies.compiled.torch_engine import compile_graph
 from rollstream.rollout.compiled.recording import Recording
 
 #: The kinds of device on which a step is replayed as a graph.
 _CAPTURED = ("cuda",)
 # Rounding can tip a threshold or an argmax, and that env's rows differ from then on.
 _TIPPED_SHARE = 0.01
+_KEPT_GRAPHS = 8
+# One thread, or it starts a pool of compiler processes that outlives the collector.
+_OPTIONS = {"compile_threads": 1, "size_asserts": False}
+
+_by_digest: dict[str, Callable[..., object]] = {}
+
+
+def _fuse(recording: Recording, arguments: list[Tensor]) -> Callable[..., object]:
+    """Calls `torch.compile`'s backend directly. Its guards would take as long as a small step."""
+    import torch._inductor  # it takes seconds
+
+    if (fused := _by_digest.pop(digest := recording.digest, None)) is None:
+        fused = torch._inductor.compile(copy.deepcopy(recording.module), [*arguments], _OPTIONS)
+    _by_digest[digest] = fused
+    for oldest in list(_by_digest)[:-_KEPT_GRAPHS]:
+        del _by_digest[oldest]
+    return fused
 
 
 class StepProgram:
@@ -33,10 +50,12 @@ class StepProgram:
     def __init__(self, recording: Recording, device: torch.device) -> None:
         self.recording, self.addresses = recording, recording.addresses()
         self.warning: str | None = None
+        no_casts = torch.autocast(device.type, enabled=False)  # the graph has them already
+        self._call: Callable[[], object]
         try:
-            with refusing_on_error("torch.compile failed"), quiet_compilers():
-                compiled = compile_graph(recording.module, recording.digest)
-                self._call = functools.partial(compiled, *recording.arguments(device))
+            with refusing_on_error("torch.compile failed"), quiet_compilers(), no_casts:
+                arguments = recording.arguments(device)
+                self._call = functools.partial(_fuse(recording, arguments), *arguments)
                 self._call()
         except NotCompilable as refusal:
             if device.type not in _CAPTURED:
@@ -46,8 +65,10 @@ class StepProgram:
                 f"compile_rollout=True: steps are replayed as a CUDA graph, but their kernels are "
                 f"not fused, because {refusal}."
             )
+        if torch.is_autocast_enabled(device.type):
+            self._call = no_casts(self._call)
         # `_call` stays, since a CUDA graph has only the addresses of its arguments.
-        self.run: Callable[[], object] = self._call
+        self.run = self._call
         if device.type in _CAPTURED:
             with refusing_on_error("capturing it failed"):
                 self.run = replaying(self._call, device)

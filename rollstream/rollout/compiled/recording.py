@@ -95,13 +95,14 @@ def record(step: Callable[[], None], device: torch.device, state: Iterable[objec
     """
     state = list(state)
     recorder = _StepRecorder(device, {storage_of(x) for x in state if isinstance(x, Tensor)})
-    known = [None, torch.default_generator, *torch.cuda.default_generators, *state]
+    held = [torch.default_generator, *torch.cuda.default_generators, *state]
+    known = {_identity(each) for each in held if isinstance(each, torch.Generator)}
     private = torch.Generator(device).manual_seed(0)
     invalid = torch.zeros((), dtype=torch.bool, device=device)
     recorder.writable.add(storage_of(invalid))
 
     def draw(spec: NoiseSpec) -> Tensor:
-        if not any(noise.generator is each for each in known):
+        if noise.generator is not None and _identity(noise.generator) not in known:
             raise NotCompilable(
                 "it draws from a torch.Generator that the env does not hold. Make one in "
                 "__init__, and keep it in an attribute"
@@ -117,12 +118,23 @@ def record(step: Callable[[], None], device: torch.device, state: Iterable[objec
     noise = AnyNoise(draw, lambda probabilities: require(probabilities >= 0))
     on_device = contextlib.nullcontext() if device == CPU else DeviceOnly()
     # Inference mode keeps composite operators whole, as it does for a policy's trace.
-    with torch.inference_mode(), _fresh_casts(), _NoReads(recorder, require):
-        with on_device, recorder, noise:
-            step()
+    with (
+        torch.inference_mode(),
+        _fresh_casts(),
+        _NoReads(recorder, require),
+        on_device,
+        recorder,
+        noise,
+    ):
+        step()
     module, used = recorder.finish([])
     constants = [each.clone() for each in used["constant"]]
     return Recording(module, used["noise"], used["weight"], constants, invalid)
+
+
+def _identity(generator: Any) -> int:
+    """An operator gets another Python object for the generator that it was given."""
+    return int(generator._cdata)
 
 
 @contextlib.contextmanager
@@ -164,7 +176,9 @@ class _StepRecorder(Recorder):
                 )
             self._kept.add(storage)
             if storage not in self.writable:
-                self._lasting[storage] = "a tensor that is not the env's, such as a policy's buffer,"
+                self._lasting[storage] = (
+                    "a tensor that is not the env's, such as a policy's buffer,"
+                )
             self.declare(value, "weight", value)
         return super()._node(value)
 
