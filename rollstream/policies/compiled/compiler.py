@@ -62,6 +62,8 @@ class Compiler:
         warning: Why the policy last fell back to eager.
     """
 
+    graph_type = CudaGraphCaller
+
     def __init__(
         self, choice: bool | str, engine: str, policy: Any, actor: Actor, device: torch.device
     ) -> None:
@@ -133,7 +135,7 @@ class Compiler:
         assert self.observed is not None
         with undoing_side_effects(self._policy), restoring_rng(self._device):
             dry_run = DryRun(self._policy, self._actor, self.observed)
-            replay = dry_run.captured(self._device)
+            replay = dry_run.captured(self._device, self.graph_type)
         self._adopt(replay, dry_run)
 
     def _adopt(self, program: Program | CudaGraphCaller, dry_run: DryRun) -> None:

@@ -151,13 +151,17 @@ class CudaGraphCaller:
         def run() -> Values:
             self._keep_alive = _KeepAlive()
             with self._keep_alive:
-                return call(cloned(self._inputs))
+                return self._record(call)
 
         self._replay, self._outputs = _capture(run, device)
         for name, _, _ in self._addresses ^ _addresses(weights):
             raise NotCompilable(
                 f"it gives {name!r} new memory at each call, as flatten_parameters() does"
             )
+
+    def _record(self, call: Call) -> Values:
+        """What the graph holds."""
+        return call(cloned(self._inputs))
 
     def check(self, call: Call, examples: Sequence[Values]) -> None:
         """Raises `NotCompilable` unless replays give what real calls give, on the same noise."""

@@ -73,7 +73,7 @@ class DryRun:
         check(program, self._examples, read_weights(self._policy))
         return program
 
-    def captured(self, device: torch.device) -> CudaGraphCaller:
+    def captured(self, device: torch.device, kind: type[CudaGraphCaller]) -> CudaGraphCaller:
         """A checked CUDA graph, in place of a trace."""
 
         # Real inputs only: a made-up one could trip a device-side assertion, which is fatal.
@@ -84,9 +84,7 @@ class DryRun:
                 with no_clock_or_entropy(), restoring_rng(device):
                     pure(cloned(inputs))
                 before.require_unchanged()
-            replay = CudaGraphCaller(
-                pure, self._eager, examples[0], read_weights(self._policy), device
-            )
+            replay = kind(pure, self._eager, examples[0], read_weights(self._policy), device)
             replay.check(pure, examples)
         return replay
 
