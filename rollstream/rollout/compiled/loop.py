@@ -16,9 +16,10 @@ from rollstream.common.arrays import to_numpy, to_tensor
 from rollstream.common.keys import Key
 from rollstream.common.transfers import CPU
 from rollstream.envs.base import BatchedEnv
-from rollstream.envs.torch_env import TorchEnv, TorchEnvs
+from rollstream.envs.simulators.jax_env import JaxEnv
+from rollstream.envs.torch_env import TorchEnvs
 from rollstream.policies.actor import Actor
-from rollstream.policies.calling import Values, make_caller
+from rollstream.policies.calling import Values
 from rollstream.policies.compiled.dry_run import force_eager
 from rollstream.policies.compiled.noise import NoiseSpec
 from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
@@ -77,20 +78,18 @@ class CompiledLoop(TorchLoop):
 
     def __init__(
         self,
-        env: BatchedEnv,
+        env: TorchEnvs,
         policy: Any,
+        actor: Actor | None,
         buffer: RolloutBuffer,
         settings: Settings,
         device_plan: DevicePlan,
     ) -> None:
-        _require_supported(env, device_plan)
-        assert isinstance(env, TorchEnvs)
         WeightSpec.of(policy).require_built()
         self._policy, self._actor = policy, None
-        if policy is not None:
-            size, initial = (env.num_envs,), settings["initial_state"]
-            caller = make_caller(policy, size, bool(settings["trust_policy"]))
-            self._actor = InPlaceActor(caller, size, {} if initial is None else initial)
+        if actor is not None:
+            initial = {} if settings["initial_state"] is None else settings["initial_state"]
+            self._actor = InPlaceActor(actor.caller, actor.batch_size, initial)
         self._rollout = CursorStaging(device_plan, buffer)
         super().__init__(env, self._actor, buffer, settings, self._rollout)
         self._simulators = env.envs[0] if len(env.envs) == 1 else env.envs
@@ -284,8 +283,8 @@ def _require_state_in_tensors(env: SavedState) -> None:
         ) from None
 
 
-def _require_supported(env: BatchedEnv, device_plan: DevicePlan) -> None:
-    if not (isinstance(env, TorchEnvs) and all(isinstance(each, TorchEnv) for each in env.envs)):
+def require_compilable_env(env: BatchedEnv, device_plan: DevicePlan) -> None:
+    if type(env) is not TorchEnvs or any(isinstance(each, JaxEnv) for each in env.envs):
         raise TypeError(
             f"compile_rollout=True needs a rollstream.envs.TorchEnv, whose steps are torch "
             f"operators, but the env is a {type(env.envs[0]).__name__}. To compile only the "
