@@ -6,11 +6,12 @@ import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from tensordict.nn import InteractionType
 
+from rollstream.collectors.first_episodes import info_columns, play_first
 from rollstream.collectors.presets import SyncDataCollector
 from rollstream.collectors.video import VideoRecorder, saving_recordings
 from rollstream.common.checks import flag, integer
@@ -18,7 +19,7 @@ from rollstream.common.seeding import PrivateRNGs, fresh_entropy, seed_rngs
 from rollstream.envs.factory import EnvFactory, counting_from
 from rollstream.envs.normalization import frozen, statistics_of_policy
 from rollstream.policies.discovery import find_modules
-from rollstream.rollout.episodes import Episode
+from rollstream.rollout.infos import check_info_keys
 
 # Enough steps to spread the cost of a batch, and few enough to waste after the last episode.
 _STEPS_AT_ONCE = 32
@@ -60,16 +61,27 @@ class Evaluation:
         lengths: `[episodes]` int64, in steps.
         frames: With `render=True`, a `[length + 1, height, width, channels]` video of each episode.
             Otherwise `None`.
+        infos: For each of `info_keys`, its last value in each episode: `[episodes, ...]` float64,
+            with NaN for an episode that never had it.
     """
 
     returns: torch.Tensor
     lengths: torch.Tensor
     frames: list[torch.Tensor] | None = field(default=None, repr=False)
+    infos: dict[Any, torch.Tensor] = field(default_factory=dict)
 
     @property
     def mean_return(self) -> float:
         """The mean of `returns`."""
         return float(self.returns.mean())
+
+
+class Outcome(NamedTuple):
+    """An evaluation, and whether the env reported a score, and one other than its rows' sum."""
+
+    evaluation: Evaluation
+    has_reports: bool
+    differs_from_rows: bool
 
 
 def evaluate(
@@ -82,6 +94,8 @@ def evaluate(
     max_frames_per_traj: int | None = None,
     exploration_type: InteractionType | str = "deterministic",
     render: bool = False,
+    episode_stats: Literal["rows", "info"] = "rows",
+    info_keys: Sequence[Any] = (),
     **options: Any,
 ) -> Evaluation:
     """Measures a policy over whole episodes, in this process.
@@ -101,6 +115,9 @@ def evaluate(
         exploration_type: A tensordict `InteractionType`, or its name. `"random"` has a stochastic
             policy sample its actions.
         render: Keep what `render()` shows after the reset and after each step.
+        episode_stats: With "info", returns and lengths are those in `info["episode"]`: the true
+            score beneath reward clipping, over all the lives of a game.
+        info_keys: Entries of the steps' `info` to report for each episode, such as "is_success".
         **options: The collector's options for building and calling envs and policy, such as
             `create_env_kwargs` and `initial_state`.
 
@@ -135,8 +152,10 @@ def evaluate(
         max_frames_per_traj=max_frames_per_traj,
         exploration_type=exploration_type,
         render=render,
+        episode_stats=episode_stats,
+        info_keys=info_keys,
         **options,
-    )
+    ).evaluation
 
 
 def run_episodes(
@@ -148,9 +167,15 @@ def run_episodes(
     num_envs: int | None = None,
     render: bool = False,
     first_index: int = 0,
+    expects_reports: bool = False,
     **options: Any,
-) -> Evaluation:
-    """`evaluate`, for a caller that prepares the envs itself, or has `first_index` others open."""
+) -> Outcome:
+    """`evaluate`, for a caller that prepares the envs itself.
+
+    Args:
+        first_index: The `env_index` of the first env.
+        expects_reports: As for `play_first`.
+    """
     episodes = integer(1)("episodes", episodes)
     if num_envs is not None:
         num_envs = min(episodes, integer(1)("num_envs", num_envs))
@@ -160,6 +185,7 @@ def run_episodes(
     if flag("render", render):
         kwargs = options.pop("create_env_kwargs", None)
         recorder = VideoRecorder(env, kwargs, episodes, num_envs or 1, first_index)
+        recorder.joins_lives = options.get("episode_stats") == "info"
         env = recorder.create_env_fn()
     elif first_index:
         env = counting_from(first_index, env, options.pop("create_env_kwargs", None))
@@ -171,18 +197,18 @@ def run_episodes(
             collector = SyncDataCollector(env, policy, **options)
         envs = collector.env if num_envs else [collector.env]
         with collector, setup(envs, collector.policy) as scale:
-            finished = _first_episodes(collector, episodes)
-    return Evaluation(
-        torch.tensor([episode.episode_return * scale for episode in finished], dtype=torch.float64),
-        torch.tensor([episode.length for episode in finished]),
+            played = play_first(collector, episodes, expects_reports)
+    returns = [
+        each.reward_sum * scale if each.true_score is None else each.true_score for each in played
+    ]
+    evaluation = Evaluation(
+        torch.tensor(returns, dtype=torch.float64),
+        torch.tensor([each.length for each in played]),
         None if recorder is None else recorder.videos(),
+        info_columns(played, list(check_info_keys("info_keys", options.get("info_keys", ())))),
     )
-
-
-def _first_episodes(collector: SyncDataCollector, count: int) -> list[Episode]:
-    """Ids are dealt to the envs in turn, so the lowest do not depend on which end first."""
-    finished: list[Episode] = []
-    while len(finished) < count:
-        collector.next()
-        finished += [episode for episode in collector.pop_episodes() if episode.traj_id < count]
-    return sorted(finished, key=lambda episode: episode.traj_id)
+    return Outcome(
+        evaluation,
+        any(each.report is not None for each in played),
+        any(each.true_score is not None or len(each.lives) > 1 for each in played),
+    )

@@ -27,7 +27,13 @@ _REMEDY = (
 
 
 class VideoRecorder:
-    """Records the first `episodes` episodes of `num_envs` envs, numbered as a collector does."""
+    """Records the first `episodes` episodes of `num_envs` envs, numbered as a collector does.
+
+    Attributes:
+        joins_lives: Whether a video goes on through resets until the env gives `info["episode"]`.
+    """
+
+    joins_lives = False
 
     def __init__(
         self,
@@ -61,7 +67,7 @@ class VideoRecorder:
         if problem := _why_not_recordable(env):
             close_envs([] if self._env_factory.is_instance else [env])
             raise ValueError(f"{problem} {_REMEDY}")
-        return _FrameRecorder(env, self._videos[env_index :: self._num_envs])
+        return _FrameRecorder(env, self._videos[env_index :: self._num_envs], self.joins_lives)
 
 
 @contextlib.contextmanager
@@ -102,19 +108,24 @@ def _why_not_recordable(env: Any) -> str | None:
 class _FrameRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Fills one list for each episode, and stops rendering when there are no more."""
 
-    def __init__(self, env: gymnasium.Env[Any, Any], videos: list[list[Array]]) -> None:
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], videos: list[list[Array]], joins_lives: bool
+    ) -> None:
         super().__init__(env)
         self._videos = iter(videos)
         self._video: list[Array] | None = None
+        self._joins_lives, self._goes_on = joins_lives, False
 
     def reset(self, **kwargs: Any) -> Any:
         result = self.env.reset(**kwargs)
-        self._video = next(self._videos, None)
-        self._record_frame()
+        if not self._goes_on:
+            self._video = next(self._videos, None)
+            self._record_frame()
         return result
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
+        self._goes_on = self._joins_lives and "episode" not in result[4]
         self._record_frame()
         return result
 

@@ -18,6 +18,7 @@ from rollstream.common.seeding import seed_rngs
 from rollstream.envs import spaces
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import merged
+from rollstream.rollout.scores import INFO_OR_ROWS
 from rollstream.training.agents.evaluation import EvaluationPlan, first
 from rollstream.training.agents.networks import PolicySpec, PPOPolicy, SACPolicy, policy_spec
 from rollstream.training.agents.unknown_options import require_known
@@ -95,6 +96,7 @@ class Builder:
         for name in self.options.keys() & {"seed", *ours}:
             raise ValueError(f"Give {name} to the trainer itself, not in collector_options.")
         options = {"policy_device": self.options.get("device", "cpu"), **self.options, **ours}
+        options.setdefault("episode_stats", INFO_OR_ROWS)
         with contextlib.ExitStack() as stack:
             yield stack.enter_context(
                 kind(self.create_env_fn, self._for_collector, seed=self.seed, **options)

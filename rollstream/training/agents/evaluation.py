@@ -15,6 +15,7 @@ from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
 from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.normalization import merged
+from rollstream.rollout.scores import INFO_OR_ROWS
 from rollstream.training.agents.networks import PolicySpec, policy_spec
 from rollstream.training.hooks.evaluation import LogValidationReward
 from rollstream.training.stages import Op, Stage
@@ -62,6 +63,8 @@ class EvaluationPlan:
         longest = max((len(each) for each in (env, kwargs) if is_list(each)), default=0)
         options = {name: given[name] for name in _SHARED}
         options["env_device"] = first(options["env_device"])
+        # Never "info", under which an episode that is cut would end the run with an error.
+        options["episode_stats"] = "rows" if given["episode_stats"] == "rows" else INFO_OR_ROWS
         if not self._episodes:
             return _NoEvaluation(policy)
         if self._env is not None:
@@ -79,6 +82,7 @@ class EvaluationPlan:
         cut = given["max_frames_per_traj"]
         return _BesideTraining(
             calls,
+            self._env is None,
             environment=env,
             create_env_kwargs=kwargs,
             policy_exploration=policy,
@@ -145,8 +149,8 @@ def _require_usable(
 class _BesideTraining(LogValidationReward):
     """Its envs have the indices after those of training."""
 
-    def __init__(self, first_index: int, **options: Any) -> None:
-        self._first_index = first_index
+    def __init__(self, first_index: int, copies_training_env: bool, **options: Any) -> None:
+        self._first_index, self._copies_training_env = first_index, copies_training_env
         super().__init__(**options)
 
 

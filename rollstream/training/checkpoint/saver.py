@@ -129,6 +129,22 @@ class Saver:
                 message += f" The last checkpoint without any is kept as {self.path('finite')}."
         warn_quietly(message)
 
+    def set_best_aside(self) -> None:
+        """Forgets a best return that is a sum of rewards, since true scores now follow it."""
+        if self._run.best_return is None:
+            return
+        message = (
+            f"The best return so far, {self._run.best_return:g}, is a sum of rewards, and "
+            "evaluations now give the env's true score, so the best is chosen anew."
+        )
+        if self.file is not None:
+            with contextlib.suppress(FileNotFoundError, ValueError):  # there is none to keep
+                kept = self.path("best-by-rewards")
+                write_checkpoint(read_checkpoint(self.path("best")), kept, self._backend)
+                message += f" The earlier one is kept as {kept}."
+        self._run.best_return = None
+        warn_quietly(message)
+
     def save_what_is_due(self, *, force: bool = False) -> None:
         # "best" is saved first. A run that resumes with this best_return would not save it again.
         if self.best_is_due and self.file is not None:

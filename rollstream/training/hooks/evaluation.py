@@ -11,9 +11,11 @@ import torch
 from tensordict.nn import InteractionType
 
 from rollstream.collectors.evaluation import PASSED_ON, Evaluation, run_episodes
+from rollstream.collectors.first_episodes import has_reported
 from rollstream.collectors.video import saving_recordings
 from rollstream.common.checks import flag, integer, one_of, optional
 from rollstream.common.collector_view import view_of
+from rollstream.common.keys import as_key
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import (
     STATISTICS,
@@ -25,6 +27,8 @@ from rollstream.envs.normalization import (
 )
 from rollstream.loggers import Video
 from rollstream.policies.discovery import find_modules
+from rollstream.rollout.infos import check_info_keys
+from rollstream.rollout.scores import INFO_OR_ROWS, check_episode_stats
 from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.stages import Batch, Op, Stage
 
@@ -38,7 +42,7 @@ class LogValidationReward(TrainerHookBase):
     It logs `total_r_evaluation` (the mean return), `r_evaluation` (the mean reward of a frame)
     and `length_evaluation`. If the env has `NormalizeObservation` or `NormalizeReward`, they get
     the statistics of the collector's envs, merged and frozen, and returns are scaled back to the
-    env's own units.
+    env's own units. Where the env gives its true score in `info["episode"]`, that is the return.
 
     Args:
         environment: A Gymnasium id, a function that returns an env, or an env.
@@ -53,6 +57,7 @@ class LogValidationReward(TrainerHookBase):
         seed: Gives every evaluation the same initial states.
         video: Record one more episode, of up to 1,000 steps, and log it as `video_evaluation`.
         **options: Passed to `rollstream.evaluate`, such as `num_envs` and `create_env_kwargs`.
+            The mean of each of `info_keys` is logged as `<key>_evaluation`.
 
     Attributes:
         latest: The latest `Evaluation`, or `None`. Checkpoints keep it.
@@ -77,7 +82,7 @@ class LogValidationReward(TrainerHookBase):
     """
 
     name = "recorder"
-    _first_index = 0
+    _first_index, _copies_training_env = 0, False
 
     def __init__(
         self,
@@ -94,8 +99,11 @@ class LogValidationReward(TrainerHookBase):
         video: bool = False,
         **options: Any,
     ) -> None:
-        for name in options.keys() - {"num_envs", *PASSED_ON}:
+        for name in options.keys() - {"num_envs", "episode_stats", "info_keys", *PASSED_ON}:
             raise TypeError(f"LogValidationReward has no option {name!r}, nor has evaluate.")
+        check_episode_stats("episode_stats", options.setdefault("episode_stats", INFO_OR_ROWS))
+        check_info_keys("info_keys", options.get("info_keys", ()))
+        self._best_is_by_rows = False
         self._interval = integer(1)("record_interval", record_interval)
         self._in_frames = one_of("batches", "frames")("interval_unit", interval_unit) == "frames"
         self._frame_skip = optional(integer(1))("frame_skip", frame_skip)
@@ -155,9 +163,10 @@ class LogValidationReward(TrainerHookBase):
         if not self._video:
             return None
         setup = functools.partial(self._prepared, for_video=True)
+        unscored: dict[str, Any] = {"episode_stats": "rows", "info_keys": ()}
         videos = self._evaluate(
-            episodes=1, render=True, max_frames_per_traj=steps, setup=setup
-        ).frames
+            episodes=1, render=True, max_frames_per_traj=steps, setup=setup, **unscored
+        ).evaluation.frames
         return Video(videos[0]) if videos else None
 
     def __call__(self, batch: Batch = None) -> None:
@@ -176,9 +185,15 @@ class LogValidationReward(TrainerHookBase):
 
     def _record(self) -> None:
         trainer = self.trainer
+        expects_reports = self._copies_training_env and has_reported(trainer.collector)
         with self._run_state.signals.interruptible():
-            result = self._evaluate()
+            result, has_reports, differs_from_rows = self._evaluate(expects_reports=expects_reports)
             video = self._record_video(self._video_steps)
+        if self.latest is None:
+            self._best_is_by_rows = not has_reports
+        elif self._best_is_by_rows and differs_from_rows:
+            self._best_is_by_rows = False
+            trainer._saver.set_best_aside()
         self.latest = result
         self._at_frames, self._at_step = trainer.collected_frames, trainer.optim_count
         trainer.report_evaluation(result.mean_return)
@@ -189,11 +204,22 @@ class LogValidationReward(TrainerHookBase):
             "length_evaluation": float(result.lengths.double().mean()),
             "video_evaluation": video,
         }
+        for key, column in result.infos.items():
+            values[f"{'/'.join(as_key(key))}_evaluation"] = float(column.nanmean())
         trainer.log(values, now=True)
 
     def state_dict(self) -> dict[str, Any]:
-        latest = self.latest and {"returns": self.latest.returns, "lengths": self.latest.lengths}
-        state = {"at_frames": self._at_frames, "at_step": self._at_step, "latest": latest}
+        latest = self.latest and {
+            "returns": self.latest.returns,
+            "lengths": self.latest.lengths,
+            "infos": [[list(as_key(key)), column] for key, column in self.latest.infos.items()],
+        }
+        state = {
+            "at_frames": self._at_frames,
+            "at_step": self._at_step,
+            "latest": latest,
+            "best_is_by_rows": self._best_is_by_rows,
+        }
         rows = [
             {**row, "name": name, **{key: torch.tensor(row[key]) for key in ("mean", "var")}}
             for name, row in self._statistics.items()
@@ -204,7 +230,13 @@ class LogValidationReward(TrainerHookBase):
         self._at_frames, self._at_step = state_dict["at_frames"], state_dict["at_step"]
         self._keep(merged(state_dict))
         latest = state_dict["latest"]
-        self.latest = latest and Evaluation(latest["returns"].clone(), latest["lengths"].clone())
+        self.latest = latest and Evaluation(
+            latest["returns"].clone(),
+            latest["lengths"].clone(),
+            infos={tuple(k) if len(k) > 1 else k[0]: x.clone() for k, x in latest.get("infos", ())},
+        )
+        # The first release knew no other returns.
+        self._best_is_by_rows = state_dict.get("best_is_by_rows", True)
 
 
 Recorder = LogValidationReward
