@@ -40,8 +40,12 @@ def small(kind, env, workers=2, collector_options=(), **options):
 
 
 @BOTH
-def test_with_env_index_evaluation_takes_the_next_index(kind, ports, log):
-    trainer = small(kind, lambda env_index: PortEnv(ports[env_index], log), num_envs=4)
+@pytest.mark.parametrize(
+    "inference", ["workers", pytest.param("central", marks=pytest.mark.exhaustive)]
+)
+def test_with_env_index_evaluation_takes_the_next_index(kind, inference, ports, log):
+    options = dict(num_envs=4, collector_options={"inference": inference})
+    trainer = small(kind, lambda env_index: PortEnv(ports[env_index], log), **options)
     trainer.train()
     assert trainer.latest_return == PortEnv.LENGTH * ports[4]
     assert [built(log).count(port) for port in ports[:4]] == [1] * 4

@@ -80,7 +80,9 @@ class Builder:
         self.counts_envs = factory.is_instance or is_listed
         self._for_collector: Any = PolicyFromSpaces(self._build_policy)
         may_exist_once = is_listed or not evaluation.copies_training_env or factory.takes_index
-        if factory.is_instance or not may_exist_once:  # an unfit env then starts no workers
+        needs_options = bool(self.options.keys() & {"filler_steps", "missing_final_obs"})
+        # Where the spaces can be read here, an env that does not suit starts no workers.
+        if not (needs_options or (may_exist_once and not factory.is_instance)):
             self._for_collector = self._build_policy(*spaces(create_env_fn, first(kwargs)))
 
     def _build_policy(self, observations: Any, actions: Any) -> Any:
