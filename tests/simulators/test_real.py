@@ -1,5 +1,6 @@
 """The real packages, each against a loop written by hand. See `make test-simulators`."""
 
+import re
 from functools import partial
 
 import gymnasium
@@ -12,6 +13,7 @@ from rollstream.envs import JaxEnv, spaces
 from rollstream.testing import check_batch, generate_seeds
 from tests.devices.support import on_host
 from tests.support.collectors import MultiSync, Sync, assert_same, make, take
+from tests.support.scripts import ROOT
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
 MARK = "collector", "missing_final_obs"
@@ -374,3 +376,10 @@ def test_jax_to_torch_with_autoreset_disabled(wrappers):
     assert torch.equal(batch["next", "reward"][..., 0], batch["action"].float())
     with pytest.raises(ValueError, match="valid for only some envs"):
         collect(wrappers.JaxToTorch(Counters()), 2, info_keys=["lucky"])
+
+
+@pytest.mark.parametrize(("block", "package"), [(0, "mjlab"), (1, "brax")])
+def test_the_manuals_examples(block, package):
+    pytest.importorskip(package)
+    page = (ROOT / "docs" / "simulators.md").read_text()
+    exec(re.findall(r"```py\n(.*?)```", page, flags=re.DOTALL)[block], {})

@@ -14,6 +14,7 @@ from rollstream import SyncDataCollector
 from rollstream.envs import spaces
 from rollstream.envs.torch_env import TorchEnv
 from rollstream.testing import check_batch, generate_seeds
+from tests.devices.support import on_each_device, on_host
 from tests.support.collectors import ALL, MultiSync, Sync, assert_same, make, over, take
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "torch_pendulum.py"))
@@ -167,6 +168,49 @@ def test_a_result_that_does_not_fit_is_refused(position, value, message):
 
     with pytest.raises(ValueError, match=message):
         SyncDataCollector(Broken, frames_per_batch=4, info_keys=["steps"]).next()
+
+
+class Picky(Walkers):
+    """Forbids one of its three actions at each step."""
+
+    observation_space = Dict(action_mask=Box(0, 1, (3,), bool))
+    action_space = Discrete(3, start=1)
+
+    def reset(self, mask):
+        return {"action_mask": self.steps[:, None] % 3 != torch.arange(3, device=self.device)}
+
+    def step(self, action):
+        self.steps += 1
+        return self.reset(None), action, self.steps % 4 == 0, self.steps < 0, {}
+
+
+@on_each_device
+def test_random_actions_obey_a_mask_in_the_observation(device):
+    with SyncDataCollector(Picky(20, device), frames_per_batch=120, seed=0) as collector:
+        actions = on_host(collector.next())["action"]
+    assert [set(each.tolist()) for each in actions.T] == [{2, 3}, {1, 3}, {1, 2}] * 2
+
+
+def test_masks_that_random_actions_cannot_obey_give_warnings():
+    class Telling(Picky):
+        action_space = Discrete(4)
+
+        def step(self, action):
+            seen, *results, _ = super().step(action)
+            return seen, *results, seen
+
+    with pytest.warns(RuntimeWarning) as caught:
+        take(SyncDataCollector(Telling, frames_per_batch=4), 2)
+    unfit, in_info = (str(each.message) for each in caught)
+    assert "of shape (3,), which does not fit" in unfit and "info['action_mask']" in in_info
+
+
+@pytest.mark.parametrize(
+    "option", [{"policy_info_keys": ["steps"]}, {"store_global_state": True}, {"reset_options": {}}]
+)
+def test_options_that_need_more_of_a_reset_are_refused(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} "):
+        SyncDataCollector(Walkers, frames_per_batch=4, **option)
 
 
 def test_a_vector_reward():
