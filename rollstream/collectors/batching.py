@@ -12,10 +12,11 @@ from tensordict import TensorDictBase
 
 from rollstream.collectors.options import Settings
 from rollstream.collectors.plan import BatchLayout
-from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict, torch_dtype
+from rollstream.common.arrays import OBJECT, Array, to_tensor, to_tensordict
 from rollstream.common.keys import TRAJ_IDS, Key, show
 from rollstream.common.structure import TensorDictStructure
-from rollstream.common.transfers import CPU, Fence, move, queue_copy
+from rollstream.common.transfers import CPU, Fence, move
+from rollstream.rollout.copying import copy_rollouts
 from rollstream.rollout.devices import joined_device
 from rollstream.rollout.env_settings import float_dtype
 from rollstream.rollout.infos import InfoLayout
@@ -85,12 +86,8 @@ class BatchMaker:
         is_joined = len(rollouts) > 1 or self._mixes_workers
         device = self._joined_device if is_joined else self._devices[rollouts[0].worker]
         axis = int(self._layout.joined_in_time > 1 and not self._mixes_workers)
-        arrays = {}
-        for key in rollouts[0].arrays:
-            host_reads = self._mixes_workers and key == TRAJ_IDS  # to cut episodes apart
-            arrays[key] = _concatenate(
-                [rollout.arrays[key] for rollout in rollouts], axis, CPU if host_reads else device
-            )
+        on_host = [TRAJ_IDS] if self._mixes_workers else []  # to cut episodes apart
+        arrays = copy_rollouts(rollouts, axis, device or CPU, on_host)
         if self._infos is not None:
             first_rows = accumulate(
                 (len(rollout.episode_counts) for rollout in rollouts), initial=0
@@ -106,19 +103,6 @@ class BatchMaker:
 
     def shape(self, rows: BatchArrays) -> TensorDictBase:
         return rows.to_batch(self._layout.shape)
-
-
-def _concatenate(pieces: Sequence[Any], axis: int, device: torch.device | None) -> Any:
-    first = pieces[0]
-    if device is None or device == CPU or first.dtype == OBJECT:
-        return np.concatenate(pieces, axis)
-    sizes = [piece.shape[axis] for piece in pieces]
-    shape = *first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]
-    dtype = first.dtype if isinstance(first, torch.Tensor) else torch_dtype(first.dtype)
-    whole = torch.empty(shape, dtype=dtype, device=device)
-    for target, piece in zip(whole.split(sizes, axis), pieces, strict=True):
-        queue_copy(target, piece, device)
-    return whole
 
 
 def _require_alike(first: Mapping[Key, Array], rollout: Rollout) -> None:

@@ -43,6 +43,8 @@ class RolloutBuffer:
         resident: Tensors on a device that hold some keys' values in place of their arrays. `None`
             unless the batch is made in this process, straight from the buffer.
         pinnable: Whether arrays get pages of their own even when unshared, for uploading.
+        images: Keys whose arrays hold values only where `has_images`, of `[rows, steps]`, is true.
+            Every other value is that of the step before, under "next".
     """
 
     def __init__(self, rows: int, steps: int, shared_memory: SharedArrays | None) -> None:
@@ -52,6 +54,8 @@ class RolloutBuffer:
         self.structure: TensorDictStructure | None = None
         self.resident: dict[Key, torch.Tensor] | None = None
         self.pinnable = False
+        self.images: list[Key] = []
+        self.has_images = np.zeros((rows, steps), bool)
         self._memory = shared_memory
         self._regions: dict[Key, Region] = {}
         self._packed_regions = b""
@@ -81,6 +85,11 @@ class RolloutBuffer:
     def clear_from(self, step: int) -> None:
         for array in self.arrays.values():
             array[:, step:] = blank((), array.dtype)
+        self.has_images[:, step:] = True
+
+    def sparse(self) -> dict[Key, Array]:
+        """For each of `images`, where its array holds values."""
+        return dict.fromkeys(self.images, self.has_images)
 
     def export(self) -> tuple[dict[Key, Any], bytes]:
         """Returns the unshared arrays, and the shared ones' locations for a `BufferReader`."""

@@ -24,13 +24,18 @@ from rollstream.rollout.infos import InfoLog, SparseInfo
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import OutputWriter
 
+#: From this many bytes on, an observation counts as an image.
+_IMAGE_BYTES = 4096
+
 
 class EnvGroup:
     """Envs that step together, with their rows of the env's arrays and of the buffer.
 
     Attributes:
         inputs: For each observation key: the env's array, the buffer's column, and the function
-            that makes the policy's input from the array.
+            that makes the policy's input from the array. An image has no column here.
+        images: The array and the column of each image. The last step stored it under "next", so it
+            is stored again only if `is_new`: after a reset, and at a rollout's first step.
         results: For each key under "next": the env's array and the buffer's column.
         to_reset: Its envs whose episodes have ended, counted from the first env of all.
         next_cut: The earliest step at which `max_frames_per_traj` ends one of its episodes.
@@ -43,7 +48,9 @@ class EnvGroup:
     ) -> None:
         self.rows, self.actor = rows, actor
         self.observed: dict[Key, Array] = {}
-        self.inputs: list[tuple[Key, Array, Array, Callable[[Array], Any]]] = []
+        self.inputs: list[tuple[Key, Array, Array | None, Callable[[Array], Any]]] = []
+        self.images: list[tuple[Array, Array]] = []
+        self.is_new = True
         self.bind_inputs(env, buffer)
         self.masked = bool(env.action_masks())
         leaves = env.action_leaves[0]
@@ -59,7 +66,13 @@ class EnvGroup:
             if key not in self.observed:
                 self.observed[key] = now = array[self.rows]
                 column = buffer.column(key, now.shape[1:], now.dtype)[:, self.rows]
-                self.inputs.append((key, now, column, _converter(now, self.actor)))
+                # A filler step's row is blanked, so the step after it could not repeat from it.
+                repeats = now.dtype != OBJECT and env.settings.filler_steps != "mask"
+                if is_image := repeats and now[:1].nbytes >= _IMAGE_BYTES:
+                    self.images.append((now, column))
+                    buffer.images.append(key)
+                convert = _converter(now, self.actor)
+                self.inputs.append((key, now, None if is_image else column, convert))
 
 
 class NumpyLoop(StepLoop):
@@ -113,6 +126,9 @@ class NumpyLoop(StepLoop):
         self._terminated[:] = self._truncated[:] = False
         self._env.expect_steps(steps)
         self.reset_now()
+        self._buffer.has_images[:] = False
+        for group in self._groups:
+            group.is_new = True
         taken = self._step_groups(steps, random)
         self._steps_before += taken
         return taken
@@ -159,7 +175,7 @@ class NumpyLoop(StepLoop):
                 group.actor.begin_episodes(torch.from_numpy(mask[group.rows]))
             if limit:
                 group.next_cut = int(self._cut_times[group.rows].min())
-            group.to_reset = []
+            group.to_reset, group.is_new = [], True
 
     def _inputs(self, group: EnvGroup) -> Values:
         """What `_act` will give the policy."""
@@ -174,9 +190,14 @@ class NumpyLoop(StepLoop):
             self._reset([group], step)
         actor, inputs = group.actor, {}
         for key, now, column, convert in group.inputs:
-            column[step] = now
+            if column is not None:
+                column[step] = now
             if actor is not None:
                 inputs[key] = convert(now)
+        if group.is_new and group.images:
+            group.is_new, self._buffer.has_images[group.rows, step] = False, True
+            for now, column in group.images:
+                column[step] = now
         if actor is not None:
             if self._env.info_masks:
                 inputs.update(self._env.masks_for_policy(group.rows))

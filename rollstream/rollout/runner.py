@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
+from rollstream.common.arrays import Array
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 from rollstream.common.seeding import seed_rngs
 from rollstream.common.serialization import from_plain, to_plain
@@ -108,6 +109,7 @@ class Rollout(NamedTuple):
     Attributes:
         arrays: `[envs, steps, ...]` by key. The collector adds those in shared memory on arrival.
         regions: Where the shared arrays are, pickled.
+        sparse: As `RolloutBuffer.sparse` gives it.
         branch_shapes: As in `RolloutBuffer`, and so is `structure`.
         policy_version: `None` in the random warm-up.
         warning: Why the policy is not compiled, if it should have been.
@@ -115,6 +117,7 @@ class Rollout(NamedTuple):
 
     arrays: dict[Key, Any]
     regions: bytes
+    sparse: dict[Key, Array]
     branch_shapes: dict[Key, tuple[int, ...]]
     structure: TensorDictStructure | None
     infos: Mapping[Key, SparseInfo]
@@ -323,6 +326,7 @@ class Runner:
         infos = loop.drain_infos()
         return Rollout(
             *buffer.export(),
+            buffer.sparse(),
             buffer.branch_shapes,
             buffer.structure,
             self._scorer.to_store(infos),

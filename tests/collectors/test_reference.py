@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
 from rollstream.testing import CountingEnv, check_batch
-from tests.support.collectors import ALL, MultiAsync, MultiSync, Sync, assert_same, make, over
+from tests.support.collectors import ALL, MultiAsync, MultiSync, Sync, assert_same, make, over, take
 from tests.support.models import Lean, Rule
 from tests.support.reference import reference
 
@@ -49,13 +50,21 @@ def compare(kind, env, policy, *, num_envs, num_workers=2, steps, batches, seed=
     np.testing.assert_allclose(np.array(sorted(episodes)), np.array(wanted), rtol=1e-12)
 
 
+def pictured(*args, times=400):
+    """Observations this large are stored once in the buffer, and repeated in the batch."""
+    space = spaces.Box(-np.inf, np.inf, (3 * times,), np.float32)
+    return TransformObservation(CountingEnv(*args), partial(np.tile, reps=times), space)
+
+
 @st.composite
 def runs(draw):
     workers = draw(st.integers(1, 3))
     shortest = draw(st.integers(1, 5))
     return dict(
         env=partial(
-            CountingEnv, (shortest, shortest + draw(st.integers(0, 8))), draw(st.booleans())
+            draw(st.sampled_from([CountingEnv, pictured])),
+            (shortest, shortest + draw(st.integers(0, 8))),
+            draw(st.booleans()),
         ),
         num_workers=workers,
         num_envs=draw(st.integers(workers, 7)),
@@ -99,6 +108,22 @@ def test_so_does_any_with_a_policy_server(kind, examples):
 @pytest.mark.on_ray("MultiSyncDataCollector", "MultiaSyncDataCollector")
 def test_cartpole(kind):
     compare(kind, "CartPole-v1", Lean(), num_envs=4, steps=40, batches=2, seed=3)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"cat_results": -1}, {"preemptive_threshold": 0}, {"trajs_per_batch": 3}],
+    ids=str,
+)
+def test_large_observations_are_laid_out_as_small_ones_are(options):
+    def run(times):
+        envs = [partial(pictured, (2, 9), times=times)] * 2
+        with MultiSync(envs, frames_per_batch=24, seed=0, **options) as collector:
+            return take(collector, 3)
+
+    for large, small in zip(run(20_000), run(1), strict=True):
+        for key in ("observation", ("next", "observation")):
+            assert torch.equal(large[key], small[key].tile(20_000))
 
 
 class Overreaching(nn.Module):

@@ -12,7 +12,7 @@ from rollstream import evaluate
 from rollstream.envs import ParallelEnv
 from rollstream.testing import CountingEnv
 from tests.devices import simulator
-from tests.devices.support import CPU, Echo, Summing, assert_on, on_each_device, on_host
+from tests.devices.support import CPU, Echo, Summing, Wide, assert_on, on_each_device, on_host
 from tests.support.collectors import ALL, MultiAsync, MultiSync, Sync, assert_same, make, over, take
 
 # `make test` runs them on the simulated device, which shows more than the CPU does.
@@ -62,6 +62,11 @@ def test_other_options_still_hold(options, stored, device):
     storing = CPU if stored == "cpu" else device
     devices = {"device": device, "storing_device": storing}
     assert_as_on_the_cpu(Sync, Echo, Summing(device), devices, storing, **options)
+
+
+@over(Sync, MultiSync)
+def test_large_observations_are_repeated_on_the_device(kind, device):
+    assert_as_on_the_cpu(kind, Wide, None, {"storing_device": device}, device)
 
 
 def test_with_no_policy(device):
