@@ -216,6 +216,12 @@ def test_ales_envs():
     assert is_instance_of(env.unwrapped, "ale_py", "AtariVectorEnv")
 
 
+@checks("FunctionalJaxVectorEnv")
+def test_gymnasiums_vector_env_for_jax():
+    source = Path(gymnasium.__file__).with_name("envs") / "functional_jax_env.py"  # it imports JAX
+    assert "FunctionalJaxVectorEnv" in own_names(ast.walk(ast.parse(source.read_text())))
+
+
 @checks("EnvPoolMixin")
 def test_envpools_base_class():
     pool = pytest.importorskip("envpool").make_gymnasium("CartPole-v1")

@@ -64,6 +64,15 @@ class Actor:
         """Whether `begin_episodes` has anything to do."""
         return bool(self._state)
 
+    @property
+    def state(self) -> Values:
+        """The recurrent state for the next call. Swap it if that call is for other envs."""
+        return self._state
+
+    @state.setter
+    def state(self, state: Values) -> None:
+        self._state = state
+
     def twin(self) -> Actor:
         """A copy that shares the policy, and has its own recurrent state from now on."""
         twin = copy.copy(self)

@@ -18,6 +18,8 @@ from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.central.client import CentralActor, ServerCaller, ServerLink
 from rollstream.rollout.central.loop import CentralLoop
 from rollstream.rollout.devices import DevicePlan
+from rollstream.rollout.filler_loop import FillerLoop, with_fillers
+from rollstream.rollout.first_ready_loop import FirstReadyLoop, async_pools
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.numpy_loop import NumpyLoop
 from rollstream.rollout.staging import make_staging
@@ -29,6 +31,15 @@ def make_loop(
     env: BatchedEnv, policy: Any, buffer: RolloutBuffer, settings: Settings, device_plan: DevicePlan
 ) -> StepLoop:
     """`policy` may be a `ServerLink`, which stands for the policy on a server."""
+    pools, has_fillers = async_pools(env), bool(with_fillers(env))
+    if pools or has_fillers:
+        assert isinstance(env, ArrayEnv)
+        groups = env.split(2 if settings["alternate_envs"] else 1)
+        size = pools[0][0].batch_size if pools else env.num_envs
+        actor = _make_actor(env, policy, (size,), settings, device_plan)
+        if pools:
+            return FirstReadyLoop(env, pools, actor, buffer, settings)
+        return FillerLoop(env, groups, actor, buffer, settings)
     if isinstance(policy, ServerLink) and settings["alternate_envs"] and isinstance(env, ArrayEnv):
         if len(turns := env.halves()) == 1 and env.num_envs > 1:
             turns = env.split(2)

@@ -306,19 +306,19 @@ class Runner:
         if self._compiler is not None:
             self.compile({}, self._compiled_rows or self.env.num_envs)
             self._compiler.before_rollout()
+        if settings["track_policy_version"]:  # first, since rows carried over keep their own
+            buffer.array(("next", "policy_version"), (), np.int64)[:] = -1 if random else version
         with self._acting_modes():
             ended, rewards = loop.run(random)
         for device in self._to_synchronize:
             synchronize(device)
         taken = ended.shape[1]
-        ids, episodes = self._episodes.record(ended, rewards)
-        if settings["track_policy_version"]:
-            buffer.array(("next", "policy_version"), (), np.int64)[:] = -1 if random else version
+        ids, episodes = self._episodes.record(ended, rewards, loop.real)
         if settings["track_env_index"]:
             indices = self.env.first_index + np.arange(buffer.rows)
             buffer.array(("collector", "env_index"), (), np.int64)[:] = indices[:, None]
-        if preempts(settings):
-            buffer.array(MASK, (), bool)[:] = True
+        if preempts(settings) or settings["filler_steps"] == "mask" or loop.real is not None:
+            buffer.array(MASK, (), bool)[:, :taken] = ids >= 0
         if taken < buffer.steps:
             buffer.clear_from(taken)
         stored_ids = buffer.array(TRAJ_IDS, (), np.int64)

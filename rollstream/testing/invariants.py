@@ -95,7 +95,9 @@ def _check_ids(ids: Array, flags: dict[Key, Array], real: Array, goes_on: Array)
     _require(not (terminated[:, :-1] & goes_on).any(), "a trajectory goes on after it terminated")
     # An unfinished trajectory may be followed by another only where cat_results joins workers along
     # time. Such joins are evenly spaced, and at the same steps in every row.
-    unfinished = starts[:, 1:] & ~_by_row(flags["next", "done"])[:, :-1]
+    latest = np.maximum.accumulate(np.where(real, np.arange(real.shape[1]), 0), axis=1)
+    running = np.take_along_axis(real & ~_by_row(flags["next", "done"]), latest, axis=1)
+    unfinished = starts[:, 1:] & running[:, :-1]
     cuts = np.flatnonzero(unfinished.any(axis=0)) + 1
     stretch = math.gcd(real.shape[1], *cuts)
     at_joins = stretch < real.shape[1] and not goes_on[:, stretch - 1 :: stretch].any()
