@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import pickle
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -32,6 +33,11 @@ def require_memory(nbytes: int, what: str) -> None:
         )
 
 
+def packed(array: Array) -> Array:
+    """A buffer's array as one row after another."""
+    return array.reshape(-1, *array.shape[2:])
+
+
 class RolloutBuffer:
     """One `[rows, steps, ...]` array for each key, in shared memory if that is given.
 
@@ -43,8 +49,9 @@ class RolloutBuffer:
         resident: Tensors on a device that hold some keys' values in place of their arrays. `None`
             unless the batch is made in this process, straight from the buffer.
         pinnable: Whether arrays get pages of their own even when unshared, for uploading.
-        images: Keys whose arrays hold values only where `has_images`, of `[rows, steps]`, is true.
-            Every other value is that of the step before, under "next".
+        images: Keys of large observations, which are stored only for `image_steps`, and packed at
+            the start of their arrays. Every other one is the last step's, under "next".
+        image_steps: Some envs' rows and one step, in the order of that packing.
     """
 
     def __init__(self, rows: int, steps: int, shared_memory: SharedArrays | None) -> None:
@@ -54,8 +61,9 @@ class RolloutBuffer:
         self.structure: TensorDictStructure | None = None
         self.resident: dict[Key, torch.Tensor] | None = None
         self.pinnable = False
-        self.images: list[Key] = []
-        self.has_images = np.zeros((rows, steps), bool)
+        self.images: set[Key] = set()
+        self.image_steps: list[tuple[slice, int]] = []
+        self._images_stored = 0
         self._memory = shared_memory
         self._regions: dict[Key, Region] = {}
         self._packed_regions = b""
@@ -82,14 +90,16 @@ class RolloutBuffer:
         """The same memory as `[steps, rows, ...]`, so that `column[t] = values` stores a step."""
         return self.array(key, trailing, dtype).swapaxes(0, 1)
 
-    def clear_from(self, step: int) -> None:
-        for array in self.arrays.values():
-            array[:, step:] = blank((), array.dtype)
-        self.has_images[:, step:] = True
+    def store_images(self, observed: Mapping[Key, Array], rows: slice, step: int) -> None:
+        start = self._images_stored if self.image_steps else 0
+        self._images_stored = stop = start + rows.stop - rows.start
+        self.image_steps.append((rows, step))
+        for key in self.images:
+            packed(self.arrays[key])[start:stop] = observed[key]
 
-    def sparse(self) -> dict[Key, Array]:
-        """For each of `images`, where its array holds values."""
-        return dict.fromkeys(self.images, self.has_images)
+    def clear_from(self, step: int) -> None:
+        for key in self.arrays.keys() - self.images:
+            self.arrays[key][:, step:] = blank((), self.arrays[key].dtype)
 
     def export(self) -> tuple[dict[Key, Any], bytes]:
         """Returns the unshared arrays, and the shared ones' locations for a `BufferReader`."""

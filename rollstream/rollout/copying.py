@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rollstream.common.arrays import OBJECT, Array, to_tensor, torch_dtype
+from rollstream.common.arrays import OBJECT, Array, torch_dtype
 from rollstream.common.keys import Key
-from rollstream.common.transfers import CPU, move, queue_copy
+from rollstream.common.transfers import CPU, queue_copy
+from rollstream.rollout.buffer import packed
 from rollstream.rollout.runner import Rollout
 
 #: Images of this size in one rollout are worth a thread. The workers' cores are idle meanwhile.
@@ -28,7 +29,7 @@ def copy_rollouts(
         on_host: Keys that stay on the CPU, as text does.
     """
     first = rollouts[0]
-    images = {*first.sparse, *(("next", *key) for key in first.sparse)}
+    images = {*first.images, *(("next", *key) for key in first.images)}
     arrays: dict[Key, Any] = {}
     targets: list[dict[Key, Any]] = [{} for _ in rollouts]
     for key, example in first.arrays.items():
@@ -61,21 +62,29 @@ def _empty(shape: tuple[int, ...], dtype: Any, device: torch.device) -> Any:
 
 
 def _copy(targets: Mapping[Key, Array], rollout: Rollout) -> None:
-    for key, target in targets.items():
-        if (stored := rollout.sparse.get(key)) is None:
-            target[...] = rollout.arrays[key]
-        else:
-            target[:, 1:] = rollout.arrays[("next", *key)][:, :-1]
-            target[stored] = rollout.arrays[key][stored]
+    for key in targets.keys() - rollout.images:
+        targets[key][...] = rollout.arrays[key]
+    for key in rollout.images:
+        _unpack(targets[key], packed(rollout.arrays[key]), rollout.arrays[("next", *key)], rollout)
 
 
 def _upload(targets: Mapping[Key, torch.Tensor], rollout: Rollout, device: torch.device) -> None:
     """Each image crosses to the device once, and is repeated there."""
-    for key, target in targets.items():
-        if key not in rollout.sparse:
-            queue_copy(target, rollout.arrays[key], device)
-    for key, stored in rollout.sparse.items():
-        targets[key][:, 1:] = targets[("next", *key)][:, :-1]
-        places = torch.from_numpy(np.stack(stored.nonzero()))
-        moved = move({"at": places, "values": to_tensor(rollout.arrays[key][stored])}, device)
-        targets[key][moved["at"][0], moved["at"][1]] = moved["values"]
+    for key in targets.keys() - rollout.images:
+        queue_copy(targets[key], rollout.arrays[key], device)
+    count = sum(rows.stop - rows.start for rows, _ in rollout.image_steps)
+    for key in rollout.images:
+        stored = packed(rollout.arrays[key])[:count]
+        queue_copy(uploaded := _empty(stored.shape, stored.dtype, device), stored, device)
+        _unpack(targets[key], uploaded, targets[("next", *key)], rollout)
+
+
+def _unpack(target: Any, stored: Any, following: Any, rollout: Rollout) -> None:
+    """Fills an image's root from the values that were stored for it, and those under "next"."""
+    taken, start = rollout.steps_taken, 0
+    target[:, 1:taken] = following[:, : taken - 1]
+    if taken < target.shape[1]:
+        target[:, taken:] = 0
+    for rows, step in rollout.image_steps:
+        stop = start + rows.stop - rows.start
+        target[rows, step], start = stored[start:stop], stop

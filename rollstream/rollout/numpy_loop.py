@@ -34,8 +34,7 @@ class EnvGroup:
     Attributes:
         inputs: For each observation key: the env's array, the buffer's column, and the function
             that makes the policy's input from the array. An image has no column here.
-        images: The array and the column of each image. The last step stored it under "next", so it
-            is stored again only if `is_new`: after a reset, and at a rollout's first step.
+        is_new: Whether its observations are not yet in the buffer under "next", as after a reset.
         results: For each key under "next": the env's array and the buffer's column.
         to_reset: Its envs whose episodes have ended, counted from the first env of all.
         next_cut: The earliest step at which `max_frames_per_traj` ends one of its episodes.
@@ -49,7 +48,6 @@ class EnvGroup:
         self.rows, self.actor = rows, actor
         self.observed: dict[Key, Array] = {}
         self.inputs: list[tuple[Key, Array, Array | None, Callable[[Array], Any]]] = []
-        self.images: list[tuple[Array, Array]] = []
         self.is_new = True
         self.bind_inputs(env, buffer)
         self.masked = bool(env.action_masks())
@@ -69,8 +67,7 @@ class EnvGroup:
                 # A filler step's row is blanked, so the step after it could not repeat from it.
                 repeats = now.dtype != OBJECT and env.settings.filler_steps != "mask"
                 if is_image := repeats and now[:1].nbytes >= _IMAGE_BYTES:
-                    self.images.append((now, column))
-                    buffer.images.append(key)
+                    buffer.images.add(key)
                 convert = _converter(now, self.actor)
                 self.inputs.append((key, now, None if is_image else column, convert))
 
@@ -126,7 +123,7 @@ class NumpyLoop(StepLoop):
         self._terminated[:] = self._truncated[:] = False
         self._env.expect_steps(steps)
         self.reset_now()
-        self._buffer.has_images[:] = False
+        self._buffer.image_steps = []
         for group in self._groups:
             group.is_new = True
         taken = self._step_groups(steps, random)
@@ -194,10 +191,10 @@ class NumpyLoop(StepLoop):
                 column[step] = now
             if actor is not None:
                 inputs[key] = convert(now)
-        if group.is_new and group.images:
-            group.is_new, self._buffer.has_images[group.rows, step] = False, True
-            for now, column in group.images:
-                column[step] = now
+        if group.is_new:
+            group.is_new = False
+            if self._buffer.images:
+                self._buffer.store_images(group.observed, group.rows, step)
         if actor is not None:
             if self._env.info_masks:
                 inputs.update(self._env.masks_for_policy(group.rows))

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from tensordict.nn import InteractionType, set_interaction_type
 
-from rollstream.common.arrays import Array
 from rollstream.common.keys import MASK, TRAJ_IDS, Key
 from rollstream.common.seeding import seed_rngs
 from rollstream.common.serialization import from_plain, to_plain
@@ -109,15 +108,15 @@ class Rollout(NamedTuple):
     Attributes:
         arrays: `[envs, steps, ...]` by key. The collector adds those in shared memory on arrival.
         regions: Where the shared arrays are, pickled.
-        sparse: As `RolloutBuffer.sparse` gives it.
-        branch_shapes: As in `RolloutBuffer`, and so is `structure`.
+        images: As in `RolloutBuffer`, and so are `image_steps`, `branch_shapes` and `structure`.
         policy_version: `None` in the random warm-up.
         warning: Why the policy is not compiled, if it should have been.
     """
 
     arrays: dict[Key, Any]
     regions: bytes
-    sparse: dict[Key, Array]
+    images: set[Key]
+    image_steps: list[tuple[slice, int]]
     branch_shapes: dict[Key, tuple[int, ...]]
     structure: TensorDictStructure | None
     infos: Mapping[Key, SparseInfo]
@@ -326,7 +325,8 @@ class Runner:
         infos = loop.drain_infos()
         return Rollout(
             *buffer.export(),
-            buffer.sparse(),
+            buffer.images,
+            buffer.image_steps,
             buffer.branch_shapes,
             buffer.structure,
             self._scorer.to_store(infos),
