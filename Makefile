@@ -6,9 +6,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 VERSIONS ?= .versions
 UV := $(VERSIONS)/uv/bin/uv
+PEERS := $(VENV)/peers
 ON_RAY := collectors compiled devices envs faults policies promises ray_backend torch_envs
 
 .PHONY: run install test test-all test-simulated test-ray test-gpu test-versions lint docs bench
+.PHONY: bench-peers bench-gpu
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -84,6 +86,15 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.datasets
 	$(BIN)/python -m benchmarks.learning
 
+bench-peers: $(VENV)/.dev $(PEERS)/.done
+	PYTHONPATH=$(PEERS) $(BIN)/python -m benchmarks.central $(ARGS)
+
+# `make bench-gpu WITH=python3` installs nothing, and uses that Python's packages.
+bench-gpu: $(if $(WITH),,$(VENV)/.dev)
+	status=0; \
+	$(or $(WITH),$(BIN)/python) -m benchmarks.many_cores $(ARGS) || status=$$?; \
+	timeout 300 $(or $(WITH),$(BIN)/python) -m benchmarks.compiled_rollout --device cuda && exit $$status
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -109,6 +120,17 @@ $(VENV)/.docs: pyproject.toml $(VENV)/.uv
 # Gymnasium's RecordVideo needs it, in one slow test.
 $(VENV)/.video: $(VENV)/.uv
 	$(INSTALL) moviepy
+	touch $@
+
+# Both peers pin older versions of our dependencies, so they get a folder and come without theirs.
+# PufferLib's build downloads from other sites, so only the vectoriser's Python files are unpacked.
+$(PEERS)/.done: | $(BIN)/python
+	$(PIP) --upgrade --no-deps --target $(PEERS) sample-factory==2.1.1 signal-slot-mp==1.0.5 \
+		faster-fifo==1.5.2 colorlog threadpoolctl
+	$(PIP) --upgrade --target $(PEERS)/download unearth
+	PYTHONPATH=$(PEERS)/download $(BIN)/python -m unearth pufferlib==3.0.0 --download $(PEERS)/download
+	tar -xzf $(PEERS)/download/pufferlib-3.0.0.tar.gz -C $(PEERS) --strip-components 1 $(patsubst \
+		%,pufferlib-3.0.0/pufferlib/%.py,__init__ emulation environments/__init__ pufferlib spaces vector)
 	touch $@
 
 $(UV):
