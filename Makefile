@@ -5,12 +5,13 @@ TEST := $(BIN)/python -m pytest -n 2 --dist worksteal --durations 15
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 VERSIONS ?= .versions
+SIMULATORS ?= .simulators
 UV := $(VERSIONS)/uv/bin/uv
 PEERS := $(VENV)/peers
 ON_RAY := collectors compiled devices envs faults policies promises ray_backend torch_envs
 
-.PHONY: run install test test-all test-simulated test-ray test-gpu test-versions lint docs bench
-.PHONY: bench-peers bench-gpu
+.PHONY: run install test test-all test-simulated test-simulators test-ray test-gpu test-versions
+.PHONY: lint docs bench bench-peers bench-gpu
 
 run: $(VENV)/.core
 	$(BIN)/rollstream bench $(ARGS)
@@ -24,12 +25,16 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.dev $(VENV)/.video
 	$(TEST) -m "" $(ARGS)
-	$(MAKE) test-simulated test-ray docs ARGS=
+	$(MAKE) test-simulated test-simulators test-ray docs ARGS=
 
 # The simulated device changes torch for good, so it takes processes of its own.
 test-simulated: $(VENV)/.dev
 	ROLLSTREAM_TEST_SIMULATOR=1 $(TEST) \
 		tests/devices/test_collectors.py tests/devices/simulated_traffic.py $(ARGS)
+
+test-simulators: $(SIMULATORS)/.installed
+	$(SIMULATORS)/bin/python -m pytest -m "" tests/simulators/test_real.py \
+		tests/test_private_names.py::test_the_simulators_classes $(ARGS)
 
 test-ray: $(VENV)/.dev
 	$(BIN)/python -m tests.support.offline $(BIN)/python -m pytest --backend ray \
@@ -131,6 +136,16 @@ $(PEERS)/.done: | $(BIN)/python
 	PYTHONPATH=$(PEERS)/download $(BIN)/python -m unearth pufferlib==3.0.0 --download $(PEERS)/download
 	tar -xzf $(PEERS)/download/pufferlib-3.0.0.tar.gz -C $(PEERS) --strip-components 1 $(patsubst \
 		%,pufferlib-3.0.0/pufferlib/%.py,__init__ emulation environments/__init__ pufferlib spaces vector)
+	touch $@
+
+# They need older MuJoCo and Gymnasium, so they get a venv that takes the rest from the main one.
+$(SIMULATORS)/.installed: $(VENV)/.dev
+	$(BIN)/python -m venv --without-pip $(SIMULATORS)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> $$(echo $(SIMULATORS)/lib/*/site-packages)/main.pth
+	$(SIMULATORS)/bin/python -m pip install --quiet --no-compile $$(grep ^torch== constraints.txt) \
+		array-api-compat brax==0.14.2 gymnax==1.1.0 mani_skill==3.0.1 mjlab==1.6.1 \
+		mujoco-mjx==3.11.0 playground==0.2.0
 	touch $@
 
 $(UV):

@@ -63,6 +63,7 @@ nav:
       - vector-envs.md
       - envs.md
       - torch-envs.md
+      - simulators.md
       - policies.md
       - compiling.md
       - devices.md

@@ -51,7 +51,6 @@ class CentralGroup(WorkerGroup):
         _require_servable(settings, len(shares))
         super().__init__(shares, policy, settings, seeds)
         self._server = len(shares)
-        self._uncompiled.clear()
         self._news: dict[int, Channel] = {}
         self._spin_seconds = SPIN_SECONDS if len(shares) <= usable_cores() else 0
 

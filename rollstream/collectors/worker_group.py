@@ -68,7 +68,8 @@ class WorkerGroup(RemoteObjects, Runners):
         self.env_states = [{} for _ in shares]
         self._attributes_set: dict[tuple[str, str], Pickled] = {}
         self._exports: Exports = {}
-        self._uncompiled = set(range(len(shares)) if settings["compile_policy"] else ())
+        self._uncompiled: set[int] = set()
+        self._needs_compiling(range(len(shares)))
 
     def build(self) -> None:
         for worker in range(len(self._configs)):
@@ -133,7 +134,7 @@ class WorkerGroup(RemoteObjects, Runners):
         answers = self.call("answer", [(call,)] * len(self.specs))
         if verb.startswith("set_"):
             self._remember(verb, name, call)
-        if verb == "set_policy_attr":
+        if verb == "set_policy_attr" or (verb != "get_attr" and self._settings["compile_rollout"]):
             self._needs_compiling(range(len(self.specs)))
         return [answer.open() for answer in answers]
 
@@ -151,6 +152,8 @@ class WorkerGroup(RemoteObjects, Runners):
     def load_states(self, states: Sequence[RunnerState], policy_version: int) -> None:
         self._snapshots.publish(states[0][0], policy_version)
         super().load_states(states, policy_version)
+        if self._settings["compile_rollout"]:  # the envs' state may hold constants of the step
+            self._needs_compiling(range(len(self.specs)))
 
     def publish(self, weights: Any) -> None:
         given = self._policy if weights is None else weights
@@ -178,7 +181,7 @@ class WorkerGroup(RemoteObjects, Runners):
         self._exports = in_use or self._exports
 
     def _needs_compiling(self, workers: Iterable[int]) -> None:
-        if self._settings["compile_policy"]:
+        if self._settings["compile_policy"] or self._settings["compile_rollout"]:
             self._uncompiled.update(workers)
 
     def issue(self, worker: int, random: bool) -> None:

@@ -17,6 +17,7 @@ from rollstream.policies.devices import CrossDeviceActor
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.central.client import CentralActor, ServerCaller, ServerLink
 from rollstream.rollout.central.loop import CentralLoop
+from rollstream.rollout.compiled.loop import CompiledLoop, require_compilable_env
 from rollstream.rollout.devices import DevicePlan
 from rollstream.rollout.filler_loop import FillerLoop, with_fillers
 from rollstream.rollout.first_ready_loop import FirstReadyLoop, async_pools
@@ -31,36 +32,41 @@ def make_loop(
     env: BatchedEnv, policy: Any, buffer: RolloutBuffer, settings: Settings, device_plan: DevicePlan
 ) -> StepLoop:
     """`policy` may be a `ServerLink`, which stands for the policy on a server."""
-    pools, has_fillers = async_pools(env), bool(with_fillers(env))
-    if pools or has_fillers:
-        assert isinstance(env, ArrayEnv)
-        groups = env.split(2 if settings["alternate_envs"] else 1)
-        size = pools[0][0].batch_size if pools else env.num_envs
-        actor = _make_actor(env, policy, (size,), settings, device_plan)
-        if pools:
-            return FirstReadyLoop(env, pools, actor, buffer, settings)
-        return FillerLoop(env, groups, actor, buffer, settings)
-    if isinstance(policy, ServerLink) and settings["alternate_envs"] and isinstance(env, ArrayEnv):
-        if len(turns := env.halves()) == 1 and env.num_envs > 1:
-            turns = env.split(2)
-        actors = [
-            _central_actor(
-                policy, env.first_index + rows.start, (rows.stop - rows.start,), settings, CPU
-            )
-            for rows in turns
-        ]
-        return CentralLoop(env, turns, actors, buffer, settings)
-    groups = env.split(2 if settings["alternate_envs"] else 1)
+    if settings["compile_rollout"]:
+        require_compilable_env(env, device_plan)
+    if isinstance(env, ArrayEnv):
+        return _make_numpy_loop(env, policy, buffer, settings, device_plan)
+    env.split(2 if settings["alternate_envs"] else 1)  # refuses two
     if isinstance(env, TorchRLEnvs):
-        actor = _make_actor(
-            env, policy, policy_batch_size(env, settings), settings, device_plan, env.structure
-        )
+        batch_size = policy_batch_size(env, settings)
+        actor = _make_actor(env, policy, batch_size, settings, device_plan, env.structure)
         return TorchRLLoop(env, actor, buffer, settings, make_staging(device_plan, buffer))
+    assert isinstance(env, TorchEnvs)
+    actor = _make_actor(env, policy, (env.num_envs,), settings, device_plan)
+    if settings["compile_rollout"]:
+        return CompiledLoop(env, policy, actor, buffer, settings, device_plan)
+    return TorchLoop(env, actor, buffer, settings, make_staging(device_plan, buffer))
+
+
+def _make_numpy_loop(
+    env: ArrayEnv, policy: Any, buffer: RolloutBuffer, settings: Settings, device_plan: DevicePlan
+) -> StepLoop:
+    is_central = isinstance(policy, ServerLink)
+    if not settings["alternate_envs"] or (is_central and env.num_envs == 1):
+        groups = env.split(1)
+    elif not is_central or len(groups := env.halves()) == 1:
+        groups = env.split(2)
+    if is_central and len(groups) > 1:
+        actors = [
+            _central_actor(policy, env.first_index + g.start, (g.stop - g.start,), settings, CPU)
+            for g in groups
+        ]
+        return CentralLoop(env, groups, actors, buffer, settings)
+    if pools := async_pools(env):
+        actor = _make_actor(env, policy, (pools[0][0].batch_size,), settings, device_plan)
+        return FirstReadyLoop(env, pools, actor, buffer, settings)
     actor = _make_actor(env, policy, (env.num_envs // len(groups),), settings, device_plan)
-    if isinstance(env, TorchEnvs):
-        return TorchLoop(env, actor, buffer, settings, make_staging(device_plan, buffer))
-    assert isinstance(env, ArrayEnv)
-    return NumpyLoop(env, groups, actor, buffer, settings)
+    return (FillerLoop if with_fillers(env) else NumpyLoop)(env, groups, actor, buffer, settings)
 
 
 def _make_actor(

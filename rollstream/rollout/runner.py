@@ -33,6 +33,7 @@ from rollstream.policies.extra_state import deserialise, serialise
 from rollstream.policies.weights import Weights, WeightSpec, copy_weights, write_weights
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.choose_loop import make_loop
+from rollstream.rollout.compiled.loop import CompiledLoop
 from rollstream.rollout.devices import DevicePlan, RequestedDevices, engine_for, plan_devices
 from rollstream.rollout.env_settings import env_settings
 from rollstream.rollout.episodes import EpisodeTracker
@@ -293,6 +294,9 @@ class Runner:
     def compile(self, known: Exports, rows: int) -> Exports:
         """As `Compiler.compile`. `collect` calls it too, but then shares no export."""
         self._compiled_rows = rows
+        if isinstance(self._loop, CompiledLoop):
+            with self._acting_modes():
+                self._loop.compile()
         if self._compiler is None or not self._compiler.stale:
             return {}
         self.observe()
@@ -312,6 +316,7 @@ class Runner:
         for device in self._to_synchronize:
             synchronize(device)
         taken = ended.shape[1]
+        compiled = loop if isinstance(loop, CompiledLoop) else self._compiler
         ids, episodes = self._episodes.record(ended, rewards, loop.real)
         if settings["track_env_index"]:
             indices = self.env.first_index + np.arange(buffer.rows)
@@ -336,7 +341,7 @@ class Runner:
             loop.env_seconds,
             loop.policy_seconds,
             None if random else version,
-            self._compiler.warning if self._compiler else None,
+            compiled.warning if compiled else None,
             self._scorer.record(buffer.arrays, ended, infos),
         )
 
