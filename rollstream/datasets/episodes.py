@@ -16,6 +16,7 @@ from rollstream.common.arrays import BFLOAT16, OBJECT, Array, to_numpy, to_tenso
 from rollstream.common.keys import ACTION, MASK, OBSERVATION, TRAJ_IDS, Key, show
 from rollstream.common.spaces import Leaf, leaves
 from rollstream.datasets.collector_info import CollectorInfo
+from rollstream.envs.simulators.adapter import MISSING_FINAL_OBS
 
 _REWARD, _TERMINATED, _TRUNCATED = (("next", n) for n in ("reward", "terminated", "truncated"))
 
@@ -190,6 +191,11 @@ class EpisodeAssembler:
             raise TypeError(
                 f"extend takes a collector's batch, not {type(batch).__name__}. A collector with "
                 "a replay_buffer yields None."
+            )
+        if MISSING_FINAL_OBS in batch and batch[MISSING_FINAL_OBS].any():
+            raise ValueError(
+                "The batch has rows that missing_final_obs='mark' has marked, and a dataset would "
+                "show their final observations as true. Have the simulator keep them."
             )
         real: Array | slice = slice(None)
         if MASK in batch and not (mask := _column(batch, MASK)).all():

@@ -151,8 +151,6 @@ def _require_supported_wrapper(wrapper: Any, mode: AutoresetMode | None) -> None
             "not saved. Wrap each sub-env in gymnasium.wrappers.NormalizeObservation, or "
             "normalise in the policy (see rollstream.policies)."
         )
-    if any(kind.__name__.endswith("ToTorch") for kind in type(wrapper).__mro__):
-        raise ValueError(f"Take {name} off: the collector makes tensors from arrays itself.")
     changes_observations = isinstance(wrapper, VectorObservationWrapper) or not _is_library_code(
         wrapper
     )
