@@ -157,7 +157,7 @@ def spaces(
     env_factory = EnvFactory(create_env_fn, create_env_kwargs)
     envs = [env_factory.make()]
     try:
-        return adapt(envs, EnvSettings()).spaces()
+        return adapt(envs, EnvSettings(filler_steps="mask")).spaces()
     finally:
         if not env_factory.is_instance:
             close_envs(envs)
