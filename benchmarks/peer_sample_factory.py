@@ -31,7 +31,7 @@ from benchmarks.rounds import resumed
 log.setLevel(logging.ERROR)
 # It would spawn, and each of its processes would take seconds to import torch.
 CONTEXT = get_mp_ctx.mp_ctx = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "benchmarks.workloads"])
+CONTEXT.set_forkserver_preload([__name__, "benchmarks.peers", "benchmarks.workloads"])
 
 
 def store_scalars(state, data, step):
@@ -71,8 +71,11 @@ class Group(gymnasium.Env):
         return {"obs": self.observations}, self.rewards, self.terminated, self.truncated, {}
 
 
-def make(make_env, group_size, *_):
-    return Group(make_env, group_size) if group_size else make_env()
+def make(make_env, group_size, built, name, cfg, env_config, render_mode):
+    env = Group(make_env, group_size) if group_size else make_env()
+    if env_config is not None:
+        built[env_config.env_id] = True
+    return env
 
 
 class Model(torch.nn.Module):
@@ -121,7 +124,8 @@ class SampleFactory:
         reset_global_context()
         self.served = CONTEXT.RawValue("q", 0)
         group_size = num_envs // workers // splits if batched else 0
-        register_env("env", partial(make, case.make_env, group_size))
+        built = CONTEXT.RawArray("b", num_envs // (group_size or 1))
+        register_env("env", partial(make, case.make_env, group_size, built))
         model = partial(Model, case.make_policy(), self.served)
         global_model_factory().register_actor_critic_factory(model)
         options = dict(
@@ -152,8 +156,9 @@ class SampleFactory:
             self.loop.wait_until_ready()
             self.processes = list(set(multiprocessing.active_children()) - others)
             self.loop.start()
-            while self.served.value < 2 * case.steps * num_envs:
-                self.turn(0)
+            while not all(built):
+                self._next_call()
+            self.turn(0.3)
         except BaseException:
             self.close()
             raise
