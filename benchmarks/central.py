@@ -17,7 +17,7 @@ from benchmarks import peers
 from benchmarks.factories import ENVS, WORKERS
 from benchmarks.peer_pufferlib import PufferLib
 from benchmarks.results import Results, add_flags
-from benchmarks.rounds import Race, deadlines, failures
+from benchmarks.rounds import Race, deadlines, failures, note
 from benchmarks.workloads import CASES, UNEVEN
 from rollstream.cli.bench.contenders import Bare, Ours
 from rollstream.cli.bench.workload import Setup, Workload
@@ -125,6 +125,8 @@ def beside_peers(section, race, run):
         baseline["the bare loop"] = partial(Bare, workload, count, WORKERS)
     race.start({**baseline, **rivals["PufferLib"], **rivals["Sample Factory"], **ours})
     run()
+    for name, rates in race.rates.items():  # which shows the settings that lost, too
+        note(f"{case.title}: {name}: {statistics.median(rates):,.0f} frames/s")
     winners = {library: fastest(race, names) for library, names in rivals.items()}
     against = {name: name for name in baseline}
     if all(winners.values()):

@@ -36,7 +36,7 @@ CONTEXT.set_forkserver_preload([__name__, "benchmarks.peers", "benchmarks.worklo
 
 def store_scalars(state, data, step):
     for name in data.keys() & {"log_prob_actions", "values", "policy_version"}:
-        data[name] = data[name][0]
+        data[name] = data[name].reshape(())
     state.curr_traj_buffer[step] = data
 
 
