@@ -13,7 +13,7 @@ def add_flags(parser, name, seconds, rounds, turn):
     add("--rounds", type=int, default=rounds, choices=range(2, 1000), metavar="N", help="at most")
     add("--turn", type=float, default=turn, help="seconds")
     add("--out", type=Path, default=DOCS / name, help="the JSON file that the run is added to")
-    add("--keep", type=int, default=3, help="how many runs of each row to keep; 1 starts afresh")
+    add("--keep", type=int, default=3, choices=range(1, 10), help="runs of a row; 1 starts afresh")
 
 
 class Results:
