@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -174,6 +175,12 @@ class Lifecycle:
                 if self._closed_because is None:
                     with self._lock:
                         self._fail(error)
+                # A program that only waits for its buffer to fill makes no call that could raise.
+                if self._pending_error is error:
+                    logging.getLogger("rollstream").error(
+                        "The collector has stopped, so replay_buffer gets no more batches.",
+                        exc_info=error,
+                    )
 
         self._background = threading.Thread(target=run, name="rollstream-collector", daemon=True)
         self._background.start()

@@ -17,6 +17,7 @@ import torch
 
 from rollstream.common.arrays import OBJECT, Array, conform, numpy_dtype, to_numpy, to_tensor
 from rollstream.common.keys import FLAGS, REWARD, Key, is_private, is_under, show, unstacked
+from rollstream.common.optional import is_torchrl
 from rollstream.common.seeding import derive
 from rollstream.common.structure import Leaves, as_objects, concatenate, unsqueeze
 from rollstream.common.transfers import CPU
@@ -27,6 +28,8 @@ from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import require_own_keys, require_same_keys
 from rollstream.rollout.staging import Slots, Staging
+
+_USE_INDICES = " A GymEnv takes an index if it is built with categorical_action_encoding=True."
 
 
 def policy_batch_size(env: TorchRLEnvs, settings: Settings) -> tuple[int, ...]:
@@ -228,6 +231,7 @@ class TorchRLLoop(StepLoop):
                 raise ValueError(
                     f"The policy's {show(key)} has shape {shape} for one env, but the env's spec "
                     f"is {type(entry.spec).__name__} of shape {entry.shape}. Match the spec."
+                    + (_USE_INDICES if is_torchrl(entry.spec, "OneHot") else "")
                 )
 
     def _give_outputs(

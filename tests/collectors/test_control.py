@@ -139,7 +139,7 @@ def test_start_stops_at_total_frames():
 
 @pytest.mark.parametrize("next_call", ["stats", "update_policy_weights_", "reset", "shutdown"])
 @pytest.mark.parametrize("culprit", ["env", "buffer"])
-def test_a_background_error_is_raised_by_the_next_call(next_call, culprit):
+def test_a_background_error_is_raised_by_the_next_call(next_call, culprit, caplog):
     buffer = Buffer()
     if culprit == "buffer":
         buffer.batches = None
@@ -148,8 +148,10 @@ def test_a_background_error_is_raised_by_the_next_call(next_call, culprit):
     leftovers.wait_until(
         lambda: "rollstream-collector" not in [t.name for t in threading.enumerate()]
     )
-    with pytest.raises(WorkerError if culprit == "env" else AttributeError):
+    (logged,) = caplog.records
+    with pytest.raises(WorkerError if culprit == "env" else AttributeError) as raised:
         getattr(collector, next_call)()
+    assert logged.exc_info[1] is raised.value
     with pytest.raises(RuntimeError, match="shut down"):
         collector.reset()
 

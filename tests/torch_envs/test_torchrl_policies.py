@@ -81,6 +81,19 @@ def test_modules_get_their_spec_from_the_env(kind):
     assert len(set(actions)) == 6 and max(map(abs, actions)) <= 2
 
 
+@pytest.mark.parametrize("env", [pendulum, "Pendulum-v1"])
+@pytest.mark.parametrize("option", ["device", "policy_device", None])
+def test_the_policys_input_names_its_device(env, option):
+    seen = []
+
+    def policy(data):
+        seen.append(data.device)
+        return data.set("action", torch.zeros(*data.shape, 1, device=data.device))
+
+    first(env, policy, frames=2, **({option: "cpu"} if option else {}))
+    assert seen == [torch.device("cpu") if option else None] * 2
+
+
 def chunked(plan):
     return modules.MultiStepActorWrapper(TensorDictModule(plan, ["observation"], ["action"]), 3)
 
