@@ -215,6 +215,11 @@ def resolve(collector: str, accepted: type, given: Mapping[str, Any]) -> Setting
                 f"compile_policy={values['compile_policy']!r}. Leave one out."
             )
         values["compile_policy"] = "cudagraph"
+    if values["compile_rollout"] and values["compile_policy"]:
+        raise ValueError(
+            "compile_rollout=True compiles the policy too, so it cannot go with compile_policy or "
+            "cudagraph_policy. Leave one out."
+        )
     return cast(Settings, values)
 
 
