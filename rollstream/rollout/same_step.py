@@ -18,13 +18,20 @@ class SameStep:
 
     Args:
         observed: One step's observations, for their shapes.
+        limit: `max_frames_per_traj`, which the simulator's own time limit must make needless.
     """
 
-    def __init__(self, env: SimulatorEnvs, observed: Tensors, steps: int) -> None:
-        self._env = env
+    def __init__(
+        self, env: SimulatorEnvs, observed: Tensors, steps: int, limit: int | None
+    ) -> None:
+        self._env, self._limit = env, limit
+        self._lengths = np.zeros(env.num_envs, np.int64)
         self._following = {key: torch.empty_like(value) for key, value in observed.items()}
         #: Where the env reported none. Only the host can know, and it needs no value to know it.
         self._unreported = np.zeros((env.num_envs, steps), bool)
+
+    def abandon_episodes(self) -> None:
+        self._lengths[:] = 0
 
     def restore(
         self, step: int, observed: Tensors, results: Tensors, ended: torch.Tensor
@@ -39,6 +46,15 @@ class SameStep:
                 marked = ended[rows].view(-1, *[1] * (kept.ndim - 1))
                 torch.where(marked, fit(value, kept, who, ("final_obs", *key[1:])), kept, out=kept)
         return self._following
+
+    def require_within_limit(self, ended: Array) -> None:
+        """A simulator may declare a time limit and not apply it."""
+        if not self._limit:
+            return
+        for column in ended.T:
+            self._lengths = np.where(column, 0, self._lengths + 1)
+            if self._lengths.max() >= self._limit:
+                raise self._env.max_frames_error(int(self._lengths.argmax()))
 
     def missing(self, ended: Array) -> Array:
         """Of a rollout's `[envs, steps]` episode ends, those without a final observation.

@@ -68,11 +68,13 @@ class TorchLoop(StepLoop):
         self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
         self._uniform: UniformActions
         self._masked = self._masked_actions()
+        self._limit: int | None = settings["max_frames_per_traj"]
         self._same_step: SameStep | None = None
         if isinstance(env, SimulatorEnvs):
-            env.require_resets(settings["max_frames_per_traj"], settings["reset_at_each_iter"])
+            env.require_resets(self._limit, settings["reset_at_each_iter"])
             if env.same_step:
-                self._same_step = SameStep(env, self._latest, buffer.steps)
+                self._same_step = SameStep(env, self._latest, buffer.steps, self._limit)
+                self._limit = None
         if settings["missing_final_obs"] == "mark":
             buffer.array(MISSING_FINAL_OBS, (), bool)
 
@@ -84,6 +86,8 @@ class TorchLoop(StepLoop):
         self._reset_due = True
         if isinstance(self._env, SimulatorEnvs):
             self._env.abandon_episodes()
+        if self._same_step is not None:
+            self._same_step.abandon_episodes()
 
     def _seed_actions(self, entropy: int) -> None:
         self._uniform = UniformActions(self._env.action_leaves, entropy, self._env.first_index)
@@ -114,6 +118,7 @@ class TorchLoop(StepLoop):
     def _episode_ends(self, steps: int) -> Array:
         ended = super()._episode_ends(steps)
         if self._same_step is not None:
+            self._same_step.require_within_limit(ended)
             missing = self._same_step.missing(ended)
             if MISSING_FINAL_OBS in self._buffer.arrays:
                 self._buffer.arrays[MISSING_FINAL_OBS][:, :steps] = missing
@@ -193,7 +198,7 @@ class TorchLoop(StepLoop):
             self._store_reward(step, rows, values.pop(REWARD))
             for key, value in values.items():
                 self._store_info(step, rows, key[1:], value)
-        if limit := self._settings["max_frames_per_traj"]:
+        if limit := self._limit:
             self._lengths.masked_fill_(self._to_reset, 0).add_(1)
             results[_TRUNCATED].logical_or_(self._lengths >= limit)
         torch.logical_or(results[_TERMINATED], results[_TRUNCATED], out=self._to_reset)

@@ -60,7 +60,7 @@ class World:
 
 
 class Isaac(World, gymnasium.Env):
-    is_vector_env = True
+    is_vector_env, max_episode_length = True, TIME_LIMIT
     metadata = {"render_modes": [None], "autoreset_mode": AutoresetMode.SAME_STEP}
 
     def __init__(self, num_envs=3, device="cpu", compute_final_obs=True):

@@ -10,7 +10,7 @@ from gymnasium.spaces import Dict, Discrete
 from rollstream import SyncDataCollector
 from rollstream.envs import JaxEnv, SerialEnv, spaces
 from rollstream.testing import check_batch
-from rollstream.training import gae
+from rollstream.training import PPOTrainer, gae
 from tests.devices.support import on_each_device, on_host
 from tests.simulators import mocks
 from tests.simulators.mocks import Isaac, ManiSkill, ManiSkillVector, Mjlab, RslRl, RslRlWrapper
@@ -164,6 +164,32 @@ def test_recurrent_state_restarts_with_each_episode(env):
 def test_max_frames_per_traj(env):
     batch = collect(env, max_frames_per_traj=3)
     assert_rows(batch, mocks.expected(3, 12, limit=3))
+
+
+def test_a_limit_that_the_simulators_own_precedes_needs_no_reset():
+    assert_rows(collect(Isaac, max_frames_per_traj=4), mocks.expected(3, 12))
+    assert collect(Isaac, max_frames_per_traj=4, reset_at_each_iter=True).shape == (3, 12)
+    boastful = Isaac()
+    boastful.max_episode_length = 2
+    with pytest.raises(ValueError, match="needs a reset of single envs"):
+        collect(boastful, max_frames_per_traj=3)
+
+
+@pytest.mark.exhaustive
+def test_ppo_trains_and_evaluates():
+    trainer = PPOTrainer(Isaac, total_frames=192, frames_per_batch=96, progress_bar=False)
+    trainer.train()
+    assert trainer.collected_frames == 192
+
+
+@pytest.mark.exhaustive
+def test_a_dataset_refuses_marked_rows(tmp_path):
+    writer = pytest.importorskip("rollstream.datasets").DatasetWriter
+    env = LOSING["compute_final_obs = True"]
+    with SyncDataCollector(env, frames_per_batch=12, missing_final_obs="mark") as collector:
+        with writer(tmp_path / "marked-v0", collector) as dataset:
+            with pytest.raises(ValueError, match="would show their final observations as true"):
+                dataset.extend(collector.next())
 
 
 def test_a_seed_goes_to_the_reset_of_all_envs_and_attributes_through_wrappers():

@@ -118,7 +118,7 @@ def test_maniskill(wrapper):
         given = CPUGymWrapper(given)
     elif wrapper:
         given = ManiSkillVectorEnv(given, auto_reset=wrapper == "same-step", record_metrics=True)
-    batch = collect(given, 1, steps=40, **options)
+    batch = collect(given, 1, steps=40, max_frames_per_traj=1000, **options)
     assert batch.ndim == (1 if wrapper == "single" else 2)
     assert batch["next", "terminated"].any() and batch["next", "truncated"].any()
     seen, _ = env.reset(seed=3)

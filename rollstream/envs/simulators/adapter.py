@@ -55,17 +55,14 @@ class SimulatorEnvs(TorchEnvs):
                 "be a function. Give a dict."
             )
 
-    def require_resets(self, of_some: bool, of_all: bool) -> None:
-        """Refuses what the simulators cannot do, for options that reset some envs or all."""
+    def require_resets(self, max_frames: int | None, at_each_iter: bool) -> None:
+        """Refuses what the simulators cannot do. A limit that their own precedes needs no reset."""
         for simulator, wrapped in zip(self._simulators, self._wrapped, strict=True):
             if simulator.loses_final and self.settings.missing_final_obs == "refuse":
                 raise self.final_obs_error(wrapped.rows.start)
-            if of_some and simulator.same_step:
-                raise ValueError(
-                    f"max_frames_per_traj needs a reset of single envs on request, and "
-                    f"{simulator.name} resets them only by itself. {simulator.to_reset_some}"
-                )
-            if of_all and not simulator.can_restart:
+            if max_frames and simulator.same_step and simulator.time_limit() > max_frames:
+                raise self.max_frames_error(wrapped.rows.start)
+            if at_each_iter and not simulator.can_restart:
                 raise ValueError(
                     f"reset_at_each_iter needs a method reset(), which {simulator.name} lacks. "
                     "Give it one, or use set_truncated=True, which resets nothing."
@@ -91,9 +88,20 @@ class SimulatorEnvs(TorchEnvs):
             final, who = simulator.final_observation, f"{simulator.name}'s final observation"
             yield wrapped.rows, None if final is None else wrapped.observation_leaves(final, who)
 
-    def final_obs_error(self, position: int) -> ValueError:
+    def _at(self, position: int) -> Simulator:
         pairs = zip(self._simulators, self._wrapped, strict=True)
-        simulator = next(each for each, wrapped in pairs if position < wrapped.rows.stop)
+        return next(each for each, wrapped in pairs if position < wrapped.rows.stop)
+
+    def max_frames_error(self, position: int) -> ValueError:
+        simulator = self._at(position)
+        return ValueError(
+            "max_frames_per_traj, which a trainer's evaluation sets too, needs a reset of single "
+            f"envs on request, and {simulator.name} resets them only by itself. "
+            f"{simulator.to_reset_some}"
+        )
+
+    def final_obs_error(self, position: int) -> ValueError:
+        simulator = self._at(position)
         return ValueError(
             f"{simulator.name} resets an env in the step that ends its episode, and that episode's "
             f"final observation is lost. {simulator.to_keep_final} Or pass "

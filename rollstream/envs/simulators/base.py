@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,13 @@ class Simulator(TorchEnv):
 
     def find(self, name: str) -> Any:
         return getattr(self.holder(name), name)
+
+    def time_limit(self) -> float:
+        """The most steps that it says an episode can have."""
+        limit = getattr(self.holder("max_episode_length"), "max_episode_length", None)
+        if limit is None:
+            limit = getattr(getattr(self.layers[-1], "spec", None), "max_episode_steps", None)
+        return math.inf if limit is None else float(torch.as_tensor(limit).max())
 
     def seed(self, seeds: Sequence[int]) -> None:
         self._seed = seeds[0] % 2**31  # numpy and Warp take 32 bits
