@@ -101,6 +101,8 @@ def pick_info(
     """Copies of the wanted entries of one env's `info`. `None` counts as absent."""
     entries = []
     for key in keys:
+        if type(info) is dict and key[0] not in info:  # as "episode" is, at most steps of a trainer
+            continue
         value: Any = info
         for part in key:
             value = value.get(part) if isinstance(value, Mapping) else None

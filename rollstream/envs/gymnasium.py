@@ -104,7 +104,7 @@ class GymnasiumEnvs(ArrayEnv):
         flat, shape, dtypes = self._flat, self._flat_shape, self._flat_dtypes
         rewards, ndarray, usual = self._scalar_rewards, np.ndarray, flat.dtype
         least, most = -MAX_REWARD, MAX_REWARD
-        reads_infos = self._reader.active or bool(info_keys)
+        reads_infos = self._reader.active
         endings: list[Ending] = []
         infos: list[InfoEntry] = []
         encode, members = self._groups[first]
@@ -131,6 +131,7 @@ class GymnasiumEnvs(ArrayEnv):
                 endings.append((position, bool(terminated), bool(truncated)))
             if reads_infos or (info and ACTION_MASK in info):
                 self._reader.read(position, info)
+            if info_keys and info:
                 infos += pick_info(position, info, info_keys)
         self.infos = infos
         return endings
