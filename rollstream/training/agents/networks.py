@@ -17,7 +17,8 @@ from torch.nn import functional
 
 from rollstream.common.arrays import OBJECT
 from rollstream.common.checks import integer, refuse
-from rollstream.common.keys import OBSERVATION, show
+from rollstream.common.keys import ACTION, OBSERVATION, show
+from rollstream.common.masks import ACTION_MASK, maskable, warn_of_unfit_masks
 from rollstream.common.spaces import Leaf, leaves
 from rollstream.envs.normalization import Statistics, freeze
 from rollstream.policies.images import NatureCNN, is_image
@@ -211,8 +212,32 @@ class _Policy(nn.Module):
         return env
 
 
+class _ObservedMask:
+    """Turns an observation's `action_mask` into what is added to the logits."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        low, high = np.array(spec["low"]), np.array(spec["high"])
+        counts = high - low + 1
+        space = spaces.MultiDiscrete(counts) if low.ndim else spaces.Discrete(int(counts))
+        ((self._leaf, choices),) = maskable([leaves(space, ACTION)]).values()
+        self._choices = choices[0]
+        self._keys = [tuple(p["key"]) for p in spec["parts"] if p["key"][:1] == [ACTION_MASK]]
+
+    def __call__(self, observation: Any) -> Tensor | None:
+        masks = {(*OBSERVATION, *key): observation[key] for key in self._keys}
+        batch = (len(observation[self._keys[0]]),)
+        if (mask := self._choices.find(self._leaf, masks, batch)) is None:
+            warn_of_unfit_masks(masks, [self._leaf])
+            return None
+        forbidden: Tensor = ~mask & mask.any(-1, keepdim=True)
+        return forbidden.flatten(1) * -1e9
+
+
 class PPOPolicy(_Policy):
-    """Normalises the observation, and samples from a Gaussian or categorical distribution."""
+    """Normalises the observation, and samples from a Gaussian or categorical distribution.
+
+    It takes no action that an `action_mask` in the observation forbids.
+    """
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
@@ -222,9 +247,17 @@ class PPOPolicy(_Policy):
         low, high = torch.tensor(spec["low"]), torch.tensor(spec["high"])
         self.head = _Choices(low, high) if spec["discrete"] else _Gaussian(low.shape)
         self.actor = orthogonal(network(spec, self.head.inputs, nn.Tanh), last_gain=0.01)
+        is_masked = spec["discrete"] and any(p["key"][:1] == [ACTION_MASK] for p in spec["parts"])
+        self._mask = _ObservedMask(spec) if is_masked else None
+
+    def penalties(self, observation: Any) -> Tensor | None:
+        """What the mask adds to the actor's outputs, if there is a mask."""
+        return None if self._mask is None else self._mask(observation)
 
     def forward(self, observation: Any) -> Any:
-        return self.head(self.actor(self.norm(self.features(observation))))
+        outputs = self.actor(self.norm(self.features(observation)))
+        penalties = self.penalties(observation)
+        return self.head(outputs if penalties is None else outputs + penalties)
 
 
 class SACPolicy(_Policy):

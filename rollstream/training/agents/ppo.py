@@ -69,7 +69,10 @@ class PPOLoss(nn.Module):
         advantage = advantage.flatten()[real]
         returns = values[0][real] + advantage.unsqueeze(1)
         # The workers acted with these same weights, so they need not compute log-probabilities.
-        log_prob, _ = policy.head.log_prob_and_entropy(_in_parts(policy.actor, inputs), action)
+        outputs = _in_parts(policy.actor, inputs)
+        if (penalties := policy.penalties(rows["observation"][real])) is not None:
+            outputs = outputs + penalties
+        log_prob, _ = policy.head.log_prob_and_entropy(outputs, action)
         norm.update(returns)
         if isinstance(policy.norm, ObservationNorm):
             policy.norm.update(features)
@@ -80,11 +83,16 @@ class PPOLoss(nn.Module):
             "advantage": (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8),
             "value_target": norm(returns),
         }
+        if penalties is not None:
+            prepared["penalties"] = penalties
         return TensorDict(prepared, len(inputs))
 
     def forward(self, rows: TensorDictBase) -> dict[str, Tensor]:
         inputs, advantage, policy = rows["inputs"], rows["advantage"], self.policy
-        log_prob, entropy = policy.head.log_prob_and_entropy(policy.actor(inputs), rows["action"])
+        outputs = policy.actor(inputs)
+        if (penalties := rows.get("penalties", None)) is not None:
+            outputs = outputs + penalties
+        log_prob, entropy = policy.head.log_prob_and_entropy(outputs, rows["action"])
         ratio = (log_prob - rows["log_prob"]).exp()
         clipped = ratio.clamp(1 - self.clip_epsilon, 1 + self.clip_epsilon)
         losses = {
