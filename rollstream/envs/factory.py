@@ -141,7 +141,8 @@ def _needs_index(factory: Any) -> bool:
 
 
 def _is_env(value: object) -> bool:
-    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+    starts = hasattr(value, "reset") or hasattr(value, "get_observations")  # as rsl_rl's envs do
+    return not isinstance(value, type) and hasattr(value, "step") and starts
 
 
 def _is_spec(value: object) -> bool:
