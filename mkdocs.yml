@@ -56,10 +56,12 @@ nav:
       - how-to/atari.md
       - how-to/slow-or-crashing-simulator.md
       - how-to/offline-data.md
+      - how-to/where-the-policy-runs.md
       - how-to/faster.md
       - repository/examples/README.md
   - Reference:
       - collectors.md
+      - central.md
       - vector-envs.md
       - envs.md
       - torch-envs.md
