@@ -77,8 +77,7 @@ class FirstReadyLoop(StepLoop):
 
     def observe(self) -> Values:
         self.reset_now()
-        example = self._pools[0].example()
-        return {key: to_tensor(example[key].copy()) for key in self._env.observed}
+        return {key: to_tensor(array.copy()) for key, array in self._pools[0].example().items()}
 
     def _take_steps(self, random: bool) -> int:
         self.reset_now()

@@ -131,7 +131,7 @@ class PoolSteps(ABC):
                 actor.state = {key: table[index] for key, table in self._state.items()}
             if (starting := self._starting[padded]).any():
                 actor.begin_episodes(torch.from_numpy(starting))
-        inputs = {key: to_tensor(observed[key]) for key in self.env.observed}
+        inputs = {key: to_tensor(array) for key, array in observed.items()}
         self._outputs.write(0, self._loop._call_policy(actor, inputs))
         if actor.stateful:
             self._starting[ids], index = False, torch.from_numpy(ids)

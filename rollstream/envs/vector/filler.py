@@ -21,12 +21,13 @@ class FillerVectorEnvs(VectorEnvs):
     afresh, with new recurrent state, from the observation that this step gave.
 
     Attributes:
-        fillers: For each step, which sub-envs took a filler step. `FillerLoop` sets and empties it.
+        fillers: For each step, which sub-envs took a filler step. `FillerLoop` sets it anew.
     """
+
+    fillers: list[Array]
 
     def __init__(self, env: Any, settings: EnvSettings, traits: Traits) -> None:
         super().__init__(env, settings, traits)
-        self.fillers: list[Array] | None = None
         self._ended = np.zeros(self.num_envs, bool)
         self._filled = np.zeros(self.num_envs, bool)
         self._first_inputs: dict[Key, Array] = {}
@@ -36,7 +37,7 @@ class FillerVectorEnvs(VectorEnvs):
             self._ended[:] = False
             super().reset_envs(positions, seeds)
             inputs = {**self.observed, **self.info_masks}
-            self._first_inputs = {key: array[0].copy() for key, array in inputs.items()}
+            self._first_inputs = {key: array[:1].copy() for key, array in inputs.items()}
             return
         rows = np.array(positions)
         if not (self._ended | self._filled)[rows].all():
@@ -51,11 +52,6 @@ class FillerVectorEnvs(VectorEnvs):
             inputs[key][rows] = value
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
-        if self.fillers is None:
-            raise ValueError(
-                f"A ParallelEnv cannot mask the filler steps of {self._class_name}. Give its "
-                "factory straight to a collector."
-            )
         endings = super().step_envs(actions)
         self._filled = filled = self._ended
         self._ended = np.zeros(self.num_envs, bool)

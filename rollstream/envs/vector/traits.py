@@ -94,6 +94,11 @@ def _require_supported_env(
             "SAME_STEP or DISABLED, and honour options['reset_mask'] in reset. If it spends a "
             "dummy step on each reset, set NEXT_STEP, and pass filler_steps='mask'."
         )
+    if is_instance_of(base_env, "gymnasium", "FunctionalJaxVectorEnv"):
+        raise ValueError(
+            f"{name} spends a dummy step on each reset, in which its other sub-envs stand still "
+            "too. Use gymnasium.make_vec(..., vectorization_mode='sync')."
+        )
     if refuses_fillers and isinstance(base_env, AsyncVectorEnv):
         raise ValueError(
             f"{name} with shared_memory=False or a custom worker takes a dummy step even after a "
