@@ -64,6 +64,7 @@ nav:
       - central.md
       - vector-envs.md
       - envs.md
+      - native-envs.md
       - torch-envs.md
       - simulators.md
       - policies.md
