@@ -119,7 +119,7 @@ class CentralGroup(WorkerGroup):
             self._ask_server("begin", derive(seed, self._server))
 
     def load_states(self, states: Sequence[RunnerState], policy_version: int) -> None:
-        others = [({}, env_state) for _, env_state in states[1:]]
+        others: list[RunnerState] = [({}, env_state) for _, env_state in states[1:]]
         super().load_states([states[0], *others], policy_version)
 
     def _needs_compiling(self, workers: Any) -> None:

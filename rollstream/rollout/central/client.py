@@ -17,10 +17,17 @@ from rollstream.common.transfers import CPU, move
 from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
 from rollstream.policies.snapshots import Snapshot
-from rollstream.rollout.central.messages import Call, Reply, TableRegions, UseWeights, as_values
+from rollstream.rollout.central.messages import (
+    Call,
+    Reply,
+    TableRegions,
+    UseWeights,
+    as_values,
+    merge_structure,
+    pack_structure,
+)
 from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.heartbeat import Heartbeat, Stopped
-from rollstream.workers.pickling import PickledReply
 from rollstream.workers.serve import spin
 
 _BEAT_MILLISECONDS = 50
@@ -148,7 +155,7 @@ class ServerCaller:
         ndim = len(self._batch_size)
         arrays = {key: to_numpy(value) for key, value in inputs.items()}
         flat = {key: a.reshape(self._rows, *a.shape[ndim:]) for key, a in arrays.items()}
-        structure = self._structure and PickledReply(self._structure, "The env's TensorDict", "")
+        structure = pack_structure(self._structure)
         observed = self.observed if self._is_first else None
         self._link.send(Call(self._first_row, self._rows, flat, observed, structure))
 
@@ -184,9 +191,8 @@ class ServerCaller:
             self._is_first = False
         if reply.error is not None:
             raise RuntimeError(f"The policy server raised {reply.error}")
-        if self._structure is not None and reply.structure is not None:
-            for name, learned in vars(reply.structure.open()).items():
-                getattr(self._structure, name).update(learned)
+        if reply.structure is not None:
+            merge_structure(self._structure, reply.structure)
         if reply.table is not None:
             self._bind(reply.table)
         outputs = {key: self._unflatten(array) for key, array in reply.outputs.items()}
@@ -218,11 +224,11 @@ class CentralActor(Actor):
 
     def ask(self, observed: Values) -> None:
         """Starts the call for the next `act`, which must get the same observations."""
-        if self._learned:
-            self.caller.ask({**observed, **self._state})
+        if self.caller.observed:
+            self.caller.ask(self.inputs(observed))
 
     def inputs(self, observed: Values) -> Values:
-        return {**observed, **self._state}
+        return {**observed, **self.state}
 
     def _first_call(self, observed: Values) -> Values:
         self.caller.observed = list(observed)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from rollstream.common.arrays import OBJECT, Array, to_tensor
 from rollstream.common.keys import Key
+from rollstream.common.structure import TensorDictStructure
 from rollstream.policies.calling import Values
 from rollstream.policies.snapshots import Snapshot
-from rollstream.workers.pickling import Pickled
+from rollstream.workers.pickling import Pickled, PickledReply
 from rollstream.workers.shared_memory import Region, SharedArrays
 
 
@@ -69,3 +70,19 @@ def as_values(arrays: dict[Key, Array], keep_objects: bool) -> Values:
         key: array if keep_objects and array.dtype == OBJECT else to_tensor(array)
         for key, array in arrays.items()
     }
+
+
+def pack_structure(structure: TensorDictStructure | None) -> Pickled | None:
+    """By value, since it may name tensorclasses of the user's."""
+    if structure is None:
+        return None
+    return PickledReply(structure, "A class in the env's TensorDict", "Use plain TensorDicts.")
+
+
+def merge_structure(known: TensorDictStructure | None, packed: Pickled) -> TensorDictStructure:
+    """Adds what the other side has learned, from the env or from the policy's outputs."""
+    known, learned = known or TensorDictStructure(), packed.open()
+    known.shapes.update(learned.shapes)
+    known.stacks.update(learned.stacks)
+    known.classes.update(learned.classes)
+    return known

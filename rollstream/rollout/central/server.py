@@ -19,14 +19,21 @@ from rollstream.common.transfers import make_current
 from rollstream.policies.devices import flatten_rnns
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.policies.weights import Weights, copy_weights
-from rollstream.rollout.central.messages import Call, Reply, UseWeights, as_values
+from rollstream.rollout.central.messages import (
+    Call,
+    Reply,
+    UseWeights,
+    as_values,
+    merge_structure,
+    pack_structure,
+)
 from rollstream.rollout.central.replica import Replica, Shared
 from rollstream.rollout.central.table import Layout, Table, layout_of
 from rollstream.rollout.remote_runner import RunnerConfig, load_policy
 from rollstream.rollout.runner import PolicySpec, Settings
 from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.heartbeat import Heartbeat
-from rollstream.workers.pickling import Pickled, PickledReply
+from rollstream.workers.pickling import Pickled
 from rollstream.workers.remote_objects import Refusal, answer
 from rollstream.workers.serve import describe, spin
 from rollstream.workers.shared_memory import SharedArrays
@@ -221,7 +228,7 @@ class PolicyServer:
         """Calls the eager policy for one group, and gives that a table for its later calls."""
         shared, replica = self._shared, client.replica or self._acquire(client)
         if call.structure is not None:
-            self._learn_structure(call.structure.open())
+            shared.structure = merge_structure(shared.structure, call.structure)
         inputs = layout_of(call.inputs, call.rows)
         if call.observed is not None and not shared.observed:  # the policy may edit its inputs
             shared.observed = {key: call.inputs[key].copy() for key in call.observed}
@@ -240,16 +247,10 @@ class PolicyServer:
             self._warn()
         elif call.observed is None and inputs is not None:
             table = self._bind(client, call, inputs, outputs)
-        structure = shared.structure and PickledReply(shared.structure, "The TensorDict", "")
+        structure = pack_structure(shared.structure)
         reads = caller.in_keys, caller.optional_keys, caller.declared
         regions = table.regions if table else None
         client.send(Reply(call.first_row, outputs, reads, structure, regions, error))
-
-    def _learn_structure(self, structure: Any) -> None:
-        if self._shared.structure is None:
-            self._shared.structure = structure
-        for name, learned in vars(structure).items():
-            getattr(self._shared.structure, name).update(learned)
 
     def _bind(
         self, client: _Client, call: Call, inputs: Layout, outputs: dict[Key, Array]
