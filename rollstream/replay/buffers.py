@@ -15,11 +15,13 @@ from tensordict import TensorDictBase
 from tensordict.utils import NestedKey
 
 from rollstream.common.arrays import Array
-from rollstream.common.checks import integer, optional, such_that
-from rollstream.common.keys import Key, as_key, show
+from rollstream.common.checks import integer, optional, share, such_that
+from rollstream.common.keys import OBSERVATION, TRAJ_IDS, Key, as_key, show
 from rollstream.common.seeding import derive
 from rollstream.replay import state as stored
-from rollstream.replay.rows import Rows, to_rows
+from rollstream.replay.episodes import END_KEYS, EpisodeIndex, require_single_steps
+from rollstream.replay.n_step import DISCOUNT, STEPS, read_transitions, require_transitions
+from rollstream.replay.rows import Nesting, Rows, to_rows
 from rollstream.replay.storages import ALWAYS_FITS, Storage
 from rollstream.replay.table import Table, changed_by_parent
 from rollstream.workers.resources import available_memory
@@ -50,6 +52,13 @@ class TensorDictReplayBuffer:
             seeded from torch's global one.
         compact_keys: Keys, such as `["observation"]`, to store once instead of twice: a value under
             "next" is not stored if a later row starts from it. Samples are unchanged.
+        frame_stack: The number of frames that an observation stacks along its first or last axis.
+            Each frame is then stored once, and samples are unchanged. It applies to `compact_keys`,
+            which is then `["observation"]` by default.
+        n_step: Have `sample` return transitions of up to this many steps: `("next", "reward")` is
+            their discounted sum, the rest of "next" is the last step's, and "discount" is the
+            factor for the next observation's value, which is 0 after a termination.
+        gamma: The discount for each step; 0.99 if only `n_step` is given.
 
     Example:
         >>> import torch
@@ -71,6 +80,9 @@ class TensorDictReplayBuffer:
         batch_size: int | None = None,
         generator: torch.Generator | None = None,
         compact_keys: list[NestedKey] | None = None,
+        frame_stack: int | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
     ) -> None:
         _STORAGE("storage", storage)
         self.batch_size: int | None = optional(integer(1))("batch_size", batch_size)
@@ -78,10 +90,17 @@ class TensorDictReplayBuffer:
             generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
         self._generator: torch.Generator = _GENERATOR("generator", generator)
         keys = sorted({as_key(key) for key in optional(_KEYS)("compact_keys", compact_keys) or ()})
+        frame_stack = optional(integer(1))("frame_stack", frame_stack)
+        self._n_step: int | None = optional(integer(1))("n_step", n_step)
+        self._gamma: float | None = optional(share)("gamma", gamma)
+        if n_step is not None or gamma is not None:
+            self._n_step, self._gamma = self._n_step or 1, 0.99 if gamma is None else self._gamma
+            self._added_keys = (*self._added_keys, DISCOUNT, STEPS)
         if storage.is_taken:
             raise ValueError("This storage belongs to another buffer. Make one for each.")
         storage.is_taken = True
-        self._table = Table(storage, keys)
+        self._table = Table(storage, keys or ([OBSERVATION] if frame_stack else []), frame_stack)
+        self._episodes = EpisodeIndex(self._table)
         self._lock = threading.RLock()  # a signal handler may save the buffer
         #: The steps of a write that has begun and not ended. Each may be repeated.
         self._unfinished: Sequence[Callable[[], None]] = ()
@@ -127,6 +146,16 @@ class TensorDictReplayBuffer:
     def storage(self) -> Storage:
         """The storage that the buffer was given."""
         return self._table.storage
+
+    @property
+    def n_step(self) -> int | None:
+        """The most steps in a sampled transition, or `None` if samples are the rows as stored."""
+        return self._n_step
+
+    @property
+    def gamma(self) -> float | None:
+        """The discount for each step of an n-step sample."""
+        return self._gamma
 
     @property
     def write_count(self) -> int:
@@ -225,6 +254,8 @@ class TensorDictReplayBuffer:
                     f"The batch has the key {name!r}, which sample() would overwrite. "
                     f"Rename it, or pass batch.exclude({name!r})."
                 )
+        if self._n_step:
+            require_transitions(rows)
         with self._lock:
             self._recover()
             slots, commits = self._prepare(batch, rows)
@@ -248,11 +279,12 @@ class TensorDictReplayBuffer:
 
         Args:
             batch_size: The number of rows; by default the buffer's `batch_size`.
-            return_info: Also return a dict of the keys that sampling adds, each `[batch_size]`.
+            return_info: Also return a dict of "index" and any priority keys, each `[batch_size]`.
 
         Returns:
             A TensorDict of the shape `[batch_size, ...]` on the storage's device, with each row's
-            slot under "index". With `return_info`, a tuple of that and the dict.
+            slot under "index". With `n_step`, it also holds "discount" and "steps_to_next_obs".
+            With `return_info`, a tuple of that and the dict.
 
         Raises:
             RuntimeError: The buffer is empty.
@@ -261,20 +293,14 @@ class TensorDictReplayBuffer:
             raise ValueError("Give batch_size, to sample() or to the buffer.")
         count = integer(1)("batch_size", self.batch_size if batch_size is None else batch_size)
         with self._lock:
-            self._recover()
-            if not len(self):
-                raise RuntimeError(
-                    "Cannot sample from an empty buffer. Extend it first, or after "
-                    "collector.start() wait until len(buffer) is large enough."
-                )
-            size = count * (self._table.row_bytes + 8)  # with the index
-            if size > ALWAYS_FITS and size > (available := available_memory()):
-                raise MemoryError(
-                    f"A sample of {count:,} rows takes {size:,} bytes, but only {available:,.0f} "
-                    "are available. Lower batch_size."
-                )
-            added = self._draw(count)
-            leaves, nesting = self._table.read(added[INDEX]), self._table.nesting
+            self._require_sample(count, "batch_size")
+            added, nesting = self._draw(count), self._table.nesting
+            self._note_sample(added)
+            if self._n_step and self._gamma is not None:
+                paths = self._episodes.paths(added[INDEX], self._n_step)
+                leaves = read_transitions(self._table, paths, self._gamma)
+            else:
+                leaves = self._table.read(added[INDEX])
         for name, values in added.items():
             if shape := nesting.row_shape:
                 values = values.repeat(math.prod(shape)).reshape(count, *shape)
@@ -284,9 +310,82 @@ class TensorDictReplayBuffer:
             return sample
         return sample, {k: torch.tensor(v, device=self.storage.device) for k, v in added.items()}
 
+    def sample_slices(self, count: int, length: int) -> TensorDictBase:
+        """Draws runs of consecutive steps, each from one episode, with replacement.
+
+        A slice starts at a row drawn as by `sample`, among those with enough steps after them. Its
+        rows are single steps as they were stored, whatever `n_step` is.
+
+        Args:
+            count: The number of slices.
+            length: The steps in each. A shorter episode is never drawn.
+
+        Returns:
+            A TensorDict of the shape `[count, length]`, with each step's slot under "index".
+
+        Raises:
+            RuntimeError: The buffer holds no `length` consecutive steps of one episode.
+        """
+        count, length = integer(1)("count", count), integer(1)("length", length)
+        with self._lock:
+            self._require_sample(count * length, "count or length")
+            table = self._table
+            require_single_steps(table.nesting.row_shape, "sample_slices")
+            if not table.specs.keys() & {TRAJ_IDS, *END_KEYS}:
+                raise ValueError(
+                    f"sample_slices needs {TRAJ_IDS} or {END_KEYS[0]} to tell episodes apart. "
+                    "Keep these keys in the rows."
+                )
+            slots = self._episodes.paths(self._draw_starts(count, length), length).T.copy()
+            added = self._describe_slices(slots)
+            self._note_sample(added)
+            leaves, nesting = table.read(slots.ravel()), table.nesting
+        leaves = {k: v.reshape(count, length, *v.shape[1:]) for k, v in leaves.items()}
+        leaves.update({(name,): values for name, values in added.items()})
+        return self._to_device(Nesting((length,), *nesting[1:]).build(leaves, count))
+
+    def _draw_starts(self, count: int, length: int) -> Array:
+        """Rejects starts that lack room. Only if most do is it worth searching the whole buffer."""
+        starts, tries = np.zeros(0, np.int64), 2 * count
+        while len(starts) < count and tries < len(self):
+            found = self._episodes.with_room(self._draw(tries)[INDEX], length)
+            starts, tries = np.concatenate([starts, found]), 4 * tries
+        if len(starts) >= count:
+            return starts[:count]
+        if not len(starts := self._episodes.with_room(np.arange(len(self)), length)):
+            raise RuntimeError(
+                f"The buffer holds no {length} consecutive steps of one episode. Lower length, or "
+                "collect more first."
+            )
+        return self._draw_among(starts, count)
+
+    def _require_sample(self, rows: int, option: str) -> None:
+        self._recover()
+        if not len(self):
+            raise RuntimeError(
+                "Cannot sample from an empty buffer. Extend it first, or after "
+                "collector.start() wait until len(buffer) is large enough."
+            )
+        size = rows * (self._table.row_bytes + 8)  # with the index
+        if size > ALWAYS_FITS and size > (available := available_memory()):
+            raise MemoryError(
+                f"A sample of {rows:,} rows takes {size:,} bytes, but only {available:,.0f} "
+                f"are available. Lower {option}."
+            )
+
     def _draw(self, count: int) -> dict[str, Array]:
         slots = torch.randint(len(self), (count,), generator=self._generator, device="cpu")
         return {INDEX: slots.numpy()}
+
+    def _draw_among(self, slots: Array, count: int) -> Array:
+        chosen = torch.randint(len(slots), (count,), generator=self._generator, device="cpu")
+        return slots.take(chosen.numpy())
+
+    def _describe_slices(self, slots: Array) -> dict[str, Array]:
+        return {INDEX: slots}
+
+    def _note_sample(self, added: dict[str, Array]) -> None:
+        """Is given the keys that sampling adds, just before a sample is read."""
 
     def _to_device(self, rows: TensorDictBase) -> TensorDictBase:
         if self.storage.device.type == "cpu":
@@ -331,7 +430,8 @@ class TensorDictReplayBuffer:
         """Replaces the contents with a copy of a saved state. If it raises, nothing has changed.
 
         Args:
-            state: The `state_dict()` of a buffer of the same class, `max_size` and `compact_keys`.
+            state: The `state_dict()` of a buffer of the same class, `max_size`, `compact_keys` and
+                `frame_stack`.
 
         Raises:
             ValueError: The state is damaged, or from another kind of buffer.
@@ -340,7 +440,13 @@ class TensorDictReplayBuffer:
         with stored.reading("'generator'"):
             generator = torch.Generator().set_state(state["generator"].cpu().clone()).get_state()
         table = stored.read_table(state, self._table)
-        attributes = {"_table": table, **self._read_sampler_state(state, table)}
+        if self._n_step and table.written:
+            require_transitions(Rows(1, table.nesting, table.read(np.zeros(1, np.int64))))
+        attributes = {
+            "_table": table,
+            "_episodes": EpisodeIndex(table),
+            **self._read_sampler_state(state, table),
+        }
 
         def commit() -> None:
             vars(self).update(attributes, _needs_seed=False)
@@ -353,6 +459,7 @@ class TensorDictReplayBuffer:
         return {
             "max_size": self.storage.max_size,
             "compact_keys": list(self._table.compact_keys),
+            "frame_stack": self._table.frame_stack,
             "prioritized": False,
         }
 

@@ -16,11 +16,11 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from rollstream.common.arrays import Array
+from rollstream.common.specs import Spec
 from rollstream.replay.storages import Storage, in_memory
 
 _UNUSED = -1
@@ -29,16 +29,23 @@ _UNUSED = -1
 class CompactColumn:
     """The values of one key under "next". A negative link `~i` stands for spare number `i`."""
 
-    def __init__(self, storage: Storage, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self._storage = storage
-        self._links = in_memory((storage.max_size,), np.dtype(np.int64))
-        self._spares = storage.allocate((0, *shape), dtype)
+    links_per_row = 1
+    #: That of a spare which no later row may take the place of.
+    NO_CHECKSUM = -1
+
+    def __init__(self, storage: Storage, spec: Spec) -> None:
+        self._storage, self.spec = storage, spec
+        self._links = in_memory((storage.max_size, self.links_per_row), np.dtype(np.int64))
+        self._spares = storage.allocate((0, *spec.shape), spec.dtype)
         # For each spare: the slot whose next frame it is, and a checksum to find it by.
         self._owners = np.zeros(0, np.int64)
         self._checksums = np.zeros(0, np.int64)
 
+    def links(self, slots: Array) -> Array:
+        return self._links[slots, 0]
+
     def read(self, frames: Array, slots: Array) -> Array:
-        links = self._links[slots]
+        links = self.links(slots)
         found = frames.take(np.maximum(links, 0), axis=0)
         is_spare = links < 0
         found[is_spare] = self._spares[~links[is_spare]]
@@ -46,8 +53,14 @@ class CompactColumn:
 
     def prepare(self, slots: Array, frames: Array, nexts: Array) -> Callable[[], None]:
         """Plans a write to consecutive slots, and returns an idempotent function that does it."""
+        return self._plan(slots, frames, nexts)[0]
+
+    def _plan(
+        self, slots: Array, frames: Array, nexts: Array, more_spares: int = 0
+    ) -> tuple[Callable[[], None], Array]:
+        """Also returns the places of `more_spares` spares that the write leaves free."""
         before, after = _as_bytes(frames), _as_bytes(nexts)
-        breaks = np.flatnonzero((after[:-1] != before[1:]).any(axis=1))
+        breaks = np.flatnonzero(differ(after[:-1], before[1:]))
         starts = {zlib.crc32(before[row].data): row for row in [0, *(breaks + 1).tolist()]}
         links = np.roll(slots, -1)
         unmatched, checksums = [], []
@@ -60,7 +73,8 @@ class CompactColumn:
                 unmatched.append(row)
                 checksums.append(checksum)
 
-        places = self._free_spares(len(unmatched))
+        free = self._free_spares(len(unmatched) + more_spares)
+        places = free[: len(unmatched)]
         links[unmatched] = ~places
         in_use = self._owners != _UNUSED
         evicted = in_use & ((self._owners - slots[0]) % len(self._links) < len(slots))
@@ -68,14 +82,14 @@ class CompactColumn:
         relinked = self._owners[matched]
 
         def commit() -> None:
-            self._links[relinked] = slots[rows]
-            self._links[slots] = links
+            self._links[relinked, 0] = slots[rows]
+            self._links[slots, 0] = links
             self._owners[evicted] = self._owners[matched] = _UNUSED
             self._owners[places] = slots[unmatched]
             self._checksums[places] = checksums
             self._spares[places] = nexts[unmatched]
 
-        return commit
+        return commit, free[len(unmatched) :]
 
     def _match(
         self, eligible: Array, starts: dict[int, int], before: Array
@@ -107,20 +121,30 @@ class CompactColumn:
         spares = self._storage.allocate((len(places), *self._spares.shape[1:]), self._spares.dtype)
         self._spares.take(places, axis=0, out=spares, mode="clip")  # "raise" would buffer it all
         links[links < 0] = ~np.arange(len(places))
-        return links, spares
+        return links[:, 0] if self.links_per_row == 1 else links, spares
 
     def restore(self, links: Array, spares: Array, oldest: int) -> None:
-        owners, linked = np.flatnonzero(links < 0), np.flatnonzero(links >= 0)
+        links = links.reshape(len(links), self.links_per_row)
+        (owners, is_own), linked = np.nonzero(links < 0), np.flatnonzero(links[:, 0] >= 0)
         if (
-            not np.array_equal(~links[owners], np.arange(len(spares)))
+            not np.array_equal(~links[links < 0], np.arange(len(spares)))
             or links.max() >= len(links)
-            or ((links[linked] - oldest) % len(links) <= (linked - oldest) % len(links)).any()
+            or (links[:, 1:] > 0).any()
+            or ((links[linked, 0] - oldest) % len(links) <= (linked - oldest) % len(links)).any()
         ):
             raise ValueError("'links' must lead to newer rows, and to each spare in turn")
         self._links[: len(links)] = links
-        self._spares, self._owners = self._storage.copy(spares), owners
+        self._spares, self._owners = self._storage.copy(spares), owners.copy()
         checksums = [zlib.crc32(frame.data) for frame in _as_bytes(self._spares)]
-        self._checksums = np.array(checksums, np.int64)
+        self._checksums = np.where(is_own, self.NO_CHECKSUM, np.array(checksums, np.int64))
+
+
+def differ(first: Array, second: Array) -> Array:
+    """Whether each row of one array has other bytes than that of the other."""
+    first, second = _as_bytes(first), _as_bytes(second)
+    word = f"u{math.gcd(first.shape[1], 8)}"  # wider words compare faster
+    found: Array = (first.view(word) != second.view(word)).any(axis=1)
+    return found
 
 
 def _as_bytes(frames: Array) -> Array:

@@ -69,6 +69,13 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
             seeded from torch's global one.
         compact_keys: Keys, such as `["observation"]`, to store once instead of twice: a value under
             "next" is not stored if a later row starts from it. Samples are unchanged.
+        frame_stack: The number of frames that an observation stacks along its first or last axis.
+            Each frame is then stored once, and samples are unchanged. It applies to `compact_keys`,
+            which is then `["observation"]` by default.
+        n_step: Have `sample` return transitions of up to this many steps: `("next", "reward")` is
+            their discounted sum, the rest of "next" is the last step's, and "discount" is the
+            factor for the next observation's value, which is 0 after a termination.
+        gamma: The discount for each step; 0.99 if only `n_step` is given.
 
     Example:
         >>> import torch
@@ -99,6 +106,9 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         batch_size: int | None = None,
         generator: torch.Generator | None = None,
         compact_keys: list[NestedKey] | None = None,
+        frame_stack: int | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
     ) -> None:
         alpha, self.beta = not_negative("alpha", alpha), beta
         if not_negative("eps", eps) == 0:
@@ -106,7 +116,13 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         self.priority_key = priority_key
         self._reduce = _REDUCTIONS[one_of(*_REDUCTIONS)("reduction", reduction)]
         super().__init__(
-            storage=storage, batch_size=batch_size, generator=generator, compact_keys=compact_keys
+            storage=storage,
+            batch_size=batch_size,
+            generator=generator,
+            compact_keys=compact_keys,
+            frame_stack=frame_stack,
+            n_step=n_step,
+            gamma=gamma,
         )
         self._priorities = PriorityTree(storage.max_size, alpha, float(eps))
         self._last_sample: _LastSample | None = None
@@ -135,11 +151,25 @@ class TensorDictPrioritizedReplayBuffer(TensorDictReplayBuffer):
         return slots, [*commits, self._priorities.prepare(slots, priorities)]
 
     def _draw(self, count: int) -> dict[str, Array]:
+        slots, weights = self._priorities.draw(self._uniforms(count), len(self), self._beta)
+        return {INDEX: slots, WEIGHT: weights, GENERATION: self._table.generations(slots)}
+
+    def _draw_among(self, slots: Array, count: int) -> Array:
+        return self._priorities.draw_among(slots, self._uniforms(count))
+
+    def _uniforms(self, count: int) -> Array:
         uniforms = torch.rand(count, dtype=torch.float64, generator=self._generator, device="cpu")
-        slots, weights = self._priorities.draw(uniforms.numpy(), len(self), self._beta)
-        generations = self._table.generations(slots)
-        self._last_sample = _LastSample(threading.get_ident(), slots.copy(), generations.copy())
-        return {INDEX: slots, WEIGHT: weights, GENERATION: generations}
+        return uniforms.numpy()
+
+    def _describe_slices(self, slots: Array) -> dict[str, Array]:
+        """Every step has the weight of its slice's first, by whose priority the slice was drawn."""
+        weights = self._priorities.weights(slots[:, :1], len(self), self._beta)
+        weights = weights.repeat(slots.shape[1], axis=1)
+        return {INDEX: slots, WEIGHT: weights, GENERATION: self._table.generations(slots)}
+
+    def _note_sample(self, added: dict[str, Array]) -> None:
+        slots, generations = added[INDEX].flatten(), added[GENERATION].flatten()
+        self._last_sample = _LastSample(threading.get_ident(), slots, generations)
 
     def update_priority(self, index: Any, priority: Any, generation: Any = None) -> None:
         """Sets the priorities of slots. If it raises, none has changed.

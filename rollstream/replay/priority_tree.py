@@ -93,8 +93,16 @@ class PriorityTree:
             rest -= starts[child, np.arange(len(nodes))]
             nodes = (nodes << _BITS) + child
         slots = np.minimum(nodes, length - 1)
-        weights = (self._lowest_mass(length) / self._sums[0][slots]) ** beta
-        return slots, weights.astype(np.float32)
+        return slots, self.weights(slots, length, beta)
+
+    def draw_among(self, slots: Array, uniforms: Array) -> Array:
+        """Those of the slots that lie at these fractions of their total mass."""
+        ends = self._sums[0][slots].cumsum()
+        return slots.take(ends[:-1].searchsorted(uniforms * ends[-1], side="right"))
+
+    def weights(self, slots: Array, length: int, beta: float) -> Array:
+        weights: Array = (self._lowest_mass(length) / self._sums[0][slots]) ** beta
+        return weights.astype(np.float32)
 
 
 def require_valid(priorities: Array) -> tuple[float, float]:

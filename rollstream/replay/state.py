@@ -17,10 +17,10 @@ from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_te
 from rollstream.common.checks import format_version, not_negative, positive
 from rollstream.common.keys import Key, is_under, show
 from rollstream.common.specs import Spec
-from rollstream.replay.compact import CompactColumn
 from rollstream.replay.priority_tree import PriorityTree, are_usable
 from rollstream.replay.rows import IMMUTABLE, RAGGED, Nesting, copy_objects
-from rollstream.replay.table import Table, row_bytes
+from rollstream.replay.stacks import compact_column
+from rollstream.replay.table import Table, row_bytes, stacked_among
 
 FORMAT_VERSION = 1
 _MOST_WRITTEN, _MOST_MEMBERS = 2**62, 2**16
@@ -45,7 +45,8 @@ def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
     format_version(state, "replay buffer", FORMAT_VERSION)
     for name, ours in layout.items():
         with reading("'layout'"):
-            differs = bool((theirs := state["layout"][name]) != ours)
+            # A state from before frame_stack existed lacks the entry.
+            differs = bool((theirs := {"frame_stack": None, **state["layout"]}[name]) != ours)
         if differs:
             raise ValueError(
                 f"This state is from another kind of buffer: it has {name}={theirs}, and this "
@@ -95,7 +96,7 @@ def _is_plain(value: Any) -> bool:
 
 def read_table(state: Mapping[str, Any], like: Table) -> Table:
     """A new table, which leaves `like` as it is."""
-    table = Table(like.storage, like.compact_keys)
+    table = Table(like.storage, like.compact_keys, like.frame_stack)
     with reading("'columns'"):
         entries = {_key(entry["key"]): entry for entry in state["columns"]}
         _require(len(entries) == len(state["columns"]), "a key is there twice")
@@ -111,6 +112,7 @@ def read_table(state: Mapping[str, Any], like: Table) -> Table:
     table.require_storable(table.specs)
     if table.written:
         with reading("'columns'"):
+            _read_stacked(table)
             _require_consistent(table)
         table.row_bytes = row_bytes(table.specs)
         table.begin(table.columns)
@@ -123,6 +125,15 @@ def _read_nesting(state: Mapping[str, Any]) -> Nesting:
     for dim, shape in stacks.values():
         _require(dim >= 0 and shape[dim] < _MOST_MEMBERS, f"{shape} is no stack's shape")
     return Nesting(_shape(state["row_shape"]), shapes, stacks)
+
+
+def _read_stacked(table: Table) -> None:
+    """A stacked key's column holds single frames, so its spec is that of the key under "next"."""
+    table.stacked = stacked_among(table.compact_columns)
+    for key, column in table.stacked.items():
+        frames = Spec(key, column.frame_shape, column.spec.dtype)
+        _require(table.specs.get(key) == frames, "they do not fit frame_stack")
+        table.specs[key] = Spec(key, column.spec.shape, column.spec.dtype)
 
 
 def _require_consistent(table: Table) -> None:
@@ -141,9 +152,10 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
     if "links" in entry:
         spares = _array(entry["spares"])
         table.specs[key] = Spec(key, spares.shape[1:], spares.dtype)
-        table.compact_columns[key] = CompactColumn(table.storage, spares.shape[1:], spares.dtype)
-        links = _vector(entry, "links", len(table), np.int64)
-        table.compact_columns[key].restore(links, spares, oldest=table.written % len(table))
+        column = compact_column(table.storage, table.specs[key], table.frame_stack)
+        links = _per_row(entry, "links", len(table), np.int64, column.links_per_row)
+        column.restore(links, spares, oldest=table.written % len(table))
+        table.compact_columns[key] = column
         return
     if "objects" in entry:
         objects = np.fromiter(entry["objects"], OBJECT, len(entry["objects"]))
@@ -177,7 +189,7 @@ def read_priorities(state: Mapping[str, Any], table: Table) -> PriorityTree:
     alpha, eps = not_negative("alpha", state["alpha"]), positive("eps", state["eps"])
     priorities = PriorityTree(table.storage.max_size, alpha, eps)
     priorities.highest = positive("highest", state["highest"])
-    masses = _vector(state, "masses", len(table), np.float64)
+    masses = _per_row(state, "masses", len(table), np.float64)
     if len(table):
         _require(are_usable(masses), "'masses' are not all positive and finite")
         priorities.set_masses(np.arange(len(table)), masses)
@@ -205,8 +217,10 @@ def _array(tensor: Any) -> Array:
     return to_numpy(tensor)
 
 
-def _vector(state: Mapping[str, Any], name: str, length: int, dtype: type) -> Array:
+def _per_row(
+    state: Mapping[str, Any], name: str, length: int, dtype: type, width: int = 1
+) -> Array:
     array = _array(state[name])
-    fits = array.shape == (length,) and array.dtype == dtype
+    fits = array.shape == ((length,) if width == 1 else (length, width)) and array.dtype == dtype
     _require(fits, f"{name!r} is {array.dtype}{list(array.shape)}, for {length} rows")
     return array

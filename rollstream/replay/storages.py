@@ -71,7 +71,7 @@ class Storage:
             warnings.warn(
                 f"When full, this buffer takes {size / 1e9:,.1f} GB, but {available / 1e9:,.1f} GB "
                 f"of memory are available, which is about {available / row_bytes:,.0f} rows. Lower "
-                "max_size, or use compact_keys or LazyMemmapStorage.",
+                "max_size, or use frame_stack, compact_keys or LazyMemmapStorage.",
                 RuntimeWarning,
                 stacklevel=1,
             )

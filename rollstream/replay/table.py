@@ -20,6 +20,7 @@ from rollstream.replay.rows import (
     spec_of,
     to_ragged,
 )
+from rollstream.replay.stacks import StackedColumn, compact_column
 from rollstream.replay.storages import Storage
 
 
@@ -29,18 +30,22 @@ class Table:
     Attributes:
         specs: The spec of every key, including those of `compact_columns`.
         compact_columns: The keys under "next" that are stored as links to later rows.
+        stacked: The keys outside "next" whose column holds only each stack's oldest frame.
         row_bytes: The size of one sampled row.
         uses_parents_files: Whether this process is a fork, and the columns are its parent's files.
     """
 
-    def __init__(self, storage: Storage, compact_keys: Sequence[Key]) -> None:
+    def __init__(
+        self, storage: Storage, compact_keys: Sequence[Key], frame_stack: int | None
+    ) -> None:
         self.storage = storage
-        self.compact_keys = compact_keys
+        self.compact_keys, self.frame_stack = compact_keys, frame_stack
         self.written = 0
         self.nesting = Nesting((), {}, {})
         self.specs: dict[Key, Spec] = {}
         self.columns: dict[Key, Array] = {}
         self.compact_columns: dict[Key, CompactColumn] = {}
+        self.stacked: dict[Key, StackedColumn] = {}
         self.row_bytes = 0
         self.uses_parents_files = False
         # The value of `written` at the last write that replaced stored values, kept twice. A fork
@@ -65,16 +70,28 @@ class Table:
         laps: Array = (self.written - 1 - slots) // self.storage.max_size
         return laps
 
-    def read(self, slots: Array, under: Key = ()) -> dict[Key, Array]:
-        """Copies of these rows, or of one key or branch of them."""
+    def values(self, key: Key, slots: Array) -> Array:
+        """One key of these rows. Numbers are copies. In a fork, call `require_unchanged` after."""
+        if key in self.compact_columns:
+            return self.compact_columns[key].read(self.columns[key[1:]], slots)
+        if key in self.stacked:
+            return self.stacked[key].stacks(self.columns[key], slots)
+        return self.columns[key].take(slots, axis=0)
+
+    def read(
+        self, slots: Array, under: Key = (), next_slots: Array | None = None
+    ) -> dict[Key, Array]:
+        """Copies of these rows, or of one key or branch of them.
+
+        Args:
+            next_slots: Other rows to take "next" from.
+        """
         leaves = {}
         for key, spec in self.specs.items():
             if under and not is_under(key, under):
                 continue
-            if key in self.compact_columns:
-                leaves[key] = self.compact_columns[key].read(self.columns[key[1:]], slots)
-                continue
-            leaves[key] = values = self.columns[key].take(slots, axis=0)
+            rows = next_slots if next_slots is not None and key[0] == "next" else slots
+            leaves[key] = values = self.values(key, rows)
             if values.dtype.hasobject:
                 leaves[key] = copy_objects(values)
                 if spec.ragged and all(item is None for item in values.flat):
@@ -101,11 +118,15 @@ class Table:
             self.compact_columns,
             rows.arrays,
         )
+        stacked = self.stacked
         if not self._fits(rows):
             specs = self._common_specs(rows)
             compact_columns = self._compact_columns_for(specs, rows.nesting)
+            stacked = stacked_among(compact_columns)
             columns = {
-                k: self._column(k, specs[k], rows) for k in specs if k not in compact_columns
+                key: self._column(key, spec, rows, stacked.get(key))
+                for key, spec in specs.items()
+                if key not in compact_columns
             }
             arrays = {key: _converted(rows, key, spec) for key, spec in specs.items()}
             self.row_bytes = row_bytes(specs)
@@ -117,6 +138,8 @@ class Table:
         links = [
             each.prepare(kept, arrays[k[1:]], arrays[k]) for k, each in compact_columns.items()
         ]
+        if stacked:
+            arrays = arrays | {k: each.oldest_frames(arrays[k]) for k, each in stacked.items()}
         start = int(kept[0])
         before_end = min(len(kept), capacity - start)
 
@@ -130,7 +153,7 @@ class Table:
             for link in links:
                 link()
             self.specs, self.columns, self.compact_columns = specs, columns, compact_columns
-            self.nesting, self.written = rows.nesting, written
+            self.stacked, self.nesting, self.written = stacked, rows.nesting, written
 
         return slots, commit
 
@@ -183,38 +206,52 @@ class Table:
         self, specs: dict[Key, Spec], nesting: Nesting
     ) -> dict[Key, CompactColumn]:
         compact_columns = {}
+        option = "frame_stack" if self.frame_stack else "compact_keys"
         for prefix in self.compact_keys:
             keys = [key for key in specs if is_under(key, prefix) and specs[key].dtype != OBJECT]
             if not keys or nesting.row_shape:
                 raise ValueError(
-                    f"compact_keys needs single steps with tensors under {show(prefix)}. Check the "
-                    "key, and pass batch.reshape(-1)."
+                    f"{option} needs single steps with tensors under {show(prefix)}. Name the "
+                    "observation's key in compact_keys, and pass batch.reshape(-1)."
                 )
             for key in keys:
                 next_key, spec = ("next", *key), specs[key]
                 if spec.ragged or specs.get(next_key) != Spec(next_key, spec.shape, spec.dtype):
                     raise ValueError(
-                        f"compact_keys needs {show(key)} and {show(next_key)} in one fixed shape "
+                        f"{option} needs {show(key)} and {show(next_key)} in one fixed shape "
                         f"and dtype, but they are {describe(spec)} and "
                         f"{describe(specs.get(next_key))}."
                     )
                 held = self.compact_columns.get(next_key)
-                compact_columns[next_key] = held or CompactColumn(
-                    self.storage, spec.shape, spec.dtype
+                compact_columns[next_key] = held or compact_column(
+                    self.storage, specs[next_key], self.frame_stack
                 )
+        if self.frame_stack and not stacked_among(compact_columns):
+            found = (f"{show(key[1:])} is {describe(specs[key])}" for key in compact_columns)
+            raise ValueError(
+                f"frame_stack={self.frame_stack} needs an observation with that many frames along "
+                f"its first or last axis, but {', '.join(found)}. The buffer does not stack frames "
+                "itself: wrap the env in FrameStackObservation, and give frame_stack its size."
+            )
         return compact_columns
 
-    def _column(self, key: Key, spec: Spec, rows: Rows) -> Array:
+    def _column(self, key: Key, spec: Spec, rows: Rows, stacked: StackedColumn | None) -> Array:
         """The key's column, made anew if it has none of this spec."""
         if self.specs.get(key) == spec:
             return self.columns[key]
         shape = rows.nesting.row_shape if spec.ragged else spec.shape
+        if stacked:
+            shape = stacked.frame_shape
         dtype = OBJECT if spec.ragged else spec.dtype
         column = self.storage.allocate((self.storage.max_size, *shape), dtype)
         if key in self.columns:
             held = self.columns[key][: len(self)]
             column[: len(self)] = to_ragged(held, rows.nesting) if spec.ragged else held
         return column
+
+
+def stacked_among(compact_columns: dict[Key, CompactColumn]) -> dict[Key, StackedColumn]:
+    return {k[1:]: each for k, each in compact_columns.items() if isinstance(each, StackedColumn)}
 
 
 def row_bytes(specs: dict[Key, Spec]) -> int:
