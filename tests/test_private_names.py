@@ -254,7 +254,7 @@ def test_pettingzoos_base_classes_and_wrappers():
         "gymnax.wrappers.purerl.GymnaxWrapper",
         "mani_skill.envs.sapien_env.BaseEnv",
         "mujoco_playground.MjxEnv",
-        "mujoco_playground.wrapper_torch.RSLRLBraxWrapper",
+        "mujoco_playground._src.wrapper_torch.RSLRLBraxWrapper",
     ],
 )
 def test_the_simulators_classes(path):

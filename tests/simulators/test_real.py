@@ -11,7 +11,7 @@ import torch
 from rollstream import SyncDataCollector
 from rollstream.envs import JaxEnv, spaces
 from rollstream.testing import check_batch, generate_seeds
-from tests.devices.support import on_host
+from tests.devices.support import on_each_device, on_host
 from tests.support.collectors import MultiSync, Sync, assert_same, make, take
 from tests.support.scripts import ROOT
 
@@ -268,9 +268,9 @@ def make_playground():
 
 def test_playground():
     env = make_playground()
-    from mujoco_playground.wrapper import wrap_for_brax_training
+    from mujoco_playground import wrapper
 
-    batch = collect(JaxEnv(wrap_for_brax_training(env, episode_length=4), 2), 2)
+    batch = collect(JaxEnv(wrapper.wrap_for_brax_training(env, episode_length=4), 2), 2)
 
     def reset(key):
         state = env.reset(key)
@@ -286,7 +286,7 @@ def test_playground():
 @pytest.mark.filterwarnings("ignore:RSLRLBraxWrapper has no method seed")
 def test_playgrounds_wrapper_for_rsl_rl():
     bare = make_playground()
-    from mujoco_playground.wrapper_torch import RSLRLBraxWrapper
+    from mujoco_playground._src.wrapper_torch import RSLRLBraxWrapper
 
     env = RSLRLBraxWrapper(bare, num_actors=2, seed=0, episode_length=4, action_repeat=1)
     with pytest.raises(ValueError, match=r"JaxEnv\(wrap_for_brax_training"):
@@ -335,6 +335,46 @@ def test_jax_to_torch_over_gymnasiums_own_jax_env(wrappers):
             steps *= not row["next", "done"]
     with pytest.raises(ValueError, match="Take ClipReward off"):
         spaces(wrappers.ClipReward(env, 0, 1))
+
+
+@on_each_device
+def test_jax_arrays_stay_on_their_device(device, monkeypatch):
+    """It needs nothing but JAX."""
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    from gymnasium.envs.functional_jax_env import FunctionalJaxVectorEnv
+    from gymnasium.experimental.functional import FuncEnv
+
+    class Adder(FuncEnv):
+        observation_space = gymnasium.spaces.Box(0, 99, (1 << 12,))
+        action_space = gymnasium.spaces.Discrete(3, start=1)
+
+        def initial(self, rng):
+            return jax.numpy.zeros(1 << 12)
+
+        def transition(self, state, action, rng):
+            return state + action
+
+        def observation(self, state, rng):
+            return state
+
+        def reward(self, state, action, next_state, rng):
+            return next_state[0]
+
+        def terminal(self, state, rng):
+            return state[0] >= 7
+
+    with jax.default_device(jax.devices(device.type)[device.index or 0]):
+        env = FunctionalJaxVectorEnv(Adder(), 64, max_episode_steps=4)
+        with SyncDataCollector(env, frames_per_batch=64 * 30, seed=0, device=device) as collector:
+            batch = collector.next()
+    assert batch.device == device
+    check_batch(batch := on_host(batch))
+    after = batch["next", "observation"]
+    assert torch.equal(after, batch["observation"] + batch["action"][..., None])
+    assert torch.equal(batch["next", "reward"], after[..., :1])
+    assert torch.equal(batch["next", "terminated"], after[..., :1] >= 7)
+    assert not batch["observation"][:, 1:][batch["next", "done"][:, :-1, 0]].any()
 
 
 def test_jax_to_torch_with_same_step_autoreset(wrappers):

@@ -139,7 +139,10 @@ def _with_fresh_keys(function: Callable[..., Any], keys: Any, *arguments: Any) -
 
 
 def _reset_marked(reset: Callable[..., Any], mask: Any, held: Any, params: Any) -> Any:
-    """The keys, states and observations, with new ones in the marked rows."""
+    """The keys, states and observations, with new ones in the marked rows.
+
+    It resets even if none is marked, since on a GPU `lax.cond` has the host wait for the condition.
+    """
     import jax
 
     def choose(new: Any, old: Any) -> Any:
@@ -147,10 +150,7 @@ def _reset_marked(reset: Callable[..., Any], mask: Any, held: Any, params: Any) 
             return old
         return jax.numpy.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
 
-    def reset_rows() -> Any:
-        return jax.tree.map(choose, _with_fresh_keys(reset, held[0], params), held)
-
-    return jax.lax.cond(mask.any(), reset_rows, lambda: held)
+    return jax.tree.map(choose, _with_fresh_keys(reset, held[0], params), held)
 
 
 def _space_of(batch: Any, declared: Space[Any] | None) -> Space[Any]:
