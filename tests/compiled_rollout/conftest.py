@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rollstream.policies.compiled import cudagraph
-from rollstream.rollout.compiled import program
+from rollstream.rollout.compiled import program, recording
 from tests.devices.support import needs_gpu
 from tests.devices.test_cudagraph import Recording
 
@@ -25,12 +25,13 @@ def replayed(interpreted, monkeypatch):
     """A list of operators and their memory stands in for a CUDA graph."""
 
     def capture(run, device):
-        with Recording() as recording:
+        with Recording() as graph:
             outputs = run()
-        return recording.replay, outputs
+        return graph.replay, outputs
 
     monkeypatch.setattr(cudagraph, "_capture", capture)
-    monkeypatch.setattr(program, "_CAPTURED", ("cpu",))
+    for module in (program, recording):
+        monkeypatch.setattr(module, "CAPTURED", {"cpu"})
 
 
 @pytest.fixture(params=ENGINES)

@@ -49,7 +49,7 @@ class Walk(TorchEnv):
 class Remembering(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.gain = nn.GRUCell(2, 2), 3.0
+        self.cell, self.gain = nn.RNNCell(2, 2), 3.0
         self.register_buffer("offset", torch.full((2,), 0.25))
         generator = torch.Generator().manual_seed(0)
         for weight in self.parameters():

@@ -46,6 +46,7 @@ def test_rows_through_every_change_between_batches(device, recorded):
         env, policy = Walk(device=device), Remembering().to(device)
         options |= {"info_keys": ["age", "more"], "max_frames_per_traj": 4, "seed": 0}
         with Sync(env, policy, frames_per_batch=3 * 7, **options) as collector:
+            collector.get_attr("pace")  # so the first resets come before compiling
             batches = take(collector, 2)
             policy.cell.weight_ih.detach().mul_(-1)
             policy.offset.add_(1)
@@ -112,6 +113,29 @@ def test_options(policy, options, device):
             return take(collector, 3)
 
     both(run)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gru = nn.LSTM(3, 4), nn.GRUCell(4, 1)
+
+    def forward(self, observation, pair=None, hidden=None):
+        features, pair = self.lstm(observation[None], pair and tuple(x[None] for x in pair))
+        hidden = self.gru(features[0], hidden)
+        return {"action": hidden, "next": {"pair": tuple(x[0] for x in pair), "hidden": hidden}}
+
+
+@pytest.mark.exhaustive
+def test_torchs_recurrent_modules(device):
+    policy = Gated().to(device)
+
+    def run(**options):
+        with Sync(Pendulum(4, device), policy, frames_per_batch=24, seed=0, **options) as collector:
+            return take(collector, 2)
+
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        both(run)
 
 
 class Sampling(nn.Module):

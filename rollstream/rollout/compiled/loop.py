@@ -109,7 +109,7 @@ class CompiledLoop(TorchLoop):
         self._seed_envs()  # first, since `seed` may make new tensors or generators
         if self._is_current():
             return
-        self._program = None
+        self._program, is_first = None, not self._steps_taken
         try:
             with undoing_side_effects(self._policy), self._undoing_steps():
                 program = self._checked_program()
@@ -121,6 +121,8 @@ class CompiledLoop(TorchLoop):
                 f"compile_rollout=True cannot compile a step of the env and the policy, because "
                 f"{refusal}. Without compile_rollout, they run as they are."
             ) from refusal.__cause__
+        if is_first and self.actor is not None:  # the trial steps made its recurrent state
+            self.actor.begin_episodes(torch.ones_like(self._to_reset))
         self._program, self._casts, self.warning = program, self._autocast(), program.warning
 
     def _is_current(self) -> bool:

@@ -14,10 +14,8 @@ from rollstream.policies.compiled.checking import require_close
 from rollstream.policies.compiled.cudagraph import replaying
 from rollstream.policies.compiled.engines import quiet_compilers
 from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
-from rollstream.rollout.compiled.recording import Recording
+from rollstream.rollout.compiled.recording import CAPTURED, Recording
 
-#: The kinds of device on which a step is replayed as a graph.
-_CAPTURED = ("cuda",)
 # Rounding can tip a threshold or an argmax, and that env's rows differ from then on.
 _TIPPED_SHARE = 0.01
 _KEPT_GRAPHS = 8
@@ -58,7 +56,7 @@ class StepProgram:
                 self._call = functools.partial(_fuse(recording, arguments), *arguments)
                 self._call()
         except NotCompilable as refusal:
-            if device.type not in _CAPTURED:
+            if device.type not in CAPTURED:
                 raise
             self._call = functools.partial(recording.module, *recording.arguments())
             self.warning = (
@@ -69,7 +67,7 @@ class StepProgram:
             self._call = no_casts(self._call)
         # `_call` stays, since a CUDA graph has only the addresses of its arguments.
         self.run = self._call
-        if device.type in _CAPTURED:
+        if device.type in CAPTURED:
             with refusing_on_error("capturing it failed"):
                 self.run = replaying(self._call, device)
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rollstream.common.transfers import CPU
 from rollstream.policies.compiled.cudagraph import DeviceOnly
 from rollstream.policies.compiled.noise import InjectedNoise, NoiseSpec
 from rollstream.policies.compiled.refusal import NotCompilable
@@ -26,7 +25,8 @@ from rollstream.policies.compiled.tracing import (
     storage_of,
 )
 
-aten = torch.ops.aten
+#: The kinds of device on which a step is replayed as a graph.
+CAPTURED = {"cuda"}
 
 
 class Draw(NamedTuple):
@@ -116,14 +116,14 @@ def record(step: Callable[[], None], device: torch.device, state: Iterable[objec
         invalid.logical_or_(~holds.all())
 
     noise = AnyNoise(draw, lambda probabilities: require(probabilities >= 0))
-    on_device = contextlib.nullcontext() if device == CPU else DeviceOnly()
+    on_device = DeviceOnly() if device.type in CAPTURED else contextlib.nullcontext()
     # Inference mode keeps composite operators whole, as it does for a policy's trace.
     with (
         torch.inference_mode(),
         _fresh_casts(),
         _NoReads(recorder, require),
-        on_device,
         recorder,
+        on_device,
         noise,
     ):
         step()
