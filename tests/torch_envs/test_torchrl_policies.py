@@ -1,5 +1,7 @@
 """Policies that TorchRL's collectors take, and TorchRL's own Trainer."""
 
+from functools import partial
+
 import pytest
 import torch
 from tensordict.nn import TensorDictModule, TensorDictModuleBase, TensorDictSequential
@@ -123,7 +125,35 @@ def test_action_chunks_on_a_gymnasium_env_start_anew_with_each_episode(kind):
         assert torch.cat(take(collector, 2), 1)["action"].tolist() == [[2, 1, 0, 2, 1, 2, 1, 0]] * 2
 
 
-@pytest.mark.filterwarnings("ignore:.*Trainer")
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:compile_policy=True")
+@pytest.mark.parametrize("options", [{"inference": "central"}, {"compile_policy": True}], ids=str)
+def test_a_policy_server_and_compiling_change_none_of_this(options):
+    for env, policy in [
+        (lambda: pendulum(*TORQUE), Triple()),
+        (lambda: pendulum(["observation"], ["state"]), ReadsState()),
+        (pendulum, chunked(lambda seen: seen[..., None].clone())),
+    ]:
+        build = partial(make, env=env, policy=policy, steps=5, num_workers=1, seed=0)
+        with build(MultiSync, **options) as collector, build(Sync) as plain:
+            assert_equal(collector.next(), plain.next())
+
+
+@pytest.mark.filterwarnings("ignore:The env passed to")
+@pytest.mark.parametrize(
+    "options", [{"compact_obs": True}, {"trajs_per_batch": 2, "traj_format": "cat"}], ids=str
+)
+def test_batch_formats_match_torchrls(options):
+    def env():
+        return pendulum().append_transform(envs.StepCounter(3)).append_transform(envs.RewardSum())
+
+    (seeded := env()).set_seed(0)
+    theirs = collectors.Collector(seeded, Single(), frames_per_batch=4, **options)
+    assert_equal(first(env, Single(), frames=4, seed=0, **options), next(iter(theirs)))
+    theirs.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore:The 'optimizer' hook stage")
 @pytest.mark.parametrize("in_background", [False, True])
 def test_torchrls_trainer(in_background):
     from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
