@@ -53,6 +53,8 @@ nav:
       - how-to/stable-baselines3.md
       - how-to/own-env.md
       - how-to/recurrent-policy.md
+      - how-to/action-masks.md
+      - how-to/self-play.md
       - how-to/atari.md
       - how-to/slow-or-crashing-simulator.md
       - how-to/offline-data.md
@@ -65,6 +67,7 @@ nav:
       - vector-envs.md
       - envs.md
       - native-envs.md
+      - multi-agent.md
       - torch-envs.md
       - simulators.md
       - policies.md
