@@ -148,7 +148,7 @@ def test_torchs_pickles():
     assert {"torch.storage", "_load_from_bytes"} <= words
 
 
-@checks("_schema", "_local_scalar_dense", "_is_all_true", "_to_copy", "_like")
+@checks("_schema", "_local_scalar_dense", "_is_all_true", "_to_copy", "_like", "_assert_async")
 def test_torchs_operators():
     seen = {}
 
@@ -161,8 +161,9 @@ def test_torchs_operators():
         one = torch.tensor(1.0)
         torch.distributions.Normal(one, one, validate_args=True)
         torch.rand_like(one).add_(1).double().item()
+        torch._assert_async(one)
     assert {"_local_scalar_dense", "_is_all_true", "_to_copy", "rand_like"} <= seen.keys()
-    assert (seen["add_"], seen["lift_fresh"]) == (True, False)
+    assert (seen["add_"], seen["lift_fresh"], seen["_assert_async"]) == (True, False, False)
     assert inspect.ismethod(TorchDispatchMode._should_skip_dynamo)  # which we override
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rollstream.policies.compiled import cudagraph
-from rollstream.rollout.compiled import program, recording
+from rollstream.policies.compiled import cudagraph, step_recording
+from rollstream.rollout.compiled import program
 from tests.devices.support import needs_gpu
 from tests.devices.test_cudagraph import Recording
 
@@ -30,7 +30,7 @@ def replayed(interpreted, monkeypatch):
         return graph.replay, outputs
 
     monkeypatch.setattr(cudagraph, "_capture", capture)
-    for module in (program, recording):
+    for module in (program, step_recording):
         monkeypatch.setattr(module, "CAPTURED", {"cpu"})
 
 

@@ -8,5 +8,6 @@ policy. Only the export is slow, so workers share it, by the graph's digest. On 
 takes the place of the trace and the export.
 
 Start reading at `compiler.py`, which calls `dry_run.py` to trace and check, and installs a
-`Program` to run at each step.
+`Program` to run at each step. `step_recording.py` extends the tracer to an env's whole step, for
+`rollout/compiled`.
 """

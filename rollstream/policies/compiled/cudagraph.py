@@ -153,7 +153,7 @@ class CudaGraphCaller:
             with self._keep_alive:
                 return self._record(call)
 
-        self._replay, self._outputs = _capture(run, device)
+        self.replay, self._outputs = _capture(run, device)
         for name, _, _ in self._addresses ^ _addresses(weights):
             raise NotCompilable(
                 f"it gives {name!r} new memory at each call, as flatten_parameters() does"
@@ -184,5 +184,5 @@ class CudaGraphCaller:
             return self._eager(inputs)
         for key, buffer in self._inputs.items():
             buffer.copy_(inputs[key])
-        self._replay()
+        self.replay()
         return self._outputs.copy()

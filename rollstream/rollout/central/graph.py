@@ -47,7 +47,7 @@ class HostGraph(CudaGraphCaller):
 
     def run(self) -> Values:
         """The outputs on the CPU, which the next call overwrites."""
-        self._replay()
+        self.replay()
         Fence([self._device]).wait()
         return self._host_outputs
 

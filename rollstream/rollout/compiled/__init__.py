@@ -7,5 +7,5 @@ The step is the eager loop's own code: reset, policy, step and storing. The grap
 the very tensors of the env, the policy and the loop, so weight updates reach it, and eager steps
 can be mixed with compiled ones.
 
-Start reading at `loop.py`.
+Start reading at `loop.py`. The recorder is `policies/compiled/step_recording.py`.
 """

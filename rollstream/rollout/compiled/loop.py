@@ -32,11 +32,11 @@ from rollstream.policies.compiled.side_effects import (
     undoing_side_effects,
     write_only,
 )
+from rollstream.policies.compiled.step_recording import AnyNoise, Recording, record
 from rollstream.policies.uniform import UniformActions
 from rollstream.policies.weights import WeightSpec
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.compiled.program import StepProgram, require_same_rows
-from rollstream.rollout.compiled.recording import AnyNoise, Recording, record
 from rollstream.rollout.compiled.staging import CursorStaging
 from rollstream.rollout.devices import DevicePlan
 from rollstream.rollout.infos import SparseInfo

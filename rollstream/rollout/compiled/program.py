@@ -14,7 +14,7 @@ from rollstream.policies.compiled.checking import require_close
 from rollstream.policies.compiled.cudagraph import replaying
 from rollstream.policies.compiled.engines import quiet_compilers
 from rollstream.policies.compiled.refusal import NotCompilable, refusing_on_error
-from rollstream.rollout.compiled.recording import CAPTURED, Recording
+from rollstream.policies.compiled.step_recording import CAPTURED, Recording
 
 # Rounding can tip a threshold or an argmax, and that env's rows differ from then on.
 _TIPPED_SHARE = 0.01
