@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from rollstream.common.checks import integer, optional
 from rollstream.common.optional import is_instance_of
@@ -122,7 +122,7 @@ class _Info(Mapping[str, Any]):
 def _to_torch(tree: Any) -> Any:
     import jax
 
-    return jax.tree.map(torch.from_dlpack, tree)
+    return jax.tree.map(from_dlpack, tree)
 
 
 def _to_jax(tree: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from gymnasium import Space, Wrapper, spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from rollstream.common.arrays import numpy_dtype
 from rollstream.common.keys import ACTION, is_branch, show
@@ -100,11 +101,11 @@ class ManiSkill(Simulator):
         return self.env.reset(options={**options, "env_idx": ids})[0]
 
     def _step_info(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
-        info = info.get("final_info", info)  # of all envs, also of those that go on
-        if _SCORES[0] in self.info_keys and "episode_len" in (metrics := info.get("episode", {})):
+        own: Mapping[str, Any] = info.get("final_info", info)  # of all envs, ended or not
+        if _SCORES[0] in self.info_keys and "episode_len" in (metrics := own.get("episode", {})):
             score = {"r": metrics["return"], "l": metrics["episode_len"]}
-            return {**info, "episode": {**metrics, **score}}
-        return info
+            return {**own, "episode": {**metrics, **score}}
+        return own
 
 
 class RslRl(Simulator):
@@ -222,4 +223,4 @@ def jax_device() -> torch.device:
     """Where JAX puts new arrays."""
     import jax.numpy as jnp
 
-    return torch.from_dlpack(jnp.zeros(1)).device
+    return from_dlpack(jnp.zeros(1)).device
