@@ -11,6 +11,11 @@ import torch
 from tests.support.scripts import ROOT, run
 
 TUTORIAL = ROOT / "docs" / "tutorial.md"
+#: Pages that train: their number of frames, a number for a short run, and what the full run claims.
+LEARNING = {
+    "docs/how-to/action-masks.md": ("51_200", "512", "result.mean_return > 6"),
+    "docs/how-to/self-play.md": ("24_576", "512", "wins[0] > 0.85 and wins[1] > 0.5"),
+}
 PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MODULES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -51,7 +56,18 @@ def execute(code, page, then=""):
     "page", [page for page in PAGES if page != TUTORIAL and python_of(page).strip()], ids=name_of
 )
 def test_a_page_runs(page):
-    execute(python_of(page), page)
+    code = python_of(page)
+    if name_of(page) in LEARNING:
+        full, short, _ = LEARNING[name_of(page)]
+        assert full in code
+        code = code.replace(full, short)
+    execute(code, page)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", LEARNING)
+def test_a_page_learns(name):
+    execute(python_of(ROOT / name), ROOT / name, then=f"assert {LEARNING[name][2]}")
 
 
 def test_the_tutorial_runs_with_less_training():

@@ -276,7 +276,7 @@ def test_a_state_needs_no_space():
 
 @cells(["inline"])
 def test_an_env_without_a_state_is_refused(kind, path):
-    refusal = pytest.raises(Exception, match=r"store_global_state .*state\(\)")
+    refusal = pytest.raises(Exception, match=r"store_global_state .*(state\(\)|tensors)")
     with refusal, playing(kind, path, store_global_state=True):
         pass
 
