@@ -24,7 +24,7 @@ from rollstream.common.optional import is_instance_of
 
 CHECKED = set()
 # Text that looks like such a name, but is no attribute, class or module of another library.
-OURS = {"_final_info", "_env_statistics", "_noise", "_ou", "_VISIBLE_DEVICES"}
+OURS = {"_action_mask", "_final_info", "_env_statistics", "_noise", "_ou", "_VISIBLE_DEVICES"}
 
 
 def checks(*names):

@@ -82,7 +82,7 @@ class _Scoreboard:
         self._reporting.update(episode[2] for episode in episodes if episode[3] in scores.reported)
         if scores.has_recorder or self._reporting:
             self._patience = _MOST_LIVES
-        chosen = []
+        chosen: list[_Record] = []
         for episode in episodes:
             _, _, env, traj_id = episode
             if traj_id in scores.reported:

@@ -228,7 +228,7 @@ class ArrayEnv(BatchedEnv):
 
     def specs(self) -> tuple[Sequence[Spec], Sequence[Spec]]:
         """Without `policy_info_keys`, so that it is the same before and after the first reset."""
-        groups = [(name,) for name in self.agent_groups] or [()]
+        groups: list[Key] = [(name,) for name in self.agent_groups] or [()]
         added = {(*group, key[0]) for group in groups for key in self.settings.policy_info_keys}
         own = {k: a for k, a in self.observed.items() if added.isdisjoint((k[:1], k[:2]))}
         return specs_of(own), [Spec(x.key, x.shape, x.dtype) for x in self.action_leaves[0]]

@@ -131,6 +131,7 @@ class EGreedyModule(_Annealed, ReadsMasks):
     def _mix(self, parts: list[Tensor], mask: Tensor | None, others: _Masks) -> list[Tensor]:
         shapes = [leading_shape(leaf, part) for leaf, part in zip(self._leaves, parts, strict=True)]
         replaced = torch.rand(shapes[0], device=parts[0].device) < self.eps
+        masks: _Masks
         if mask is not None:
             masks = {self._leaves[0].key: self._given_mask(mask, parts[0], tuple(shapes[0]))}
         else:

@@ -237,7 +237,8 @@ class CarryingSteps(PoolSteps):
         self._ready, _ = self._receive()
 
     def run(self, steps: int, random: bool, hurry: Callable[[], bool]) -> int:
-        cursor, version = self.cursor, {}
+        cursor = self.cursor
+        version: dict[Key, Array] = {}
         if self._tracks_version:  # the runner has filled in this rollout's
             version[_VERSION] = self._buffer.arrays[_VERSION][self.rows.start, :1].repeat(
                 self.env.batch_size
