@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ class VideoRecorder:
         first_index: int,
     ) -> None:
         self._env_factory = EnvFactory(env, kwargs)
-        self._mode_is_ours = isinstance(env, str) and "render_mode" not in self._env_factory.kwargs
+        self._mode_is_ours = _leaves_mode_open(self._env_factory)
         if self._mode_is_ours:
             self._env_factory.kwargs["render_mode"] = "rgb_array"
         self._videos: list[list[Array]] = [[] for _ in range(episodes)]
@@ -57,17 +58,17 @@ class VideoRecorder:
     def videos(self) -> list[torch.Tensor]:
         return [torch.from_numpy(np.stack(video)) for video in self._videos]
 
-    def _make(self, env_index: int) -> _FrameRecorder:
+    def _make(self, env_index: int) -> FrameRecorder:
         try:
             env = self._env_factory.make(self._first_index + env_index)
         except TypeError as error:
             if self._mode_is_ours and "unexpected keyword argument 'render_mode'" in str(error):
                 raise ValueError(f"This env takes no render_mode. {_REMEDY}") from error
             raise
-        if problem := _why_not_recordable(env):
+        if problem := why_not_recordable(env):
             close_envs([] if self._env_factory.is_instance else [env])
             raise ValueError(f"{problem} {_REMEDY}")
-        return _FrameRecorder(env, self._videos[env_index :: self._num_envs], self.joins_lives)
+        return FrameRecorder(env, self._videos[env_index :: self._num_envs], self.joins_lives)
 
 
 @contextlib.contextmanager
@@ -96,7 +97,18 @@ def saving_recordings(envs: Sequence[Any], frames: int | None, label: str = "") 
         transform.dump(suffix=f"env{index}" if index else None)
 
 
-def _why_not_recordable(env: Any) -> str | None:
+def _leaves_mode_open(factory: EnvFactory) -> bool:
+    """Whether it is an id, or a factory with the parameter `render_mode=None`."""
+    if factory.is_instance or "render_mode" in factory.kwargs:
+        return False
+    with contextlib.suppress(KeyError, ValueError):  # compiled classes have no signature
+        return factory.is_id or (
+            inspect.signature(factory.source).parameters["render_mode"].default is None
+        )
+    return False
+
+
+def why_not_recordable(env: Any) -> str | None:
     # An EnvPool is both.
     if not isinstance(env, gymnasium.Env) or isinstance(env, gymnasium.vector.VectorEnv):
         return f"A {type(env).__name__} cannot be recorded."
@@ -105,15 +117,15 @@ def _why_not_recordable(env: Any) -> str | None:
     return None
 
 
-class _FrameRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Fills one list for each episode, and stops rendering when there are no more."""
+class FrameRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Appends each episode's frames to one of `videos`, and stops when there are no more."""
 
     def __init__(
-        self, env: gymnasium.Env[Any, Any], videos: list[list[Array]], joins_lives: bool
+        self, env: gymnasium.Env[Any, Any], videos: Sequence[Any], joins_lives: bool
     ) -> None:
         super().__init__(env)
         self._videos = iter(videos)
-        self._video: list[Array] | None = None
+        self._video: Any = None
         self._joins_lives, self._goes_on = joins_lives, False
 
     def reset(self, **kwargs: Any) -> Any:

@@ -22,6 +22,7 @@ from rollstream.common.optional import is_torchrl
 from rollstream.envs.ezpickle import keeping_edits
 from rollstream.envs.torchrl.vecnorm import PickledWithSharing
 from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.importing import import_module_or_file, import_named, is_reference
 from rollstream.workers.pickling import Pickled
 
 # The index of the env that is being built, if its factory has not asked for it.
@@ -33,30 +34,36 @@ class EnvFactory:
 
     def __init__(self, source: Any, kwargs: Mapping[str, Any] | None = None) -> None:
         self.kwargs = dict(kwargs or {})
-        self.is_instance = _is_env(source)
-        self.source = _find_spec(source) if isinstance(source, str) else source
+        self.source = _find_env(source) if isinstance(source, str) else source
+        self.is_instance = _is_env(self.source)
         if self.is_instance and self.kwargs:
             raise ValueError(
                 "create_env_kwargs cannot apply to an env that is already built. Pass a factory "
                 "or an id as create_env_fn."
             )
-        if not (self.is_instance or callable(source) or _is_spec(self.source)):
+        if not (self.is_instance or callable(self.source) or self.is_id):
             raise TypeError(
                 "create_env_fn must be a Gymnasium id, a function that returns an env, or an env, "
                 f"not {source!r}."
             )
+
+    @property
+    def is_id(self) -> bool:
+        """Whether `gymnasium.make` builds the env."""
+        return isinstance(self.source, gymnasium.envs.registration.EnvSpec)
+
+    @property
+    def creator(self) -> Any:
+        """The function or class that gets the keywords in the end."""
+        creator = self.source.entry_point if self.is_id else self.source
+        return load_env_creator(creator) if isinstance(creator, str) else creator
 
     @functools.cached_property
     def takes_index(self) -> bool:
         """Whether it has a parameter `env_index` that neither a default nor a keyword fills."""
         if self.is_instance or "env_index" in self.kwargs:
             return False
-        if not _is_spec(self.source):
-            return _needs_index(self.source)
-        creator = self.source.entry_point
-        return "env_index" not in self.source.kwargs and _needs_index(
-            load_env_creator(creator) if isinstance(creator, str) else creator
-        )
+        return not (self.is_id and "env_index" in self.source.kwargs) and _needs_index(self.creator)
 
     def make(self, index: int = 0) -> Any:
         """Builds the env that has this index among all envs."""
@@ -65,7 +72,7 @@ class EnvFactory:
         kwargs = {**self.kwargs, "env_index": index} if self.takes_index else self.kwargs
         token = _unclaimed_index.set(0 if self.takes_index else index)
         try:
-            if _is_spec(self.source):
+            if self.is_id:
                 return gymnasium.make(self.source, **kwargs)
             return self.source(**kwargs)
         finally:
@@ -145,22 +152,23 @@ def _is_env(value: object) -> bool:
     return not isinstance(value, type) and hasattr(value, "step") and starts
 
 
-def _is_spec(value: object) -> bool:
-    return isinstance(value, gymnasium.envs.registration.EnvSpec)
-
-
-def _find_spec(env_id: str) -> Any:
-    """Looks an id up as `gymnasium.make` would, so that a mistyped one fails at once."""
+def _find_env(env_id: str) -> Any:
+    """Looks an id up as `gymnasium.make` would, or else imports the `module:factory` it names."""
     module, _, name = env_id.rpartition(":")
     try:
         if module:
-            importlib.import_module(module)
+            imported = import_module_or_file(module)
+            # A file's own class CartPole is meant, and not Gymnasium's. For a module it is the id.
+            if module.endswith(".py") and hasattr(imported, name):
+                return getattr(imported, name)
         elif name.startswith("ALE/") and name not in gymnasium.registry:
             with needs_extra("atari", "An Atari game"):
                 importlib.import_module("ale_py")
         namespace, base, version = parse_env_id(name)
         if version is None and (latest := find_highest_version(namespace, base)) is not None:
             name = f"{name}-v{latest}"
+        if name not in gymnasium.registry and is_reference(env_id):
+            return import_named(env_id)
         return gymnasium.spec(name)
     except (gymnasium.error.Error, ImportError) as error:
         raise ValueError(f"No env has the id {env_id!r} (create_env_fn). {error}") from None
