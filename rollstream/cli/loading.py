@@ -1,31 +1,150 @@
-"""Loads the env and the policy that a command line names."""
+"""Loads the env, the wrappers and the policy that a command line names."""
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import gymnasium
+
+from rollstream.cli.values import parse_call
+from rollstream.envs.factory import EnvFactory, close_envs, first_sub_env_index
+from rollstream.workers.importing import did_you_mean, import_named, is_reference
 
 
 def load_env(name: str) -> Any:
-    """A Gymnasium id as it is, or what `module:factory` names."""
-    # "module:Name-v0" is Gymnasium's own way to import a module before looking an id up.
-    module, _, attribute = name.rpartition(":")
-    is_factory = module and all(part.isidentifier() for part in attribute.split("."))
-    return _import(name, "ENV") if is_factory else name
-
-
-def _import(reference: str, flag: str) -> Any:
-    module, colon, path = reference.partition(":")
-    if not (module and colon and path):
-        raise ValueError(f"{flag} must look like module:attr, not {reference!r}.")
+    """A Gymnasium id as it is, or what `module:factory` or `file.py:factory` names."""
+    if not is_reference(name):
+        return name  # "module:Name-v0" has Gymnasium import the module first
     try:
-        found: Any = importlib.import_module(module)
-        for name in path.split("."):
-            found = getattr(found, name)
-    except (ImportError, AttributeError) as error:
-        raise ValueError(f"Cannot load {reference!r} for {flag}: {error}.") from error
-    return found
+        return _import(name, "ENV")
+    except ValueError as error:
+        if isinstance(error.__cause__, ImportError) and not error.__cause__.name:
+            with contextlib.suppress(ValueError):
+                EnvFactory(name)
+                return name  # an id without its version
+        raise
+
+
+def load_wrapped_env(
+    name: str, kwargs: Mapping[str, Any] | None, wrappers: Sequence[str] | None
+) -> Any:
+    """As `load_env`, with `--env-kwarg` and `--wrapper` applied. A factory takes `render_mode`."""
+    env, layers = load_env(name), [load_callable(text, "--wrapper") for text in wrappers or ()]
+    if isinstance(env, (list, tuple)):
+        return [_wrapped(name, each, kwargs, layers) for each in env]
+    return _wrapped(name, env, kwargs, layers)
+
+
+def _wrapped(name: str, env: Any, kwargs: Mapping[str, Any] | None, wrappers: list[Any]) -> Any:
+    factory = EnvFactory(env)
+    if factory.is_instance and (kwargs or wrappers):
+        raise ValueError(f"{name!r} is built already, so it takes no --env-kwarg or --wrapper.")
+    if factory.is_instance or (factory.is_id and not (kwargs or wrappers)):
+        return env
+    factory = EnvFactory(env, kwargs)
+    return partial(_make, factory, wrappers, **({} if factory.takes_index else {"env_index": None}))
+
+
+def _make(
+    factory: EnvFactory,
+    wrappers: Sequence[Any],
+    *,
+    env_index: int | None,
+    render_mode: str | None = None,
+) -> Any:
+    takes_mode = factory.is_id or "render_mode" in _parameters(factory.creator)
+    if render_mode and takes_mode:
+        factory = EnvFactory(factory.source, {**factory.kwargs, "render_mode": render_mode})
+    try:
+        # A batched env numbers its sub-envs by an index that its factory never asked for.
+        env = factory.make(first_sub_env_index(1) if env_index is None else env_index)
+    except TypeError as error:
+        found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if not found or found[1] not in factory.kwargs:
+            raise
+        known = _parameters(factory.creator) + ["max_episode_steps"] * factory.is_id
+        raise ValueError(f"The env has no argument {_unknown(found[1], known)}") from None
+    # Most factories never thought of videos, and most envs look at their mode only as they render.
+    lacks_mode = render_mode and isinstance(env, gymnasium.Env) and env.render_mode is None
+    if lacks_mode and render_mode in env.metadata.get("render_modes", ()):
+        env.unwrapped.render_mode = render_mode
+    try:
+        for wrapper in wrappers:
+            if (wrapped := wrapper(env)) is None:
+                raise ValueError(f"A --wrapper must return the env, and {wrapper!r} returned None.")
+            env = wrapped
+    except BaseException:
+        close_envs([env])
+        raise
+    return env
+
+
+def _parameters(function: Any) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # compiled classes have no signature
+        return []
+    return [each.name for each in parameters if "VAR" not in each.kind.name]
+
+
+def _unknown(name: str, known: list[str]) -> str:
+    return f"{name!r}.{did_you_mean(name, known) or f' It takes {_listed(known)}.'}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) or "none"
+
+
+def load_callable(text: str, flag: str) -> Callable[[Any], Any]:
+    """What `module:name` or `module:name(arguments)` names, as a function of one more argument.
+
+    That argument comes first: a wrapper's env, or an encoder's observation space.
+    """
+    reference, args, kwargs = parse_call(text)
+    found: Callable[..., Any] = _import(reference, flag, text)
+    if not callable(found):
+        raise ValueError(f"{flag} needs a class or a function, and {text!r} is neither.")
+    try:
+        inspect.signature(found).bind(None, *args, **kwargs)
+    except ValueError:  # compiled classes have no signature
+        pass
+    except TypeError as error:
+        known = _parameters(found)[1:]
+        for name in (name for name in kwargs if name not in known):
+            raise ValueError(f"{flag} {text!r} has no argument {_unknown(name, known)}") from None
+        raise ValueError(
+            f"{flag} {text!r} cannot be called: {error}. Its arguments ({_listed(known)}) go in "
+            "brackets after its name."
+        ) from None
+    if args:
+        return partial(_call, found, args, kwargs)
+    return partial(found, **kwargs) if kwargs else found
+
+
+def _call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], first: Any) -> Any:
+    return function(first, *args, **kwargs)
+
+
+def load_option(name: str, value: Any) -> Any:
+    """An option's value, with what `module:name` stands for in place of that text."""
+    if not (isinstance(value, str) and is_reference(value.partition("(")[0].strip())):
+        return value
+    return load_callable(value, name) if "(" in value else _import(value, name)
+
+
+def _import(reference: str, flag: str, text: str | None = None) -> Any:
+    text = text or reference
+    if not is_reference(reference):
+        raise ValueError(f"{flag} must look like module:attr or file.py:attr, not {text!r}.")
+    try:
+        return import_named(reference)
+    except ImportError as error:
+        raise ValueError(f"Cannot load {text!r} for {flag}: {error}") from error
 
 
 def load_named_policy(reference: str, both_spaces: tuple[Any, Any]) -> Any:

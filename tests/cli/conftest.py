@@ -1,4 +1,6 @@
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,3 +20,14 @@ def cli(monkeypatch, capfd):
         return stopped.value.code or 0, *capfd.readouterr()
 
     return call
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The current directory, which holds code/mine.py."""
+    (tmp_path / "project" / "code").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("project.py"), tmp_path / "project" / "code" / "mine.py")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path / "project"
+    sys.modules.pop("mine", None)

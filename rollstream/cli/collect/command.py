@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
+from rollstream.cli.flags import ENV_HELP, EnvKwargs, Wrappers
 from rollstream.cli.output import plain_messages
 
 
 def collect(
-    env: Annotated[str, typer.Argument(help="A Gymnasium id, or module:factory.")],
+    env: Annotated[str, typer.Argument(help=ENV_HELP)],
     out: Annotated[Path, typer.Option(help="The dataset's folder; an existing one is added to.")],
     episodes: Annotated[int | None, typer.Option(min=1, help="Record exactly this many.")] = None,
     frames: Annotated[
@@ -43,6 +44,8 @@ def collect(
     seed_once: Annotated[
         bool, typer.Option("--seed-once", help="Seed each env, not each episode: quicker on Atari.")
     ] = False,
+    env_kwargs: EnvKwargs = None,
+    wrappers: Wrappers = None,
 ) -> None:
     """Record episodes as a Minari dataset."""
     if (episodes is None) == (frames is None):
@@ -58,9 +61,12 @@ def collect(
 
     warm_up(["rollstream.cli.collect.wrappers"])  # it imports torch while we do
     from rollstream.cli.collect import recording
+    from rollstream.cli.values import assignments
 
     request = recording.Request(
         episodes, frames, workers, num_envs, max_frames_per_traj, seed, seed_once, deterministic
     )
+    kwargs = {entry.name: entry.value for entry in assignments("--env-kwarg", env_kwargs)}
+    request = request._replace(env_kwargs=kwargs, wrappers=wrappers)
     with plain_messages():
         recording.collect(env, out, policy, checkpoint, request)

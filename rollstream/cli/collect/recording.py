@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rollstream.cli.collect.wrappers import make_seeded, with_float32_inputs
-from rollstream.cli.loading import load_env, load_named_policy
+from rollstream.cli.loading import load_named_policy, load_wrapped_env
 from rollstream.cli.output import stdout_to_stderr
 from rollstream.collectors import MultiSyncDataCollector
 from rollstream.common.arrays import to_tensor
@@ -51,6 +51,8 @@ class Request(NamedTuple):
     seed: int | None = None
     seed_once: bool = False
     deterministic: bool = False
+    env_kwargs: dict[str, Any] | None = None
+    wrappers: list[str] | None = None
 
     def workers_and_envs(self) -> tuple[int, int]:
         if self.num_envs is not None:
@@ -83,7 +85,7 @@ def collect(
 ) -> None:
     """Records episodes, and prints how many were written, even after a failure or Ctrl-C."""
     with stdout_to_stderr():
-        env_info, policy = load(env_name, policy_name, checkpoint, request.seed)
+        env_info, policy = load(env_name, policy_name, checkpoint, request)
     recorder = Recorder(out, request, env_info)
     try:
         with recorder, stdout_to_stderr(), recorder.collector(policy) as collector:
@@ -96,10 +98,10 @@ def collect(
 
 
 def load(
-    env_name: str, policy_name: str | None, checkpoint: Path | None, seed: int | None
+    env_name: str, policy_name: str | None, checkpoint: Path | None, request: Request
 ) -> tuple[EnvInfo, Any]:
     """The env, and the policy or `None`."""
-    env_factory = EnvFactory(load_env(env_name))
+    env_factory = EnvFactory(load_wrapped_env(env_name, request.env_kwargs, request.wrappers))
     if env_factory.is_instance:
         raise ValueError(f"ENV must be an id or build an env, but {env_name!r} is an env already.")
     env = env_factory.make()
@@ -112,8 +114,8 @@ def load(
             raise ValueError(f"{env_name} has several agents, for which Minari has no layout.")
     finally:
         close_envs([env])
-    if seed is not None:
-        torch.manual_seed(seed)  # for a policy that is built here
+    if request.seed is not None:
+        torch.manual_seed(request.seed)  # for a policy that is built here
     if policy_name is not None:
         policy = load_named_policy(policy_name, env_info.spaces)
     elif checkpoint is not None:

@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import os
-import sys
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from rollstream.cli.flags import ENV_HELP, AsJson, EnvKwargs, Wrappers
 from rollstream.cli.output import stdout_to_stderr
 from rollstream.common.locks import FileLock
 from rollstream.common.text import printable
@@ -35,8 +34,11 @@ class Backend(str, Enum):
 
 def train(
     context: typer.Context,
-    algorithm: Annotated[Algorithm, typer.Argument(case_sensitive=False)],
-    env: Annotated[str, typer.Argument(help="A Gymnasium id, or module:factory.")],
+    algorithm: Annotated[
+        Algorithm | None,
+        typer.Argument(case_sensitive=False, help="It may come from --config or --resume."),
+    ] = None,
+    env: Annotated[str | None, typer.Argument(help=ENV_HELP)] = None,
     total_frames: Annotated[
         int | None,
         typer.Option(min=1, help="When to stop.", show_default="150,000 for PPO, 20,000 for SAC"),
@@ -55,24 +57,52 @@ def train(
         typer.Option(help="Where metrics go; repeatable.", case_sensitive=False),
     ] = None,
     backend: Annotated[Backend, typer.Option(help="What hosts the workers.")] = Backend.PROCESS,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
+    options: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="NAME=VALUE",
+            help="An option of the trainer or its collector, such as lr=3e-4; repeatable.",
+        ),
+    ] = None,
+    env_kwargs: EnvKwargs = None,
+    wrappers: Wrappers = None,
+    device: Annotated[
+        str | None, typer.Option(help="Where the learner runs, such as cuda.", show_default="cpu")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of options. Flags override it.")
+    ] = None,
 ) -> None:
     """Train an agent, and print the return of its last evaluation."""
     loggers = list(dict.fromkeys(kind.value for kind in logger or ()))
     source = context.get_parameter_source("backend")
-    host = None if resume and source is not None and source.name == "DEFAULT" else backend.value
-    with _claimed(out, resume, loggers) as checkpoint:
-        sys.path.insert(0, os.getcwd())  # for module:factory, as under `python -m`
-        if backend is Backend.PROCESS:
-            from rollstream.workers.launcher import warm_up
+    flags = {
+        "algorithm": algorithm and algorithm.value,
+        "env": env,
+        "total_frames": total_frames,
+        "seed": seed,
+        "workers": workers,
+        "backend": None if source is not None and source.name == "DEFAULT" else backend.value,
+        "loggers": loggers or None,
+        "wrappers": wrappers or None,
+        "device": device,
+    }
+    if backend is Backend.PROCESS:
+        from rollstream.workers.launcher import warm_up
 
-            warm_up(["rollstream.rollout.remote_runner"])  # it imports torch while we do
-        from rollstream.cli.train.run import run
-        from rollstream.cli.train.run_file import Run
+        warm_up(["rollstream.rollout.remote_runner"])  # it imports torch while we do
+    from rollstream.cli.train.request import naming_lines, read_request
+    from rollstream.cli.train.run import run
 
-        request = Run(algorithm.value, env, total_frames, seed, workers, host, loggers or None)
-        with stdout_to_stderr():
-            result = run(request, checkpoint, resume)
+    request, places = read_request(config, options, env_kwargs, flags)
+    with (
+        _claimed(out, resume, request.loggers or []) as checkpoint,
+        stdout_to_stderr(),
+        naming_lines(places),
+    ):
+        result = run(request, checkpoint, resume)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 from pathlib import Path
@@ -11,16 +12,18 @@ from typing import Any
 import torch
 
 from rollstream import loggers
-from rollstream.cli.loading import load_env
+from rollstream.cli.loading import load_wrapped_env
+from rollstream.cli.train.request import TRAINERS, trainer_options
 from rollstream.cli.train.run_file import (
     CSV,
     TENSORBOARD,
     Run,
     count_envs,
+    in_its_directory,
     save_flags,
     with_saved_flags,
 )
-from rollstream.training import PPOTrainer, SACTrainer, Trainer
+from rollstream.training import OptimizerHook, Trainer
 
 _PPO_STEPS = 128
 
@@ -28,19 +31,20 @@ _PPO_STEPS = 128
 def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
     """Builds or resumes the trainer, trains, and returns what `--json` prints."""
     began = time.perf_counter()
-    with contextlib.ExitStack() as stack:
-        folder = checkpoint and checkpoint.parent
-        if resume and checkpoint:
-            request = with_saved_flags(request, checkpoint)
+    changes_lr = "lr" in (request.options or {})
+    if resume and checkpoint:
+        request = with_saved_flags(request, checkpoint)
+    if not (request.algorithm and request.env):
+        raise ValueError("Give the algorithm and the env, as in: rollstream train ppo CartPole-v1")
+    checkpoint = checkpoint and checkpoint.absolute()
+    folder = checkpoint and checkpoint.parent
+    with in_its_directory(request), contextlib.ExitStack() as stack:
         request = _with_envs(request)
-        each = [stack.enter_context(_logger(kind, folder)) for kind in request.loggers or ()]
-        trainer = _build(request, checkpoint, loggers.MultiLogger(*each) if each else None)
+        request = request._replace(directory=os.getcwd(), backend=request.backend or "process")
+        trainer = _build(request, checkpoint, stack)
         stack.enter_context(trainer.collector)
         if resume and checkpoint:
-            trainer.load_from_file(checkpoint)
-            if trainer.collected_frames >= (trainer.total_frames or 0):
-                done = f"This run has {trainer.collected_frames:,} frames already."
-                print(f"{done} To train on, raise --total-frames.", file=sys.stderr)
+            _resume(trainer, checkpoint, changes_lr)
         # Threads only slow a small network down.
         if not any(isinstance(part, torch.nn.Conv2d) for part in trainer.loss_module.modules()):
             torch.set_num_threads(1)
@@ -48,7 +52,8 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
         request = request._replace(total_frames=trainer.total_frames, workers=workers)
         if folder:
             save_flags(request, folder)
-        flags = {name: value for name, value in request._asdict().items() if name != "loggers"}
+        flags = request._replace(loggers=None, directory=None)._asdict()
+        flags = {k: v for k, v in flags.items() if v not in (None, [], {}) or k == "seed"}
         trainer.log({"run": loggers.Hyperparameters(flags)})
         trainer.train()
     return {
@@ -58,11 +63,24 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
     }
 
 
+def _resume(trainer: Trainer, checkpoint: Path, changes_lr: bool) -> None:
+    optimizers = [m.optimizer for m in trainer.modules.values() if isinstance(m, OptimizerHook)]
+    rates = [[group["lr"] for group in each.param_groups] for each in optimizers]
+    trainer.load_from_file(checkpoint)
+    if changes_lr:  # an optimizer's state holds the old one
+        for optimizer, own in zip(optimizers, rates, strict=True):
+            for group, rate in zip(optimizer.param_groups, own, strict=True):
+                group["lr"] = rate
+    if trainer.collected_frames >= (trainer.total_frames or 0):
+        done = f"This run has {trainer.collected_frames:,} frames already."
+        print(f"{done} To train on, raise --total-frames.", file=sys.stderr)
+
+
 def _with_envs(request: Run) -> Run:
     """A resumed run keeps its envs, and so may have to do with fewer workers than were asked."""
     envs = request.num_envs or count_envs(request.algorithm, request.workers)
     workers = request.workers and min(request.workers, envs)
-    while request.algorithm == "sac" and workers and envs % workers:  # it needs equal shares
+    while request.algorithm != "ppo" and workers and envs % workers:  # it needs equal shares
         workers -= 1
     if workers != request.workers:
         print(
@@ -73,23 +91,34 @@ def _with_envs(request: Run) -> Run:
     return request._replace(num_envs=envs, workers=workers)
 
 
-def _build(request: Run, checkpoint: Path | None, logger: loggers.Logger | None) -> Trainer:
-    env, collector = load_env(request.env), dict[str, Any](backend=request.backend or "process")
-    options: dict[str, Any] = {"seed": request.seed, "collector_options": collector}
-    if request.total_frames is not None:
-        options["total_frames"] = request.total_frames
+def _build(request: Run, checkpoint: Path | None, stack: contextlib.ExitStack) -> Trainer:
+    given = trainer_options(request)
+    env = load_wrapped_env(request.env, request.env_kwargs, request.wrappers)
+    options: dict[str, Any] = {"seed": request.seed, "save_trainer_file": checkpoint}
+    collector = given["collector_options"]
+    collector["backend"] = request.backend
     if request.workers is not None:
         collector["num_workers"] = request.workers
+    if request.total_frames is not None:
+        options["total_frames"] = request.total_frames
+    if request.device is not None:
+        options["device"] = request.device
     envs = request.num_envs
     assert envs is not None
-    if request.algorithm == "sac":
-        if envs != (request.workers or 1):
-            options["num_envs"] = envs
-        return SACTrainer(
-            env, logger=logger, log_interval=1000, save_trainer_file=checkpoint, **options
+    if request.algorithm == "ppo":
+        options.update(num_envs=envs, frames_per_batch=envs * _PPO_STEPS)
+    else:
+        options.update(log_interval=1000, num_envs=None if envs == (request.workers or 1) else envs)
+    kinds = request.loggers or []
+    if given.get("eval_video") and not {"tensorboard", "wandb"} & {*kinds}:
+        raise ValueError(
+            "eval_video needs --logger tensorboard or wandb. For a file, use `eval --video`."
         )
-    options.update(num_envs=envs, frames_per_batch=envs * _PPO_STEPS)
-    return PPOTrainer(env, logger=logger, save_trainer_file=checkpoint, **options)
+    # `rollstream plot` reads the CSV file, and nobody knows beforehand which run they will plot.
+    kinds = list(dict.fromkeys([*kinds, "csv"])) if checkpoint else kinds
+    each = [stack.enter_context(_logger(kind, checkpoint and checkpoint.parent)) for kind in kinds]
+    options["logger"] = loggers.MultiLogger(*each) if each else None
+    return TRAINERS[request.algorithm](env, **{**options, **given})
 
 
 def _logger(kind: str, folder: Path | None) -> loggers.Logger:
