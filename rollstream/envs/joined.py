@@ -74,7 +74,7 @@ class JoinedEnvs(ArrayEnv):
         self._first = first = parts[0]
         for index, part in enumerate(parts):
             require_same_layout(first.layout(), part.layout(), f"Batched env {index} of its worker")
-        self._parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
+        self.parts = list(zip(parts, spans([part.num_envs for part in parts]), strict=True))
         self._lone, self._has_begun = len(parts) == 1, False
         self.num_envs = sum(part.num_envs for part in parts)
         self.batch_shape, self.agent_groups = (first.num_envs,), first.agent_groups
@@ -93,16 +93,16 @@ class JoinedEnvs(ArrayEnv):
         if self._lone:
             return self._first.write_into(arrays)
         super().write_into(arrays)
-        for part, rows in self._parts:  # numpy then skips `_gather`'s copy of an array to itself
+        for part, rows in self.parts:  # numpy then skips `_gather`'s copy of an array to itself
             part.write_into({key: array[rows] for key, array in arrays.items()})
 
     def expect_steps(self, count: int) -> None:
-        for part, _ in self._parts:
+        for part, _ in self.parts:
             part.expect_steps(count)
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
-        for index, own in by_part([rows for _, rows in self._parts], positions).items():
-            env, (part, rows) = self.envs[index], self._parts[index]
+        for index, own in by_part([rows for _, rows in self.parts], positions).items():
+            env, (part, rows) = self.envs[index], self.parts[index]
             own_seeds = None if seeds is None else seeds[rows]
             if len(own) == part.num_envs and isinstance(env, OwnEnv):
                 pending = env._take_seeds()
@@ -154,28 +154,28 @@ class JoinedEnvs(ArrayEnv):
             self.send(actions, everyone := slice(0, self.num_envs))
             return self.recv(everyone)
         endings, infos = [], []
-        for part, rows in self._parts:
+        for part, rows in self.parts:
             self.settings.heartbeat.beat()
             ended = part.step_envs({key: array[rows] for key, array in actions.items()})
             endings += [(rows.start + position, end, cut) for position, end, cut in ended]
             infos += [(rows.start + position, key, value) for position, key, value in part.infos]
         self.infos = infos
         if not self.outcome:
-            for part, _ in self._parts:
+            for part, _ in self.parts:
                 require_same_arrays(self._first.outcome, part.outcome)
             self.outcome.update(self._widen(self._first.outcome))
-        for part, rows in self._parts:
+        for part, rows in self.parts:
             self._gather(part, rows)
             for key, array in self.outcome.items():
                 array[rows] = part.outcome[key]
         return endings
 
     def get_attr(self, name: str) -> list[Any]:
-        return [value for part, _ in self._parts for value in part.get_attr(name)]
+        return [value for part, _ in self.parts for value in part.get_attr(name)]
 
     def set_attr(self, name: str, value: Any) -> None:
-        for part, _ in self._parts:
+        for part, _ in self.parts:
             part.set_attr(name, value)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return [value for part, _ in self._parts for value in part.call(name, *args, **kwargs)]
+        return [value for part, _ in self.parts for value in part.call(name, *args, **kwargs)]

@@ -13,7 +13,7 @@ from rollstream.rollout.numpy_loop import NumpyLoop
 
 
 def with_fillers(env: BatchedEnv) -> list[tuple[FillerVectorEnvs, slice]]:
-    parts = env._parts if isinstance(env, JoinedEnvs) else []
+    parts = env.parts if isinstance(env, JoinedEnvs) else []
     return [(part, rows) for part, rows in parts if isinstance(part, FillerVectorEnvs)]
 
 

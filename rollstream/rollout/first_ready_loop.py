@@ -25,7 +25,7 @@ Pools = Sequence[tuple[FirstReadyEnvs, slice]]
 
 def async_pools(env: BatchedEnv) -> Pools:
     """A runner's async pools with their rows, or nothing if its envs step together."""
-    parts = env._parts if isinstance(env, JoinedEnvs) else []
+    parts = env.parts if isinstance(env, JoinedEnvs) else []
     pools = [(part, rows) for part, rows in parts if isinstance(part, FirstReadyEnvs)]
     if pools and (len(pools) < len(parts) or len({pool.batch_size for pool, _ in pools}) > 1):
         raise ValueError(

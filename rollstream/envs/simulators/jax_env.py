@@ -49,8 +49,7 @@ class JaxEnv(TorchEnv):
         params: A gymnax env's parameters, which may be set between steps. Otherwise `None`.
 
     Example:
-        >>> import gymnax  # doctest: +SKIP
-        >>> env = JaxEnv(gymnax.make("CartPole-v1"), num_envs=4096)  # doctest: +SKIP
+        `SyncDataCollector(lambda: JaxEnv(gymnax.make("CartPole-v1"), 4096), policy, ...)`
     """
 
     def __init__(self, env: Any, num_envs: int | None = None) -> None:
