@@ -15,9 +15,11 @@ from rollstream.training import (
     Trainer,
     load_policy,
 )
-from rollstream.training.agents.networks import PPOPolicy, SACPolicy, policy_spec
-from rollstream.training.agents.ppo import PPOLoss
+from rollstream.training.agents.ppo_loss import PPOLoss
+from rollstream.training.agents.ppo_networks import PPOPolicy
 from rollstream.training.agents.sac import SACLoss
+from rollstream.training.agents.sac_networks import SACPolicy
+from rollstream.training.agents.spec import policy_spec
 from tests.training.envs import BOUNDED, VECTOR, Echo, Strict
 from tests.training.support import watch
 

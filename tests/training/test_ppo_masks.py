@@ -7,8 +7,9 @@ import torch
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 
 from rollstream import SyncDataCollector
-from rollstream.training.agents.networks import PPOPolicy, policy_spec
-from rollstream.training.agents.ppo import PPOLoss
+from rollstream.training.agents.ppo_loss import PPOLoss
+from rollstream.training.agents.ppo_networks import PPOPolicy
+from rollstream.training.agents.spec import policy_spec
 from tests.envs.test_masks import BITS, Fixed
 
 

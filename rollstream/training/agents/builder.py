@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from rollstream.collectors.base import BaseCollector
 from rollstream.collectors.options import check_device
@@ -20,13 +21,25 @@ from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import merged
 from rollstream.rollout.scores import INFO_OR_ROWS
 from rollstream.training.agents.evaluation import EvaluationPlan, first
-from rollstream.training.agents.networks import PolicySpec, PPOPolicy, SACPolicy, policy_spec
+from rollstream.training.agents.policy import Policy
+from rollstream.training.agents.ppo_networks import ppo_policy
+from rollstream.training.agents.sac_networks import SACPolicy
+from rollstream.training.agents.spec import (
+    Encoder,
+    PolicySpec,
+    check_encoder,
+    policy_spec,
+    saved_spec,
+)
 from rollstream.training.agents.unknown_options import require_known
 from rollstream.training.checkpoint.files import read_checkpoint
 from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.trainer import Trainer
 
-_POLICIES = {"ppo": PPOPolicy, "sac": SACPolicy}
+_POLICIES: dict[str, Callable[[PolicySpec, Encoder], Policy]] = {
+    "ppo": ppo_policy,
+    "sac": SACPolicy,
+}
 _POLICY_SPEC = "policy_design"
 #: Collector options that would hand the learner something other than plain rows.
 _REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
@@ -41,6 +54,7 @@ class Builder:
 
     Attributes:
         policy: It exists once the collector does, and so does `spec`.
+        encoder: The user's, for the loss to build further networks with.
         counts_envs: Whether `create_env_fn` decides the number of envs.
     """
 
@@ -58,6 +72,8 @@ class Builder:
         collector_options: Mapping[str, Any] | None,
         trainer_options: Mapping[str, Any],
         evaluation: EvaluationPlan,
+        encoder: Encoder = None,
+        **design: Any,
     ) -> None:
         require_known(trainer, trainer_options, _TAKEN + _REFUSED)
         for name in trainer_options.keys() & _TAKEN:
@@ -72,7 +88,11 @@ class Builder:
                 "build a Trainer of your own."
             )
         self.seed, self.device = optional(integer(0))("seed", seed), check_device("device", device)
-        self._algorithm, self._hidden_sizes, self._evaluation = algorithm, hidden_sizes, evaluation
+        self.encoder, self._evaluation = check_encoder(encoder), evaluation
+        self._file = trainer_options.get("save_trainer_file")
+        self._spec_for = functools.partial(
+            policy_spec, algorithm, hidden_sizes=hidden_sizes, encoder=encoder, **design
+        )
         kwargs = self.options.get("create_env_kwargs")
         workers = optional(integer(1))("num_workers", self.options.get("num_workers"))
         is_listed = listed_envs(create_env_fn, kwargs, workers) is not None
@@ -86,11 +106,21 @@ class Builder:
             self._for_collector = self._build_policy(*spaces(create_env_fn, first(kwargs)))
 
     def _build_policy(self, observations: Any, actions: Any) -> Any:
-        self.spec = policy_spec(self._algorithm, observations, actions, self._hidden_sizes)
+        self.spec = self._spec_for(observations, actions)
+        if self.spec["images"] and self._continues_flattened_run():
+            self.spec["images"] = []
         if self.seed is not None:
             seed_rngs(self.seed)
-        self.policy = _POLICIES[self._algorithm](self.spec).to(self.device)
-        return self.policy
+        self.policy = _POLICIES[self.spec["algorithm"]](self.spec, self.encoder).to(self.device)
+        return self.policy.for_training()
+
+    def _continues_flattened_run(self) -> bool:
+        """The first release flattened the images in a Dict, and its runs must still resume."""
+        if self._file is not None:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                saved = saved_spec(read_checkpoint(self._file)["modules"][_POLICY_SPEC])
+                return saved == {**self.spec, "images": []}
+        return False
 
     @contextlib.contextmanager
     def collector(self, kind: Callable[..., BaseCollector], **ours: Any) -> Iterator[BaseCollector]:
@@ -117,9 +147,15 @@ class Builder:
         return dict(self.spec)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        saved: Mapping[str, Any] = saved_spec(state_dict)
+        # An encoder may have been moved or renamed. Its weights show whether it is the same.
+        if (has_own := saved["encoder"] is not None) != (self.spec["encoder"] is not None):
+            raise ValueError(f"it was saved {'with' if has_own else 'without'} an encoder of yours")
+        if self.spec["images"] and not saved["images"] and saved["parts"] == self.spec["parts"]:
+            raise ValueError("its policy has no CNN for its images, as with encoder='flatten'")
         for name, ours in self.spec.items():
-            if state_dict[name] != ours:
-                raise ValueError(f"its policy has {name}={state_dict[name]}, and this one {ours}")
+            if name != "encoder" and saved[name] != ours:
+                raise ValueError(f"its policy has {name}={saved[name]}, and this one {ours}")
 
 
 def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
@@ -127,15 +163,18 @@ def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
     return torch.optim.Adam(parameters, lr, eps=1e-5, fused=device.type in ("cpu", "cuda"))
 
 
-def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
+def load_policy(checkpoint: str | os.PathLike[str], *, encoder: Encoder = None) -> Policy:
     """Rebuilds the policy in a checkpoint of `PPOTrainer` or `SACTrainer`. It needs no env.
 
     Args:
-        checkpoint: The path of a checkpoint of either backend.
+        checkpoint: The path of a checkpoint of either backend, or the folder of a run of
+            `rollstream train`, which stands for its latest checkpoint.
+        encoder: The trainer's `encoder`. By default, the function or class is imported by the name
+            that the checkpoint holds, and called.
 
     Returns:
         The policy, on the CPU. It maps observations `[N, ...]` to actions `[N, ...]`, and suits
-        any collector and `evaluate`.
+        any collector and `evaluate`. Its `predict` takes and returns numpy.
 
     Example:
         >>> from rollstream.training import SACTrainer
@@ -145,6 +184,8 @@ def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
         >>> load_policy(path)(torch.zeros(5, 3)).shape
         torch.Size([5, 1])
     """
+    if (in_run := Path(checkpoint, "checkpoint.pt")).exists():
+        checkpoint = in_run
     state = read_checkpoint(checkpoint)
     modules = state.get("modules", {})
     if _POLICY_SPEC not in modules:
@@ -152,12 +193,22 @@ def load_policy(checkpoint: str | os.PathLike[str]) -> nn.Module:
             f"{os.fspath(checkpoint)} was not saved by PPOTrainer or SACTrainer, so it does not "
             "say how to build its policy. Build that trainer, and call its load_from_file."
         )
-    spec: PolicySpec = modules[_POLICY_SPEC]
+    spec = saved_spec(modules[_POLICY_SPEC])
+    if callable(check_encoder(encoder)) and spec["encoder"] is None:
+        raise ValueError(f"{os.fspath(checkpoint)} was trained without an encoder. Leave it out.")
     with torch.random.fork_rng(devices=[]):
-        policy: nn.Module = _POLICIES[spec["algorithm"]](spec)
+        policy = _POLICIES[spec["algorithm"]](spec, encoder)
     weights, prefix = modules["loss_module"], "policy."
-    policy.load_state_dict(
-        {k[len(prefix) :]: v for k, v in weights.items() if k.startswith(prefix)}
-    )
+    try:
+        policy.load_state_dict(
+            {k[len(prefix) :]: v for k, v in weights.items() if k.startswith(prefix)}
+        )
+    except RuntimeError as error:
+        if spec["encoder"] is None:
+            raise
+        raise ValueError(
+            f"The weights in {os.fspath(checkpoint)} do not fit the encoder. Give load_policy the "
+            f"encoder as it was in training. {error}"
+        ) from error
     vars(policy)["_env_statistics"] = merged(state.get("collector"))
     return policy

@@ -16,7 +16,7 @@ from rollstream.envs.base import EnvSettings
 from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.normalization import merged
 from rollstream.rollout.scores import INFO_OR_ROWS
-from rollstream.training.agents.networks import PolicySpec, policy_spec
+from rollstream.training.agents.spec import PolicySpec, policy_spec
 from rollstream.training.hooks.evaluation import LogValidationReward
 from rollstream.training.stages import Op, Stage
 from rollstream.training.trainer import Trainer
@@ -27,6 +27,7 @@ _MOST_ENVS = 10
 _LONGEST_EPISODE = 30_000
 #: The collector's options that evaluation must share with training.
 _SHARED = ("clip_actions", "env_device", "filler_steps", "float_dtype", "missing_final_obs")
+_SPACES = ("parts", "discrete", "low", "high")
 _REMEDY = "Give eval_env, such as a factory for a spare port, or eval_episodes=0 for no evaluation."
 
 
@@ -139,7 +140,8 @@ def _require_usable(
         finally:
             close_envs([] if factory.is_instance else envs)
     theirs = policy_spec(spec["algorithm"], observations, actions, None)
-    if {**theirs, "hidden_sizes": spec["hidden_sizes"]} != spec:
+    lacks_image = spec["image"] > theirs["image"] or {*spec["images"]} - {*theirs["images"]}
+    if lacks_image or any(dict(theirs)[name] != dict(spec)[name] for name in _SPACES):
         raise ValueError(
             f"The env for evaluation has observations in {observations} and actions in {actions}, "
             "unlike those for training. Give an eval_env that is wrapped as they are."

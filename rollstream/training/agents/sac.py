@@ -14,8 +14,10 @@ from rollstream.collectors import MultiaSyncDataCollector
 from rollstream.common.checks import integer, positive, share
 from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training.agents.builder import Builder, adam
+from rollstream.training.agents.encoders import hidden_layers
 from rollstream.training.agents.evaluation import EvaluationPlan
-from rollstream.training.agents.networks import PolicySpec, SACPolicy, network
+from rollstream.training.agents.sac_networks import SACPolicy
+from rollstream.training.agents.spec import PolicySpec
 from rollstream.training.finite import require_finite_steps
 from rollstream.training.hooks.batches import ReplayBufferTrainer, SelectKeys
 from rollstream.training.hooks.weights import OptimizerHook, TargetNetUpdaterHook
@@ -32,7 +34,11 @@ class SACLoss(nn.Module):
         self.policy, self.gamma = policy, share("gamma", gamma)
         self.tau = share("tau", positive("tau", tau))
         actions = policy.reach.numel()
-        self.critics = nn.ModuleList(network(spec, 1, nn.ReLU, actions) for _ in range(2))
+        sizes = [policy.features.size + actions, *spec["hidden_sizes"]]
+        self.critics = nn.ModuleList(
+            nn.Sequential(*hidden_layers(sizes[0], sizes[1:], nn.ReLU), nn.Linear(sizes[-1], 1))
+            for _ in range(2)
+        )
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha, self.target_entropy = nn.Parameter(torch.zeros(())), -actions
 
