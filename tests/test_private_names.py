@@ -288,6 +288,11 @@ def test_torchrls_class_names(envs):
         assert any(k.__name__ == name and k.__module__.startswith("torchrl.") for k in kinds), name
 
 
+@checks("torchrl.collectors")
+def test_torchrls_collectors_have_an_abstract_base(envs):
+    assert isinstance(importlib.import_module("torchrl.collectors").BaseCollector, type(ABC))
+
+
 @checks("_env", "_EnvWrapper", "_reset")
 def test_torchrls_gym_env(envs):
     single = envs.GymWrapper(inner := gymnasium.make("CartPole-v1"))

@@ -33,7 +33,7 @@ from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.state import read_state, write_state
 from rollstream.collectors.stats import Counters, Stats
-from rollstream.collectors.torchrl_options import TorchRLMembers
+from rollstream.collectors.torchrl_options import TorchRLMembers, weights_among
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer, not_negative
 from rollstream.common.interrupts import aborts_on_interrupt
@@ -66,6 +66,7 @@ class BaseCollector(TorchRLMembers, ABC):
         self._settings = settings = resolve(type(self).__name__, self._options, options)
         frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
         _require_consistent(policy, settings)
+        self._meet_torchrl(policy, options)
         require_fitting_buffer(settings)
         require_feasible_sizes(settings, frames_per_batch)
         shares = split_envs(create_env_fn, settings, self._fixed_workers)
@@ -249,7 +250,7 @@ class BaseCollector(TorchRLMembers, ABC):
         return self._lifecycle.paused()
 
     @aborts_on_interrupt
-    def update_policy_weights_(self, weights: Any = None) -> None:
+    def update_policy_weights_(self, weights: Any = None, **keywords: Any) -> None:
         """Sends new weights to the policy that acts. It does not wait for any worker.
 
         Call it after your optimizer has changed the policy. Every rollout that starts later uses
@@ -258,6 +259,7 @@ class BaseCollector(TorchRLMembers, ABC):
         Args:
             weights: A module, a state dict or a TensorDict. The default is the policy that the
                 collector was given. With `policy_factory` there is no default.
+            **keywords: TorchRL's other names for `weights`, such as `policy_or_weights`.
 
         Raises:
             ValueError: The weights do not fit the policy. Nothing has changed.
@@ -272,6 +274,7 @@ class BaseCollector(TorchRLMembers, ABC):
             ...     collector.next()["next", "policy_version"]
             tensor([1, 1])
         """
+        weights = weights_among(weights, keywords)
         if weights is None and self._settings["policy_factory"] is not None:
             raise ValueError(
                 "With policy_factory there is no policy to take weights from. Pass them: "
@@ -283,6 +286,7 @@ class BaseCollector(TorchRLMembers, ABC):
                 self._runners.publish(weights)
         else:
             self._runners.publish(weights)
+        self._show_version()
         if self._queue is not None and self._queue.is_far_ahead():
             warnings.warn(
                 "Many batches of episodes from older weights are still queued, because each "
@@ -479,6 +483,7 @@ class BaseCollector(TorchRLMembers, ABC):
         with self._lifecycle.working():
             self._seeds.continue_from(loaded.seeds)
             runners.load_states(loaded.per_runner, loaded.policy_version)
+            self._show_version()
             runners.env_states = [copy.deepcopy(env_state) for _, env_state in loaded.per_runner]
             # Never backwards: ids that this collector has handed out stay used.
             pairs = zip(runners.episode_counts, loaded.episode_counts, strict=True)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from tensordict import TensorDictBase, is_leaf_nontensor
 
 from rollstream.common.checks import flag, integer, one_of, optional, refuse
 from rollstream.common.keys import FLAGS, MASK, as_key
+from rollstream.common.optional import is_torchrl
+from rollstream.policies.discovery import find_modules
+
+if TYPE_CHECKING:
+    from rollstream.collectors.lifecycle import Lifecycle
 
 _Value = TypeVar("_Value")
+_Step = Callable[[TensorDictBase], Any]
 
 _GROUPS = {
     ("return_same_td",): "Leave it out: each batch is new, and yours to keep.",
@@ -54,6 +61,7 @@ SAME_AS_DEFAULT: dict[str, tuple[Any, ...]] = {
     "local_init_rb": (None, True),
     "max_frames_per_traj": (0,),
     "num_sub_threads": (1,),
+    "preemptive_threshold": (None,),
     "replay_write_mode": (None, "rollout"),
     "return_same_td": (False,),
     "total_frames": (None, math.inf),
@@ -81,6 +89,16 @@ def translate(given: Mapping[str, Any], in_process: bool) -> dict[str, Any]:
         del options["backend"]
         if options.pop("num_collectors", 1) != 1:
             raise ValueError("backend='direct' has no workers. Leave it, or num_collectors, out.")
+    if options.get("replay_buffer") is None and options.get("extend_buffer") is False:
+        del options["extend_buffer"]
+    counter: Any = options.get("track_policy_version")
+    if is_torchrl(counter, "PolicyVersion"):
+        if counter.version != 0:
+            raise ValueError(
+                f"track_policy_version is at version {counter.version!r}, but rows count weight "
+                "updates from 0. Give True, or a new PolicyVersion(version_type='int')."
+            )
+        options["track_policy_version"] = True
     for name in options.keys() & {"auto_register_policy_transforms", "use_buffers"}:
         raise refuse(name, options[name], "True, False or None", TypeError)
     for name, checks in _COMPILE_ARGUMENTS.items():
@@ -93,7 +111,7 @@ def translate(given: Mapping[str, Any], in_process: bool) -> dict[str, Any]:
                     )
                 checks[key](f"{name}[{key!r}]", value)
             options[name] = True
-    steps = []
+    steps: list[_Step] = []
     if optional(flag)("compact_obs", options.pop("compact_obs", None)):
         steps.append(_without_next_observations)
     if one_of(None, "padded", "cat")("traj_format", options.pop("traj_format", None)) == "cat":
@@ -110,7 +128,7 @@ def _is_default(name: str, value: Any) -> bool:
     return any(type(value) is type(v) and value == v for v in SAME_AS_DEFAULT.get(name, ()))
 
 
-def _apply(steps: list[Callable[[TensorDictBase], Any] | None], batch: TensorDictBase) -> Any:
+def _apply(steps: list[_Step | None], batch: TensorDictBase) -> Any:
     for step in steps:
         if step is not None and (result := step(batch)) is not None:
             batch = result
@@ -124,8 +142,8 @@ def _without_next_observations(batch: TensorDictBase) -> TensorDictBase:
 
 
 def _without_padding(episodes: TensorDictBase) -> TensorDictBase:
-    rows = episodes.reshape(-1)
-    rows = rows[rows.get(MASK)].exclude(MASK)
+    flat = episodes.reshape(-1)
+    rows: TensorDictBase = flat[flat.get(MASK)].exclude(MASK)
     rows.names = ["time"]
     return rows
 
@@ -146,6 +164,39 @@ def worker_options(create_env_fn: Any, options: dict[str, Any]) -> bool | None:
         options.setdefault("num_workers", 1)
     options["backend"] = backend
     return bool(optional(flag)("sync", options.pop("sync", None)))
+
+
+def weights_among(weights: Any, keywords: dict[str, Any]) -> Any:
+    """The weights, under whichever of TorchRL's keywords `update_policy_weights_` got them."""
+    by_model = dict(keywords.pop("weights_dict", None) or {})
+    given = [weights, by_model.pop("policy", None)]
+    given += [keywords.pop(name, None) for name in ("policy", "policy_or_weights")]
+    if (model := keywords.pop("model_id", None)) not in (None, "policy") or by_model:
+        raise ValueError(
+            f"Only the weights of 'policy' can be sent, not those of {[*by_model, model][0]!r}. "
+            "postproc runs in your process, with your own modules. For an env, use call()."
+        )
+    if keywords.pop("worker_ids", None) is not None:
+        raise ValueError("All workers get each update. Leave worker_ids out.")
+    for name in keywords:
+        raise TypeError(f"update_policy_weights_ has no argument {name!r}. It takes weights.")
+    first, *others = [each for each in given if each is not None] or [None]
+    if others:
+        raise ValueError("update_policy_weights_ got weights in two arguments. Give only one.")
+    return first
+
+
+def _require_no_transforms(policy: Any) -> None:
+    """TorchRL's recurrent modules get their state and `is_init` without any. Others do not."""
+    for module in (each for root in find_modules(policy) for each in root.modules()):
+        is_noise = is_torchrl(module, "OrnsteinUhlenbeckProcessModule")
+        is_primed = hasattr(module, "make_tensordict_primer")
+        if is_noise or (is_primed and not is_torchrl(module, "LSTMModule", "GRUModule")):
+            raise ValueError(
+                "auto_register_policy_transforms=True would be ignored, because rollstream adds no "
+                f"transforms to an env, and {type(module).__name__} needs some. Leave it out, and "
+                "give the policy to the env's constructor, as in GymEnv(name, policy=policy)."
+            )
 
 
 class _Shown(Generic[_Value]):
@@ -175,7 +226,22 @@ class TorchRLMembers:
 
     _settings: Mapping[str, Any]
     _runners: Any
+    _lifecycle: Lifecycle
     _batch_frames: int
+
+    def _meet_torchrl(self, policy: Any, options: Mapping[str, Any]) -> None:
+        """Does what `translate` cannot, since it knows neither the collector nor the policy."""
+        if options.get("auto_register_policy_transforms"):
+            _require_no_transforms(policy)
+        counter = options.get("track_policy_version")
+        self._version_counter: Any = counter if is_torchrl(counter, "PolicyVersion") else None
+        # The configurations of TorchRL's trainers take nothing but an instance of this class.
+        if base := getattr(sys.modules.get("torchrl.collectors"), "BaseCollector", None):
+            base.register(type(self))
+
+    def _show_version(self) -> None:
+        if self._version_counter is not None:
+            self._version_counter.version = self._runners.policy_version
 
     @_Shown
     def total_frames(self) -> float:
@@ -205,11 +271,17 @@ class TorchRLMembers:
 
     def getattr_rb(self, attr: str) -> Any:
         """Returns an attribute of `replay_buffer`."""
+        # TorchRL's Trainer waits for the buffer to fill by calling only this.
+        self._lifecycle.check(closed_is_fine=True)
         return getattr(self.replay_buffer, attr)
 
     def getattr_env(self: Any, attr: str) -> Any:
         """Returns an attribute of the first env: `get_attr(attr)[0]`."""
         return self.get_attr(attr)[0]
+
+    def increment_version(self: Any) -> None:
+        """Does the same as `update_policy_weights_()`, since a version is a set of weights."""
+        self.update_policy_weights_()
 
     def async_shutdown(self: Any, timeout: float | None = None, close_env: bool = True) -> None:
         """Does the same as `shutdown`, which also ends the thread of `start()`."""

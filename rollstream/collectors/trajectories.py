@@ -141,6 +141,9 @@ def _real_rows_and_starts(
         )
     if (mask := batch.get(MASK, None)) is not None:
         real &= mask.reshape(shape)
+    mask = batch.get((*ids_key[:-1], "mask"), None)  # from an earlier call with the same keys
+    if isinstance(mask, torch.Tensor) and mask.dtype is torch.bool and mask.shape == batch.shape:
+        real &= mask.reshape(shape)
     starts = torch.ones_like(real)
     starts[:, 1:] = ends | ~real[:, :-1]
     return real.ravel(), starts.ravel()

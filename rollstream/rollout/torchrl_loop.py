@@ -209,6 +209,11 @@ class TorchRLLoop(StepLoop):
         return outputs
 
     def _check(self, outputs: Leaves) -> None:
+        if all(("next", *key) in outputs for key in [*self._env.rewards, *self._env.flags]):
+            raise ValueError(
+                "The policy writes the reward and the flags under 'next', as env.rand_step does. "
+                "It must not step the env, or rows would skip steps. Use env.rand_action, or None."
+            )
         require_own_keys(outputs, [*self._env.rewards, *self._env.flags])
         for key, value in outputs.items():
             if not is_private(key) and value.shape[: len(self._batch_size)] != self._batch_size:

@@ -56,7 +56,8 @@ def test_torchrls_defaults_are_all_taken_and_its_other_values_have_remedies():
 
 def test_values_that_change_nothing():
     expected = first()
-    for name, values in {**SAME_AS_DEFAULT, "backend": (None, "direct")}.items():
+    further = {"backend": (None, "direct"), "extend_buffer": (True, False)}
+    for name, values in {**SAME_AS_DEFAULT, **further}.items():
         for value in values:
             assert_same(first(**{name: value}), expected)
 
@@ -64,7 +65,7 @@ def test_values_that_change_nothing():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"extend_buffer": False}, "extended with each batch"),
+        ({"extend_buffer": False, "replay_buffer": Batches()}, "extended with each batch"),
         ({"track_traj_ids": False}, "always stored"),
         ({"replay_write_mode": "trajectory"}, "trajs_per_batch"),
         ({"use_buffers": "yes"}, "use_buffers must be True, False or None"),
@@ -133,6 +134,61 @@ def test_settings_can_be_read(kind):
         with pytest.warns(UserWarning, match="total_frames does not change"):
             c.total_frames = 100
         assert len(c) == 2
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        (lambda new: {"policy": new}, None),
+        (lambda new: {"policy_or_weights": new, "model_id": "policy", "worker_ids": None}, None),
+        (lambda new: {"weights_dict": {"policy": TensorDict.from_module(new)}}, None),
+        (lambda new: {"weights_dict": {"policy": new, "postproc": new}}, "not those of 'postproc'"),
+        (lambda new: {"weights": new, "model_id": "critic"}, "not those of 'critic'"),
+        (lambda new: {"weights": new, "worker_ids": 0}, "Leave worker_ids out"),
+        (lambda new: {"weights": new, "policy": new}, "only one"),
+        (lambda new: {"wieghts": new}, "no argument 'wieghts'"),
+    ],
+)
+def test_keywords_for_weights(keywords, message):
+    new = Telling()
+    new.weight.data += 7
+    with make(Sync, CountingEnv, Telling(), steps=1) as collector:
+        if message is None:
+            collector.update_policy_weights_(**keywords(new))
+        else:
+            with pytest.raises((TypeError, ValueError), match=message):
+                collector.update_policy_weights_(**keywords(new))
+        assert collector.next()["facts"][..., 0].unique().tolist() == [0 if message else 7]
+
+
+def test_torchrls_version_counter_agrees_with_the_rows():
+    from torchrl.envs.llm.transforms import PolicyVersion
+
+    counter, resumed = PolicyVersion(), PolicyVersion()
+    with make(Sync, CountingEnv, steps=1, track_policy_version=counter) as collector:
+        collector.update_policy_weights_()
+        collector.increment_version()
+        assert collector.next()["next", "policy_version"].unique().tolist() == [2]
+    with make(Sync, CountingEnv, steps=1, track_policy_version=resumed) as second:
+        second.load_state_dict(collector.state_dict())
+    assert counter.version == resumed.version == 2
+    with pytest.raises(ValueError, match="updates from 0"):
+        first(track_policy_version=PolicyVersion("uuid"))
+
+
+def test_torchrls_trainer_configurations_know_a_collector():
+    from torchrl.collectors import BaseCollector
+
+    with make(Sync, CountingEnv, steps=1) as collector:
+        assert isinstance(collector, BaseCollector)
+
+
+def test_waiting_for_the_buffer_ends_when_the_thread_fails():
+    options = dict(replay_buffer=Batches(), postproc=lambda batch: 1 / 0)
+    with make(Sync, CountingEnv, steps=1, **options) as collector:
+        collector.start()
+        with pytest.raises(ZeroDivisionError):
+            leftovers.wait_until(lambda: not collector.getattr_rb("extend"))
 
 
 def test_unset_settings_read_as_in_torchrl():
@@ -269,6 +325,7 @@ def test_split_trajectories_takes_other_keys(key, options):
     padded = split_trajectories(TensorDict({key: marks, "x": [1, 2, 3]}, [3]), **options)
     assert padded["x"].tolist() == [[1, 2], [3, 0]]
     assert padded["run", "mask"].tolist() == [[True, True], [True, False]]
+    assert_same(split_trajectories(padded, **options), padded)
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

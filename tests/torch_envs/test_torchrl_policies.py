@@ -96,6 +96,28 @@ def test_the_policys_input_names_its_device(env, option):
     assert seen == [torch.device("cpu") if option else None] * 2
 
 
+def test_a_policy_that_steps_the_env_is_refused():
+    env = pendulum()
+    with pytest.raises(ValueError, match=r"Use env\.rand_action"):
+        first(env, env.rand_step)
+    assert len(set(column(first(env, env.rand_action), "action"))) == 10
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: modules.ConsistentDropoutModule(0.5, in_keys="action", input_shape=(1,)),
+        lambda: modules.OrnsteinUhlenbeckProcessModule(pendulum().action_spec),
+    ],
+)
+def test_transforms_that_a_policy_needs_are_not_left_out_in_silence(module):
+    actor = TensorDictModule(Single(), ["observation"], ["action"])
+    policy = TensorDictSequential(actor, module())
+    with pytest.raises(ValueError, match="policy=policy"):
+        first(pendulum, policy, auto_register_policy_transforms=True)
+    assert column(first(envs.GymEnv("Pendulum-v1", policy=policy), policy, 2), "is_init") == [1, 0]
+
+
 def chunked(plan):
     return modules.MultiStepActorWrapper(TensorDictModule(plan, ["observation"], ["action"]), 3)
 
@@ -148,8 +170,9 @@ def test_batch_formats_match_torchrls(options):
         return pendulum().append_transform(envs.StepCounter(3)).append_transform(envs.RewardSum())
 
     (seeded := env()).set_seed(0)
-    theirs = collectors.Collector(seeded, Single(), frames_per_batch=4, **options)
-    assert_equal(first(env, Single(), frames=4, seed=0, **options), next(iter(theirs)))
+    policy = TensorDictModule(Single(), ["observation"], ["action"])
+    theirs = collectors.Collector(seeded, policy, frames_per_batch=4, **options)
+    assert_equal(first(env, policy, frames=4, seed=0, **options), next(iter(theirs)))
     theirs.shutdown()
 
 
