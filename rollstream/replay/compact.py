@@ -46,7 +46,7 @@ class CompactColumn:
 
     def read(self, frames: Array, slots: Array) -> Array:
         links = self.links(slots)
-        found = frames.take(np.maximum(links, 0), axis=0)
+        found: Array = frames.take(np.maximum(links, 0), axis=0)
         is_spare = links < 0
         found[is_spare] = self._spares[~links[is_spare]]
         return found

@@ -98,7 +98,8 @@ class PriorityTree:
     def draw_among(self, slots: Array, uniforms: Array) -> Array:
         """Those of the slots that lie at these fractions of their total mass."""
         ends = self._sums[0][slots].cumsum()
-        return slots.take(ends[:-1].searchsorted(uniforms * ends[-1], side="right"))
+        drawn: Array = slots[ends[:-1].searchsorted(uniforms * ends[-1], side="right")]
+        return drawn
 
     def weights(self, slots: Array, length: int, beta: float) -> Array:
         weights: Array = (self._lowest_mass(length) / self._sums[0][slots]) ** beta
