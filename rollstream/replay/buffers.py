@@ -248,19 +248,22 @@ class TensorDictReplayBuffer:
         rows = to_rows(batch)
         if not rows.arrays:
             raise ValueError("The batch has no entries to store.")
-        for name, *_ in rows.arrays:
-            if name in self._added_keys:
-                raise ValueError(
-                    f"The batch has the key {name!r}, which sample() would overwrite. "
-                    f"Rename it, or pass batch.exclude({name!r})."
-                )
-        if self._n_step:
-            require_transitions(rows)
+        self._require_samplable(rows, "batch", "Rename it, or pass batch.exclude({!r}).")
         with self._lock:
             self._recover()
             slots, commits = self._prepare(batch, rows)
             self._commit(commits)
         return torch.from_numpy(slots)
+
+    def _require_samplable(self, rows: Rows, source: str, remedy: str) -> None:
+        for name, *_ in rows.arrays:
+            if name in self._added_keys:
+                raise ValueError(
+                    f"The {source} has the key {name!r}, which sample() would overwrite. "
+                    + remedy.format(name)
+                )
+        if self._n_step:
+            require_transitions(rows)
 
     def _prepare(self, batch: TensorDictBase, rows: Rows) -> tuple[Array, list[Callable[[], None]]]:
         slots, commit = self._table.prepare(rows)
@@ -430,8 +433,8 @@ class TensorDictReplayBuffer:
         """Replaces the contents with a copy of a saved state. If it raises, nothing has changed.
 
         Args:
-            state: The `state_dict()` of a buffer of the same class, `max_size`, `compact_keys` and
-                `frame_stack`.
+            state: The `state_dict()` of a buffer of the same class and `max_size`. Unless either
+                buffer has `frame_stack`, they must also have the same `compact_keys`.
 
         Raises:
             ValueError: The state is damaged, or from another kind of buffer.
@@ -440,8 +443,9 @@ class TensorDictReplayBuffer:
         with stored.reading("'generator'"):
             generator = torch.Generator().set_state(state["generator"].cpu().clone()).get_state()
         table = stored.read_table(state, self._table)
-        if self._n_step and table.written:
-            require_transitions(Rows(1, table.nesting, table.read(np.zeros(1, np.int64))))
+        if table.written:
+            row = table.rows(np.zeros(1, np.int64))
+            self._require_samplable(row, "state", "Load it into a buffer without n_step and gamma.")
         attributes = {
             "_table": table,
             "_episodes": EpisodeIndex(table),

@@ -15,7 +15,7 @@ import warnings
 import numpy as np
 
 from rollstream.common.arrays import OBJECT, Array
-from rollstream.common.keys import FLAGS, TRAJ_IDS, Key
+from rollstream.common.keys import FLAGS, IS_INIT, MASK, STEP_COUNT, TRAJ_IDS, Key
 from rollstream.replay.compact import differ
 from rollstream.replay.storages import in_memory
 from rollstream.replay.table import Table
@@ -23,7 +23,7 @@ from rollstream.replay.table import Table
 #: The successor of a row that has none, and of itself.
 END = -1
 END_KEYS: list[Key] = [("next", flag) for flag in FLAGS]
-_BYTES_AT_ONCE = 1 << 25
+_PADDING = -1
 _GAPS_BEFORE_WARNING = 16
 
 
@@ -40,17 +40,21 @@ class EpisodeIndex:
         self._has_warned = False
 
     def paths(self, starts: Array, length: int) -> Array:
-        """The slots of `length` steps from each start, as `[length, starts]`, padded with `END`."""
-        paths = np.empty((length, len(starts)), np.int64)
-        paths[0] = starts
+        """The slots of up to `length` steps from each start, as `[steps, starts]`.
+
+        A path that ends before the others is padded with `END`.
+        """
         if length > 1:
             self._update()
-        for step in range(1, length):
-            paths[step] = self._successors[paths[step - 1]]
-        return paths
+        paths = [starts]
+        while len(paths) < length and (len(paths) % 16 or paths[-1].max() != END):
+            paths.append(self._successors[paths[-1]])
+        return np.array(paths)
 
     def with_room(self, starts: Array, length: int) -> Array:
         """Those of the starts from which the buffer holds `length` steps of one episode."""
+        if length == 1:
+            return starts.compress(self._ids(starts) != _PADDING)
         self._update()
         reached = starts
         for step in range(1, length):
@@ -70,22 +74,27 @@ class EpisodeIndex:
             successors = in_memory((table.storage.max_size + 1,), np.dtype(np.int64))
             successors[END] = END
             self._successors = successors
-        oldest, most = table.written - len(table), _BYTES_AT_ONCE // max(table.row_bytes, 64) + 1
+        oldest = table.written - len(table)
         while (start := max(self._progress[0], oldest)) < table.written:
-            stop, waiting = min(start + most, table.written), self._progress[1]
+            stop, waiting = min(start + table.rows_at_once, table.written), self._progress[1]
             numbers = np.concatenate([waiting[waiting >= oldest], np.arange(start, stop)])
             self._progress = stop, numbers[self._link(numbers % table.storage.max_size)]
         self._warn_of_gaps()
 
+    def _ids(self, slots: Array) -> Array:
+        table, ids = self._table, np.zeros(len(slots), np.int64)
+        if TRAJ_IDS in table.specs:
+            ids = table.values(TRAJ_IDS, slots).reshape(len(slots)).astype(np.int64)
+        if MASK in table.specs:  # split_trajectories pads the ids with 0
+            ids[~is_set(table.values(MASK, slots))] = _PADDING
+        return ids
+
     def _link(self, slots: Array) -> Array:
         """Links rows, given oldest first. Returns the positions of those that wait for more."""
-        table = self._table
-        ids = np.zeros(len(slots), np.int64)
-        if TRAJ_IDS in table.specs:
-            ids = table.values(TRAJ_IDS, slots).reshape(len(slots))
+        table, ids = self._table, self._ids(slots)
         order = ids.argsort(kind="stable")
         ids, slots = ids[order], slots[order]
-        goes_on = ids >= 0  # padding has the id -1
+        goes_on = ids != _PADDING
         for key in END_KEYS:
             if key in table.specs:
                 goes_on &= ~is_set(table.values(key, slots))
@@ -102,7 +111,7 @@ class EpisodeIndex:
 
     def _gaps_between(self, earlier: Array, later: Array) -> Array:
         table, is_gap = self._table, np.zeros(len(earlier), bool)
-        for key in _observation_keys(table):
+        for key in _carried_keys(table):
             unsure: Array | slice = slice(None)
             if column := table.compact_columns.get(("next", *key)):  # it has compared most
                 unsure = np.flatnonzero(column.links(earlier) != later)
@@ -131,12 +140,14 @@ class EpisodeIndex:
 
 def is_set(flags: Array) -> Array:
     """One bool for each row."""
-    found: Array = flags.any(axis=tuple(range(1, flags.ndim)))
-    return found
+    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
 
 
-def _observation_keys(table: Table) -> list[Key]:
-    """If nothing is named "observation", as in some TorchRL envs, all that "next" has too."""
+def _carried_keys(table: Table) -> list[Key]:
+    """The keys whose value under "next" an episode's following row must start from.
+
+    If nothing is named "observation", as in some TorchRL envs, these are all that "next" has too.
+    """
     shared = [
         key
         for key, spec in table.specs.items()
@@ -144,14 +155,17 @@ def _observation_keys(table: Table) -> list[Key]:
         and (twin.shape, twin.dtype) == (spec.shape, spec.dtype)
         and spec.dtype != OBJECT
         and not spec.ragged
-        and key[-1] not in (*FLAGS, "reward")
+        and (key[-1] not in (*FLAGS, "reward") or "observation" in key)
     ]
-    return [key for key in shared if "observation" in key] or shared
+    if not any("observation" in key for key in shared):
+        return shared
+    return [key for key in shared if "observation" in key or key in (IS_INIT, STEP_COUNT)]
 
 
 def require_single_steps(row_shape: tuple[int, ...], what: str) -> None:
     if row_shape:
         raise ValueError(
             f"{what} needs rows that are single steps, but these have the batch shape "
-            f"{list(row_shape)}. Extend the buffer with batch.reshape(-1)."
+            f"{list(row_shape)}. Extend the buffer with batch.reshape(-1), or give "
+            "ReplayBufferTrainer flatten_tensordicts=True."
         )

@@ -8,8 +8,8 @@ import numpy as np
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key, show
-from rollstream.replay.episodes import END, is_set, require_single_steps
-from rollstream.replay.rows import Rows, is_info
+from rollstream.replay.episodes import END, END_KEYS, is_set, require_single_steps
+from rollstream.replay.rows import Rows
 from rollstream.replay.table import Table
 
 #: TorchRL's losses read the second.
@@ -27,13 +27,21 @@ def require_transitions(rows: Rows) -> None:
             f"n_step and gamma need {_REWARD}, and {_TERMINATED} or {_DONE}, in every row. Keep "
             "these keys. If each agent has its own reward, use sample_slices and sum them yourself."
         )
+    for key in END_KEYS:
+        if key in rows.arrays and rows.arrays[key].size != rows.length:
+            raise ValueError(
+                f"n_step needs one flag in each row under {show(key)}, but there are "
+                f"{rows.arrays[key][0].size}. Use sample_slices, and sum the rewards yourself."
+            )
     for key in _reward_keys(rows.arrays):
         if rows.arrays[key].dtype.kind not in "biuf":
             raise ValueError(f"n_step cannot sum {show(key)} in its dtype. Convert it to float32.")
 
 
 def _reward_keys(keys: Iterable[Key]) -> list[Key]:
-    return [key for key in keys if key[-1] == "reward" and key[0] == "next" and not is_info(key)]
+    """The env's reward and those of groups of agents, but none that an observation shows."""
+    rewards = [key for key in keys if key[-1] == "reward" and key[0] == "next"]
+    return [key for key in rewards if not {"observation", "info", "has_info"} & {*key}]
 
 
 def read_transitions(table: Table, paths: Array, gamma: float) -> dict[Key, Array]:
@@ -58,4 +66,5 @@ def read_transitions(table: Table, paths: Array, gamma: float) -> dict[Key, Arra
     discount = np.where(terminated, 0, powers[steps])
     leaves[(DISCOUNT,)] = discount.astype(leaves[_REWARD].dtype).reshape(shape)
     leaves[(STEPS,)] = steps.reshape(shape)
+    table.require_unchanged()
     return leaves

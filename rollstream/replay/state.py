@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from rollstream.common.arrays import OBJECT, Array, numpy_dtype, to_numpy, to_tensor, torch_dtype
-from rollstream.common.checks import format_version, not_negative, positive
+from rollstream.common.checks import format_version, integer, not_negative, optional, positive
 from rollstream.common.keys import Key, is_under, show
 from rollstream.common.specs import Spec
 from rollstream.replay.priority_tree import PriorityTree, are_usable
 from rollstream.replay.rows import IMMUTABLE, RAGGED, Nesting, copy_objects
 from rollstream.replay.stacks import compact_column
-from rollstream.replay.table import Table, row_bytes, stacked_among
+from rollstream.replay.table import Table, repacked, row_bytes, stacked_among
 
 FORMAT_VERSION = 1
 _MOST_WRITTEN, _MOST_MEMBERS = 2**62, 2**16
@@ -43,15 +43,24 @@ def reading(part: str) -> Iterator[None]:
 
 def require_readable(state: Any, layout: Mapping[str, Any]) -> None:
     format_version(state, "replay buffer", FORMAT_VERSION)
+    repacks = _packing(state)[1] or layout["frame_stack"]
     for name, ours in layout.items():
+        if name == "frame_stack" or (name == "compact_keys" and repacks):
+            continue
         with reading("'layout'"):
-            # A state from before frame_stack existed lacks the entry.
-            differs = bool((theirs := {"frame_stack": None, **state["layout"]}[name]) != ours)
+            differs = bool((theirs := state["layout"][name]) != ours)
         if differs:
             raise ValueError(
                 f"This state is from another kind of buffer: it has {name}={theirs}, and this "
                 f"buffer has {name}={ours}. Build the buffer as the one that saved it was built."
             )
+
+
+def _packing(state: Mapping[str, Any]) -> tuple[list[Key], int | None]:
+    """The state's `compact_keys` and `frame_stack`. One from before the second lacks it."""
+    with reading("'layout'"):
+        depth = optional(integer(1))("frame_stack", state["layout"].get("frame_stack"))
+        return [_key(key) for key in state["layout"]["compact_keys"]], depth
 
 
 def write_table(table: Table) -> dict[str, Any]:
@@ -96,7 +105,7 @@ def _is_plain(value: Any) -> bool:
 
 def read_table(state: Mapping[str, Any], like: Table) -> Table:
     """A new table, which leaves `like` as it is."""
-    table = Table(like.storage, like.compact_keys, like.frame_stack)
+    table = Table(like.storage, *_packing(state))
     with reading("'columns'"):
         entries = {_key(entry["key"]): entry for entry in state["columns"]}
         _require(len(entries) == len(state["columns"]), "a key is there twice")
@@ -115,6 +124,11 @@ def read_table(state: Mapping[str, Any], like: Table) -> Table:
             _read_stacked(table)
             _require_consistent(table)
         table.row_bytes = row_bytes(table.specs)
+    if (table.compact_keys, table.frame_stack) != (like.compact_keys, like.frame_stack):
+        return repacked(table, like)
+    if table.written:
+        storage = table.storage
+        table.columns = {k: storage.copy(v, storage.max_size) for k, v in table.columns.items()}
         table.begin(table.columns)
     return table
 
@@ -173,7 +187,7 @@ def _read_column(table: Table, key: Key, entry: Mapping[str, Any]) -> None:
     if entry.get("ragged") is not None:
         _require(values.dtype == OBJECT, "only objects can be ragged")
         table.specs[key] = Spec(key, RAGGED, numpy_dtype(entry["ragged"].dtype))
-    table.columns[key] = table.storage.copy(values, table.storage.max_size)
+    table.columns[key] = values  # still the state's own memory
 
 
 def write_priorities(priorities: PriorityTree, length: int) -> dict[str, Any]:

@@ -32,8 +32,8 @@ def in_memory(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     except (MemoryError, ValueError, OverflowError):
         raise MemoryError(
             f"A buffer of {shape[0]:,} rows needs at least {math.prod(shape) * dtype.itemsize:,} "
-            "bytes of memory, which the system refuses. Lower max_size, or keep large rows on "
-            "disk with LazyMemmapStorage."
+            "bytes of memory, which the system refuses. Lower max_size, give frame_stack for "
+            "stacked images, or keep large rows on disk with LazyMemmapStorage."
         ) from None
 
 

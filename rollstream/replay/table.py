@@ -23,6 +23,8 @@ from rollstream.replay.rows import (
 from rollstream.replay.stacks import StackedColumn, compact_column
 from rollstream.replay.storages import Storage
 
+_BYTES_AT_ONCE = 1 << 25
+
 
 class Table:
     """Row number `n`, counted from the first ever written, lies in slot `n % max_size`.
@@ -65,6 +67,11 @@ class Table:
     def __len__(self) -> int:
         return min(self.written, self.storage.max_size)
 
+    @property
+    def rows_at_once(self) -> int:
+        """How many rows a pass over the whole table reads at a time, to need little memory."""
+        return _BYTES_AT_ONCE // max(self.row_bytes, 64) + 1
+
     def generations(self, slots: Array) -> Array:
         """How often each of these filled slots has been overwritten."""
         laps: Array = (self.written - 1 - slots) // self.storage.max_size
@@ -98,6 +105,9 @@ class Table:
                     del leaves[key]
         self.require_unchanged()
         return leaves
+
+    def rows(self, slots: Array) -> Rows:
+        return Rows(len(slots), self.nesting, {key: self.values(key, slots) for key in self.specs})
 
     def prepare(self, rows: Rows) -> tuple[Array, Callable[[], None]]:
         """Does every part of a write that can fail, and changes no row.
@@ -248,6 +258,18 @@ class Table:
             held = self.columns[key][: len(self)]
             column[: len(self)] = to_ragged(held, rows.nesting) if spec.ragged else held
         return column
+
+
+def repacked(table: Table, like: Table) -> Table:
+    """The same rows in the same slots, stored with the other's `compact_keys` and `frame_stack`."""
+    packed = Table(like.storage, like.compact_keys, like.frame_stack)
+    # Writing starts at slot 0, so it takes up to two laps to end at the newest row.
+    count = len(table) + (table.written - len(table)) % table.storage.max_size
+    for start in range(0, count, table.rows_at_once):
+        slots = np.arange(start, min(start + table.rows_at_once, count)) % len(table)
+        packed.prepare(table.rows(slots))[1]()
+    packed.written = table.written
+    return packed
 
 
 def stacked_among(compact_columns: dict[Key, CompactColumn]) -> dict[Key, StackedColumn]:

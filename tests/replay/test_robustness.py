@@ -230,8 +230,11 @@ def test_an_impossible_number_of_rows_is_refused_at_once(storage, size):
 @every_storage
 def test_impossibly_large_rows_and_samples_are_refused(storage):
     buffer = uniform(10**8, storage)
-    with pytest.raises((MemoryError, OSError), match=r"10,000,000,000,000,000 bytes.*max_size"):
+    with pytest.raises(
+        (MemoryError, OSError), match=r"10,000,000,000,000,000 bytes.*max_size"
+    ) as e:
         buffer.extend(TensorDict(frame=torch.zeros(1, 1).byte().expand(1, 10**8), batch_size=[1]))
+    assert "LazyMemmapStorage" in str(e.value)
     assert len(buffer) == 0
     buffer = prioritized(4, storage)
     buffer.extend(rows(0, 2))
@@ -241,7 +244,9 @@ def test_impossibly_large_rows_and_samples_are_refused(storage):
 
 def test_a_buffer_that_will_outgrow_memory_warns(monkeypatch):
     monkeypatch.setattr(storages, "available_memory", lambda: 32 * 10**6)
-    with pytest.warns(RuntimeWarning, match="takes 0.3 GB.* about 1,000,000 rows"):
+    with pytest.warns(
+        RuntimeWarning, match="takes 0.3 GB.* about 1,000,000 rows.*LazyMemmapStorage"
+    ):
         uniform(10**7).extend(rows(0, 2))
 
 
