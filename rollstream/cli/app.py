@@ -7,7 +7,9 @@ import typer
 import rollstream
 from rollstream.cli.bench.command import bench
 from rollstream.cli.collect.command import collect
+from rollstream.cli.eval.command import evaluate
 from rollstream.cli.inspect import inspect
+from rollstream.cli.plot.command import plot
 from rollstream.cli.train.command import train
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -26,5 +28,5 @@ def root(
         print(context.get_help())
 
 
-for command in (bench, train, collect, inspect):
-    app.command()(command)
+for command in (bench, train, evaluate, plot, collect, inspect):
+    app.command("eval" if command is evaluate else None)(command)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rollstream.cli.output import plain_messages, require_plot_path
+from rollstream.cli.flags import AsJson
+from rollstream.cli.output import finite, plain_messages, require_plot_path
 from rollstream.common.text import printable
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def inspect(
     max_episode_steps: Annotated[
         int | None, typer.Option(min=1, help="The time limit, for a D4RL file that marks none.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Describe a dataset: its spaces, episodes, returns and size."""
     if plot is not None:
@@ -53,15 +54,13 @@ def _report(summary: "Summary") -> dict[str, Any]:
 
 
 def _spread(values: "Array") -> dict[str, float | None] | None:
-    """JSON has no NaN or infinity, so those are `None`."""
     import numpy as np
 
     if not len(values):
         return None
     with np.errstate(all="ignore"):
         found = values.mean(), values.std(), values.min(), np.median(values), values.max()
-    numbers = [float(each) if np.isfinite(each) else None for each in found]
-    return dict(zip(("mean", "std", "min", "median", "max"), numbers, strict=True))
+    return dict(zip(("mean", "std", "min", "median", "max"), map(finite, found), strict=True))
 
 
 def _as_text(report: dict[str, Any]) -> str:

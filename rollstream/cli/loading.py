@@ -12,8 +12,9 @@ from typing import Any
 import gymnasium
 
 from rollstream.cli.values import parse_call
+from rollstream.common.text import did_you_mean
 from rollstream.envs.factory import EnvFactory, close_envs, first_sub_env_index
-from rollstream.workers.importing import did_you_mean, import_named, is_reference
+from rollstream.workers.importing import import_named, is_reference
 
 
 def load_env(name: str) -> Any:
@@ -93,11 +94,8 @@ def _parameters(function: Any) -> list[str]:
 
 
 def _unknown(name: str, known: list[str]) -> str:
-    return f"{name!r}.{did_you_mean(name, known) or f' It takes {_listed(known)}.'}"
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names) or "none"
+    listed = f" It takes {', '.join(known)}." if known else ""
+    return f"{name!r}.{did_you_mean(name, known) or listed}"
 
 
 def load_callable(text: str, flag: str) -> Callable[[Any], Any]:
@@ -118,8 +116,8 @@ def load_callable(text: str, flag: str) -> Callable[[Any], Any]:
         for name in (name for name in kwargs if name not in known):
             raise ValueError(f"{flag} {text!r} has no argument {_unknown(name, known)}") from None
         raise ValueError(
-            f"{flag} {text!r} cannot be called: {error}. Its arguments ({_listed(known)}) go in "
-            "brackets after its name."
+            f"{flag} {text!r} cannot be called: {error}. Its arguments "
+            f"({', '.join(known) or 'none'}) go in brackets after its name."
         ) from None
     if args:
         return partial(_call, found, args, kwargs)

@@ -1,10 +1,11 @@
 """What the commands share about their output: standard streams, warnings and plots."""
 
 import contextlib
+import math
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from rollstream.common.extras import needs_extra
@@ -40,11 +41,24 @@ def plain_messages() -> Iterator[None]:
             raise ValueError(str(error)) from error
 
 
-def require_plot_path(path: Path) -> None:
+def require_plot_path(path: Path, flag: str = "--plot", feature: str = "--plot") -> None:
     """Fails now, and not after the measurement."""
-    with needs_extra("plot", "--plot"):
+    with needs_extra("plot", feature):
         from matplotlib.backend_bases import FigureCanvasBase
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"--plot needs a name such as chart.png or chart.svg, not {str(path)!r}.")
+    require_file_path(
+        path, flag, FigureCanvasBase.get_supported_filetypes(), "chart.png or chart.svg"
+    )
+
+
+def require_file_path(path: Path, flag: str, formats: Container[str], example: str) -> None:
+    if path.suffix[1:].lower() not in formats:
+        raise ValueError(f"{flag} needs a name such as {example}, not {str(path)!r}.")
+    if path.is_dir():
+        raise ValueError(f"{flag} needs a file's name, and {str(path)!r} is a folder.")
     if not path.parent.is_dir():
-        raise ValueError(f"--plot cannot write into {str(path.parent)!r}, which is not a folder.")
+        raise ValueError(f"{flag} cannot write into {str(path.parent)!r}, which is not a folder.")
+
+
+def finite(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None

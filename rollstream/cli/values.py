@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +21,7 @@ _PLAIN = {
     "int": f"[-+]?{_DIGITS}",
     "float": rf"[-+]?(({_DIGITS}\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|\.?inf)",
     "merge": "<<",
+    "tuple": r"\(.*\)",
 }
 
 
@@ -51,15 +51,30 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor(_TAG + "tuple", lambda _, node: _literal_or_text(node.value))
 _Loader.add_constructor(_TAG + "timestamp", lambda _, node: node.value)
 _Loader.add_constructor(
     _TAG + "float", lambda _, node: float(node.value.replace("_", "").replace(".inf", "inf"))
 )
 
 
+def _literal_or_text(text: str) -> Any:
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        return ast.literal_eval(text)
+    return text
+
+
 class _ConfigLoader(_Loader):
+    def check_printable(self, data: str) -> None:
+        """PyYAML's own error has no line."""
+        if found := self.NON_PRINTABLE.search(data):
+            line = len(data[: found.end()].encode().splitlines()) - 1
+            mark = yaml.Mark("", found.start(), line, 0, None, 0)
+            problem = f"it holds the control character {found[0]!r}"
+            raise ConstructorError(None, None, problem, mark)
+
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
+        event = self.peek_event()  # type: ignore[no-untyped-call]
         is_blank = isinstance(event, yaml.ScalarEvent) and not event.value
         if parent is None and not (is_blank or isinstance(event, yaml.MappingStartEvent)):
             problem = "expected a name, a colon and a space"
@@ -93,7 +108,9 @@ def parse_value(text: str) -> Any:
     if "#" not in text or text[0] in "([{'\"":
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
             return ast.literal_eval(text)
-    if text[0] in "[{" or any(re.fullmatch(form, text) for form in _PLAIN.values()):
+    if text[0] in "[{" or re.fullmatch(
+        f"{_PLAIN['null']}|{_PLAIN['bool']}|{_PLAIN['float']}", text
+    ):
         return yaml.load(text, _Loader)
     return text
 
@@ -128,22 +145,20 @@ def read_config(path: Path, sections: Iterable[str]) -> list[Entry]:
     except OSError as error:
         raise ValueError(f"--config cannot read {path}: {error.strerror}.") from None
     try:
-        text = data.decode(json.detect_encoding(data))
-        loader = _ConfigLoader(text)
+        loader = _ConfigLoader(data)
         root = loader.get_single_node()
         return list(_entries(loader, root, path, {*sections}, "")) if root and root.value else []
-    except UnicodeDecodeError as error:
-        line = len((error.object[: error.start] + b".").splitlines())
-        problem = "this is not UTF-8 text. Save the file as UTF-8"
     except yaml.reader.ReaderError as error:
-        line = len(f"{text[: error.position]}.".splitlines())
-        problem = f"it holds the control character {chr(error.character)!r}. Delete that"
+        line = len((data[: error.position] + b".").splitlines())
+        problem = "this is not UTF-8 text. Save the file as UTF-8"
     except yaml.MarkedYAMLError as error:
         # An open bracket or quote, or a missing colon, is noticed only on a later line.
         began_earlier = error.context_mark and not re.search("block|single", str(error.context))
         mark: Any = error.context_mark if began_earlier else error.problem_mark
         line = mark.line + 1
-        problem = f"{error.problem}. A config file has YAML lines such as 'lr: 3e-4'"
+        problem = (
+            f"{error.problem}. A config file is UTF-8 text, with YAML lines such as 'lr: 3e-4'"
+        )
     raise ValueError(f"{path}, line {line}: {problem}.")
 
 

@@ -137,7 +137,7 @@ class FrameRecorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> Any:
         result = self.env.step(action)
-        self._goes_on = self._joins_lives and "episode" not in result[4]
+        self._goes_on = self._joins_lives and result[2] and "episode" not in result[4]
         self._record_frame()
         return result
 

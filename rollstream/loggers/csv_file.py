@@ -58,20 +58,19 @@ class CSVFile:
         )
 
 
-def read_csv(path: Path) -> CSVFile:
+def read_csv(path: Path, remedy: str = _REMEDY) -> CSVFile:
+    """`remedy` ends the message if the file is no log."""
     data = path.read_bytes()
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(
-            f"{path} is not UTF-8 text. Save it as 'CSV UTF-8', or log to another file."
-        ) from None
+        raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     if not text.strip():
         return CSVFile([], list(AXES), [], Dialect(), lacks_final_newline=True)
     lines = io.StringIO(text, newline="").readlines()
-    start, delimiter = _find_header(path, lines)
+    start, delimiter = _find_header(path, lines, remedy)
     titles = list(csv.reader(lines[:start], delimiter=delimiter))
-    header, *rows = _parse(path, lines, start, delimiter)
+    header, *rows = _parse(path, lines, start, delimiter, remedy)
     lacks_final_newline = not text.endswith(("\n", "\r"))
     if lacks_final_newline and rows and len(rows[-1]) < len(header):
         message = f"The last line of {path} was cut short. It is kept, but check its last value."
@@ -86,7 +85,7 @@ def read_csv(path: Path) -> CSVFile:
     return CSVFile(titles, header, rows, dialect, lacks_final_newline)
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
+def _find_header(path: Path, lines: list[str], remedy: str) -> tuple[int, str]:
     for number, line in enumerate(lines):
         if all(axis in line for axis in AXES):
             for delimiter in ",;\t|":
@@ -95,11 +94,13 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str]:
                 }:
                     return number, delimiter
     raise ValueError(
-        f"{path} is not a log: it has no header with the columns {' and '.join(AXES)}. {_REMEDY}"
+        f"{path} is not a log: it has no header with the columns {' and '.join(AXES)}. {remedy}"
     )
 
 
-def _parse(path: Path, lines: list[str], start: int, delimiter: str) -> list[list[str]]:
+def _parse(
+    path: Path, lines: list[str], start: int, delimiter: str, remedy: str
+) -> list[list[str]]:
     reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
     rows, done = [], start
     try:
@@ -108,7 +109,7 @@ def _parse(path: Path, lines: list[str], start: int, delimiter: str) -> list[lis
             done = start + reader.line_num
     except csv.Error as error:
         if done + 1 < len(lines) or lines[-1].endswith(("\n", "\r")):
-            raise ValueError(f"{path}, line {done + 1}, is not CSV: {error}. {_REMEDY}") from None
+            raise ValueError(f"{path}, line {done + 1}, is not CSV: {error}. {remedy}") from None
         rows += csv.reader(lines[-1:], delimiter=delimiter)  # cut short between quotes
     return rows
 

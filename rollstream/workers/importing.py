@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import hashlib
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
+
+from rollstream.common.text import did_you_mean
 
 
 def is_reference(text: str) -> bool:
@@ -38,16 +39,9 @@ def import_named(reference: str) -> Any:
     return found
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing if no name is near."""
-    spellings = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(name.lower(), spellings, n=1)
-    return f" Did you mean {spellings[close[0]]!r}?" if close else ""
-
-
 def import_module_or_file(name: str) -> ModuleType:
     if not name.endswith(".py"):
-        return importlib.import_module(name)
+        return _import_module(name)
     file = Path(name).expanduser().resolve()
     if file.is_file():
         return _import_file(file)
@@ -56,6 +50,18 @@ def import_module_or_file(name: str) -> ModuleType:
             return importlib.import_module(name)  # a package may have a module called "py"
     others = (each.name for each in file.parent.glob("*.py"))
     raise ImportError(f"There is no file {file}.{did_you_mean(file.name, others)}")
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module exists, and one of its own imports failed
+        package, _, missing = str(error.name).rpartition(".")
+        folders = getattr(sys.modules.get(package), "__path__", ()) if package else None
+        advice = did_you_mean(missing, (each.name for each in pkgutil.iter_modules(folders)))
+        raise ModuleNotFoundError(f"{error}.{advice}", name=error.name) from None
 
 
 def _import_file(file: Path) -> ModuleType:

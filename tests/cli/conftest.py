@@ -7,6 +7,8 @@ import torch
 
 from rollstream.cli import main
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
 
 @pytest.fixture
 def cli(monkeypatch, capfd):
@@ -31,3 +33,18 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield tmp_path / "project"
     sys.modules.pop("mine", None)
+
+
+@pytest.fixture
+def old_run(tmp_path):
+    """From `train ppo CartPole-v1 --total-frames 2048 --seed 3 --workers 2 --logger csv`."""
+    return shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
+
+
+@pytest.fixture
+def old_sac_run(tmp_path):
+    """From `train sac Pendulum-v1 --total-frames 1100 --seed 1 --workers 2 --logger tensorboard`.
+
+    To keep it small, the release's default `hidden_sizes` were set to (8, 8).
+    """
+    return shutil.copytree(FIXTURES / "run-1-sac", tmp_path / "sac")

@@ -39,6 +39,11 @@ def scaled(env, factor, plus=0):
     return gymnasium.wrappers.TransformReward(env, lambda reward: reward * factor + plus)
 
 
+def widened(env):
+    """With observations of CartPole's size."""
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x.repeat(4), Box(-9, 9, (4,)))
+
+
 class Encoder(nn.Linear):
     def __init__(self, space, width=5):
         super().__init__(space.shape[0], width)

@@ -26,6 +26,7 @@ hidden_sizes: [32, 32]
 env_kwargs:
   name: "é"
   slippery: no
+  shape: (4, 1)
 wrappers:
   - a:B(4, key='x')
 collector_options:
@@ -57,7 +58,7 @@ def test_every_flag_takes_effect_and_holds_in_another_directory(cli, project, mo
     code, out, err = cli("train", "--resume", "--out", "project/run", *more)
     assert code == 0, err
     assert (json.loads(out)["eval_return"], json.loads(out)["frames"]) == (4 * (3 * 10 + 1), 24)
-    assert Path.cwd() == project.parent
+    assert Path.cwd() == project.parent and f"code is taken from {project}," in err
     for trainer, rate in zip(trainers, (3e-4, 1.5e-4), strict=True):
         assert (trainer.loss_module.gamma, trainer.optimizer.param_groups[0]["lr"]) == (0.25, rate)
         assert view_of(trainer.collector).options["max_restarts"] == 2
@@ -67,7 +68,8 @@ def test_every_flag_takes_effect_and_holds_in_another_directory(cli, project, mo
 def test_a_new_learning_rate_replaces_the_one_in_the_checkpoint(cli, project):
     flags = ["--env-kwarg", "continuous=true", "--set", "hidden_sizes=[4]", "--out", "run", *SMALL]
     assert cli("train", "sac", ENV, *flags, "--set", "eval_episodes=0", "--total-frames", 1)[0] == 0
-    assert cli("train", "--out", "run", "--resume", "--set", "lr=0.5", "--total-frames", 24)[0] == 0
+    assert "raise --total-frames" in cli("train", "--out", "run", "--resume", "--set", "lr=0.5")[2]
+    assert cli("train", "--out", "run", "--resume", "--total-frames", 24)[0] == 0
     modules = read_checkpoint("run/checkpoint.pt")["modules"].values()
     groups = [each["optimizer"]["param_groups"] for each in modules if "optimizer" in each]
     assert {group["lr"] for each in groups for group in each} == {0.5}
@@ -140,7 +142,7 @@ def test_a_config_reads_the_same_however_it_was_saved(project, data):
     options = {"lr": 3e-4, "hidden_sizes": [32, 32], "collector_options.max_restarts": 2}
     assert configured(data) == Run(
         *("ppo", "CartPole-v1", 1_000_000),
-        env_kwargs={"name": "é", "slippery": False},
+        env_kwargs={"name": "é", "slippery": False, "shape": (4, 1)},
         wrappers=["a:B(4, key='x')"],
         options=options,
     )
@@ -171,6 +173,7 @@ def test_flags_override_set_which_overrides_the_config(project):
         ("lr: !!python/name:print", 1, "could not determine a constructor"),
         ("lr: 1\n# é".encode("cp1252"), 2, "Save the file as UTF-8"),
         ("lr: 1\nseed: \x1b".encode("utf-16"), 2, "control character"),
+        ("lr: 1\nhidden_sizes: [0]", 2, "each of hidden_sizes must be"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_line(cli, project, text, line, message):
@@ -195,6 +198,8 @@ def test_a_bad_config_is_refused_with_its_line(cli, project, text, line, message
         (["--set", "eval_video=true", "--out", "run"], "needs --logger tensorboard"),
         (["--env-kwarg", "pey=1"], "Did you mean 'pay'?"),
         (["--wrapper", "gymnasium.wrappers:ClipRewards"], "Did you mean 'ClipReward'?"),
+        (["--wrapper", "gymnasium.wrapers:ClipReward"], "Did you mean 'wrappers'?"),
+        (["--wrapper", "gymnasum.wrappers:ClipReward"], "Did you mean 'gymnasium'?"),
         (["--wrapper", "code/mien.py:scaled"], "Did you mean 'mine.py'?"),
         (["--wrapper", "code/mine.py:scaled(facter=2)"], "Did you mean 'factor'?"),
         (["--wrapper", "code/mine.py:scaled"], "go in brackets after its name"),

@@ -1,9 +1,7 @@
 import csv
 import json
 import random
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,14 +12,7 @@ from rollstream.training import load_policy
 from rollstream.training.checkpoint.files import read_checkpoint, write_checkpoint
 from tests.support.scripts import run
 
-RELEASED_RUN = Path(__file__).parents[1] / "fixtures" / "run-1"
 NO_FLAGS = Run("ppo", "CartPole-v1", None, None, None, None, None)
-
-
-@pytest.fixture
-def old_run(tmp_path):
-    """From `train ppo CartPole-v1 --total-frames 2048 --seed 3 --workers 2 --logger csv`."""
-    return shutil.copytree(RELEASED_RUN, tmp_path / "run")
 
 
 def logged(folder, name):
@@ -69,6 +60,15 @@ def test_a_run_of_format_1_goes_on_with_its_flags(cli, old_run):
     assert load_policy(old_run / "checkpoint.pt").norm.count == 4096
     flags = json.loads((old_run / "run.json").read_text())
     assert [flags[name] for name in ("seed", "workers", "num_envs")] == [3, 1, 16]
+
+
+def test_a_sac_run_of_format_1_goes_on_with_its_buffer(cli, old_sac_run):
+    flags = ["--set", "hidden_sizes=[8, 8]", "--set", "eval_episodes=0", "--total-frames", 1200]
+    code, out, err = cli("train", "--out", old_sac_run, "--resume", *flags)
+    assert code == 0 and "after 1,200 frames" in out, err
+    state = read_checkpoint(old_sac_run / "checkpoint.pt")
+    assert state["counters"] == {"collected_frames": 1200, "batches": 12, "optim_count": 300}
+    assert len(list((old_sac_run / "tensorboard").iterdir())) == 2
 
 
 @pytest.mark.parametrize(

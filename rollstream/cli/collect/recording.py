@@ -15,12 +15,12 @@ import torch
 from rollstream.cli.collect.wrappers import make_seeded, with_float32_inputs
 from rollstream.cli.loading import load_named_policy, load_wrapped_env
 from rollstream.cli.output import stdout_to_stderr
+from rollstream.cli.saved_policy import load_saved_policy, require_fit
 from rollstream.collectors import MultiSyncDataCollector
-from rollstream.common.arrays import to_tensor
-from rollstream.common.keys import ACTION, OBSERVATION
+from rollstream.common.keys import OBSERVATION
 from rollstream.common.progress_bar import ProgressBar
 from rollstream.common.seeding import derive, fresh_entropy, seed_chain
-from rollstream.common.spaces import leaves, sample
+from rollstream.common.spaces import leaves
 from rollstream.common.text import printable
 from rollstream.datasets.episodes import WholeEpisode
 from rollstream.datasets.layout import Spaces
@@ -29,10 +29,7 @@ from rollstream.envs.adapt import adapt
 from rollstream.envs.base import EnvSettings
 from rollstream.envs.factory import EnvFactory, close_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
-from rollstream.policies.calling import make_caller
-from rollstream.policies.discovery import evaluating
 from rollstream.rollout.episodes import Episode
-from rollstream.training import load_policy
 from rollstream.workers.resources import default_workers
 
 _ENVS_PER_WORKER = 8
@@ -119,27 +116,12 @@ def load(
     if policy_name is not None:
         policy = load_named_policy(policy_name, env_info.spaces)
     elif checkpoint is not None:
-        policy = load_policy(checkpoint)
-        _require_fit(policy, env_info.spaces, f"The policy in {checkpoint} does not fit {env_name}")
+        policy = load_saved_policy(checkpoint)
+        require_fit(policy, env_info.spaces, f"The policy in {checkpoint} does not fit {env_name}")
     else:
         return env_info, None
     has_doubles = any(leaf.dtype == np.float64 for leaf in leaves(env_info.spaces[0], OBSERVATION))
     return env_info, with_float32_inputs(policy) if has_doubles else policy
-
-
-def _require_fit(policy: Any, spaces: Spaces, problem: str) -> None:
-    generator = np.random.default_rng(0)
-    observed = leaves(spaces[0], OBSERVATION, np.dtype(np.float32))
-    inputs = {leaf.key: to_tensor(sample(leaf, 1, generator)) for leaf in observed}
-    try:
-        with torch.no_grad(), evaluating(policy):
-            shape = make_caller(policy, (1,))(inputs)[ACTION].shape[1:]
-    except Exception as error:
-        raise ValueError(
-            f"{problem}: it was trained on other observations than {spaces[0]}."
-        ) from error
-    if shape != spaces[1].shape:
-        raise ValueError(f"{problem}: it was trained on other actions than {spaces[1]}.")
 
 
 class Recorder(SelectiveWriter):

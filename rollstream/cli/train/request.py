@@ -14,9 +14,9 @@ from rollstream.cli.train.run_file import CHECKS, Run
 from rollstream.cli.values import Entry, assignments, read_config
 from rollstream.collectors.options import Settings
 from rollstream.common.checks import refuse
+from rollstream.common.text import did_you_mean
 from rollstream.training import PPOTrainer, SACTrainer, Trainer
 from rollstream.training.agents.unknown_options import require_known
-from rollstream.workers.importing import did_you_mean
 
 TRAINERS: dict[str, Callable[..., Trainer]] = {"ppo": PPOTrainer, "sac": SACTrainer}
 _COLLECTOR, _ENV = "collector_options", "env_kwargs"
@@ -86,6 +86,8 @@ def _add(fields: dict[str, Any], name: str, value: Any) -> list[str]:
         return [name, name.rpartition(".")[2], *([value] if isinstance(value, str) else [])]
     if field in ("loggers", "wrappers") and not isinstance(value, list):
         value = [] if value is None else [value]
+    if field == "algorithm" and isinstance(value, str):
+        value = value.lower()
     if field == "device" and re.fullmatch(r"\d+", str(value)):
         value = f"cuda:{value}"
     value = fields[field] = CHECKS[field](name, value)
@@ -98,12 +100,12 @@ def naming_lines(places: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        for form in ("^{word}\\b", "{quoted}", "\\b{word}="):
+        for form in ("^(each of )?{word}\\b", "{quoted}", "\\b{word}="):
             for word, place in places.items():
                 spelt = form.format(word=re.escape(word), quoted=re.escape(repr(word)))
                 if re.search(spelt, str(error).partition("Did you mean")[0]):
                     raise ValueError(f"{place}: {error}") from error
-        if isinstance(error, TypeError) and re.match(r"\w+ must be ", str(error)):
+        if isinstance(error, TypeError) and re.match(r"(each of )?\w+ must be ", str(error)):
             raise ValueError(str(error)) from error  # the user's mistake, and not a crash
         raise
 
@@ -119,7 +121,7 @@ def trainer_options(run: Run) -> dict[str, Any]:
     }
     options: dict[str, Any] = {_COLLECTOR: {}}
     for name, value in (run.options or {}).items():
-        key = name.removeprefix(f"{_COLLECTOR}.")
+        key = collector_option(name)
         if name == "eval_env" and isinstance(value, str):
             options[name] = load_env(value)
         elif name in own:
@@ -131,8 +133,13 @@ def trainer_options(run: Run) -> dict[str, Any]:
     return options
 
 
+def collector_option(name: str) -> str:
+    """A collector's option may be spelt with `collector_options.` before it, or without."""
+    return name.removeprefix(f"{_COLLECTOR}.")
+
+
 def _unknown(trainer: type, name: str, own: set[str]) -> ValueError:
-    key, advice = name.removeprefix(f"{_COLLECTOR}."), ""
+    key, advice = collector_option(name), ""
     if own:
         try:
             require_known(trainer, [name], ())  # it knows other libraries' names

@@ -31,7 +31,6 @@ _PPO_STEPS = 128
 def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
     """Builds or resumes the trainer, trains, and returns what `--json` prints."""
     began = time.perf_counter()
-    changes_lr = "lr" in (request.options or {})
     if resume and checkpoint:
         request = with_saved_flags(request, checkpoint)
     if not (request.algorithm and request.env):
@@ -44,7 +43,7 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
         trainer = _build(request, checkpoint, stack)
         stack.enter_context(trainer.collector)
         if resume and checkpoint:
-            _resume(trainer, checkpoint, changes_lr)
+            _resume(trainer, checkpoint, sets_lr="lr" in (request.options or {}))
         # Threads only slow a small network down.
         if not any(isinstance(part, torch.nn.Conv2d) for part in trainer.loss_module.modules()):
             torch.set_num_threads(1)
@@ -63,11 +62,11 @@ def run(request: Run, checkpoint: Path | None, resume: bool) -> dict[str, Any]:
     }
 
 
-def _resume(trainer: Trainer, checkpoint: Path, changes_lr: bool) -> None:
+def _resume(trainer: Trainer, checkpoint: Path, sets_lr: bool) -> None:
     optimizers = [m.optimizer for m in trainer.modules.values() if isinstance(m, OptimizerHook)]
     rates = [[group["lr"] for group in each.param_groups] for each in optimizers]
     trainer.load_from_file(checkpoint)
-    if changes_lr:  # an optimizer's state holds the old one
+    if sets_lr:  # an optimizer's state may hold an earlier one
         for optimizer, own in zip(optimizers, rates, strict=True):
             for group, rate in zip(optimizer.param_groups, own, strict=True):
                 group["lr"] = rate

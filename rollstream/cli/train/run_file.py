@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 from rollstream.cli.train.command import Algorithm, Backend, LoggerKind
 from rollstream.common.checks import Check, integer, one_of, optional, refuse, such_that
 from rollstream.common.files import write_atomically
+from rollstream.common.text import printable
 from rollstream.training.checkpoint.files import read_checkpoint
 
-CSV, TENSORBOARD, FLAGS = "metrics.csv", "tensorboard", "run.json"
+CHECKPOINT, CSV, TENSORBOARD, FLAGS = "checkpoint.pt", "metrics.csv", "tensorboard", "run.json"
 _PPO_ENVS = 16
 _LITERAL = "python_literal"
 
@@ -124,7 +125,7 @@ def read_flags(folder: Path, given: Run | None = None) -> Run:
             "backend": "process",
             "loggers": _logged(folder),
             **known,
-            "num_envs": count_envs(saved.get("algorithm", known.get("algorithm")), workers),
+            "num_envs": count_envs(saved.get("algorithm", known.get("algorithm", "")), workers),
             **saved,
         }
         return Run(**{name: check(name, saved[name]) for name, check in CHECKS.items()})
@@ -182,6 +183,14 @@ def _file_of(name: str) -> Path | None:
     return Path(f"{file}.py").expanduser() if found else None
 
 
+def _is_here(name: str) -> bool:
+    """Whether it could also name code in the current directory."""
+    if (file := _file_of(name)) is not None:
+        return not file.is_absolute() and os.path.isfile(file)
+    top = re.split("[.:]", name)[0]
+    return ":" in name and (os.path.isfile(f"{top}.py") or os.path.isdir(top))
+
+
 def _pinned(name: Any, old: set[str]) -> Any:
     """A file that is newly named means the one here. What the run had keeps its meaning."""
     file = _file_of(name) if isinstance(name, str) and name not in old else None
@@ -195,6 +204,11 @@ def in_its_directory(run: Run) -> Iterator[None]:
     files = [file for name in _names(run) if (file := _file_of(name))]
     sys.path.insert(0, here)  # for module:name, as under `python -m`
     if os.path.isdir(home) and all(os.path.isfile(home / file) for file in files):
+        # In a copy of the project, the user might think that the copy's code is running.
+        if not home.samefile(here) and any(map(_is_here, _names(run))):
+            print(
+                printable(f"The run's code is taken from {home}, where it began."), file=sys.stderr
+            )
         os.chdir(home)
         sys.path.insert(0, os.getcwd())
     try:

@@ -1,0 +1,1 @@
+"""`rollstream eval`: plays episodes with the policy of a saved run."""

@@ -1,0 +1,1 @@
+"""`rollstream plot`: draws and compares learning curves."""
