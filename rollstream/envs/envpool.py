@@ -13,11 +13,30 @@ from rollstream.common.keys import Key
 from rollstream.common.seeding import fresh_entropy, seed_chain
 from rollstream.common.spaces import sample
 from rollstream.envs.base import Ending, EnvSettings
-from rollstream.envs.conversion import pick_info
-from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
+from rollstream.envs.vector.base import BaseVectorEnvs
 from rollstream.envs.vector.first_ready import FirstReadyEnvs, Results
 
 _DEFAULT_SEED = 42
+
+
+class GameScores:
+    """Gives an Atari pool the `info["episode"]` of RecordEpisodeStatistics, which cannot wrap it.
+
+    The pool's info has the unclipped reward, and counts steps and ends by game, not by life.
+    """
+
+    reports_scores = True
+
+    def __init__(self, size: int) -> None:
+        self._returns = np.zeros(size)
+
+    def add(self, info: dict[str, Any], truncated: Array) -> None:
+        """Takes each answer to a step. Its rows that come from resets earn and end nothing."""
+        ids, lengths = info["env_id"], info["elapsed_step"]
+        returns = np.where(lengths > 1, self._returns[ids], 0) + info["reward"]
+        self._returns[ids] = returns
+        if (over := info["terminated"].astype(bool) | truncated).any():
+            info.update(episode={"r": returns, "l": lengths}, _episode=over)
 
 
 class EnvPoolEnvs(BaseVectorEnvs):
@@ -37,13 +56,15 @@ class EnvPoolEnvs(BaseVectorEnvs):
         self._has_begun = False
         self._ended: set[int] = set()
         self._last_actions: list[Array] = []
+        is_scored = "episode" in self._info_names and "episodic_life" in self._pool.config
+        self._scores = GameScores(2 * self.num_envs) if is_scored else None  # with room for spares
 
     @property
     def _pool(self) -> Any:
         return self.envs[self._index]
 
     def _holder(self, name: str) -> Any:
-        return self._pool
+        return self._scores if name == "reports_scores" else self._pool
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         self._seed(seeds)
@@ -92,13 +113,13 @@ class EnvPoolEnvs(BaseVectorEnvs):
         self._store_rewards(rewards, ids)
         endings = [(int(ids[row]), a, b) for row, a, b in self._endings(terminated, truncated)]
         self._ended.update(position for position, _, _ in endings)
-        if names := self._info_names:
-            own = (sub_env_info(info, row, len(ids), names) for row in range(len(ids)))
-            self.infos = [
-                entry
-                for position, each in zip(ids.tolist(), own, strict=True)
-                for entry in pick_info(position, each, self.settings.info_keys)
-            ]
+        if self._scores is not None:
+            self._scores.add(info, truncated)
+        self.infos = [
+            entry
+            for row in self._rows_with_infos(info, len(ids))
+            for entry in self._pick_infos(info, row, len(ids), int(ids[row]))
+        ]
         return sorted(endings)
 
     def _store(self, observation: Any, info: Any, when: str) -> None:
@@ -160,7 +181,10 @@ class AsyncEnvPoolEnvs(FirstReadyEnvs, EnvPoolEnvs):
             self._send_any_action(self.num_envs + np.arange(missing))
         answer = self._pool.recv()
         self.under_way -= self.batch_size
-        ids = answer[-1]["env_id"]
+        *_, truncated, info = answer
+        if self._scores is not None:
+            self._scores.add(info, truncated)
+        ids = info["env_id"]
         stepped, self._stepping[ids] = self._stepping[ids], False
         results = self._results(answer, stepped, stepped)
         self._ended.update(results.ids[results.terminated | results.truncated].tolist())

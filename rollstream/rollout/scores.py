@@ -151,8 +151,8 @@ class Scorer:
 
 
 def _has_recorder(env: BatchedEnv) -> bool:
-    """Looks for an attribute of Gymnasium's RecordEpisodeStatistics, or of SB3's Monitor."""
-    for name in ("return_queue", "episode_times"):
+    """Looks for an attribute of RecordEpisodeStatistics, SB3's Monitor or our `GameScores`."""
+    for name in ("return_queue", "episode_times", "reports_scores"):
         with contextlib.suppress(AttributeError):
             return bool(env.get_attr(name))
     return False

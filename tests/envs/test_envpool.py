@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollstream.rollout.scores import INFO_OR_ROWS
 from rollstream.testing import check_batch, generate_seeds
 from tests.envs.reference import assert_same_story, over_cuts, story
 from tests.support.collectors import MultiSync, Sync, take
@@ -108,3 +109,56 @@ def test_attributes_come_once_for_each_member_and_survive_seeding():
 def test_what_cannot_be_driven_right_is_refused_with_the_remedy(factory, remedy):
     with pytest.raises((TypeError, ValueError), match=remedy):
         Sync(factory, frames_per_batch=6)
+
+
+def invaders(count=2, **options):
+    options = {"episodic_life": True, "reward_clip": True, "img_height": 8, **options}
+    return pool(count, "SpaceInvaders-v5", frame_skip=16, **options)
+
+
+@pytest.mark.parametrize(
+    "steps, options, cuts",
+    [
+        (200, {}, {}),
+        pytest.param(200, {"batch_size": 1}, {}, marks=pytest.mark.exhaustive),
+        pytest.param(600, {"max_episode_steps": 70}, {}, marks=pytest.mark.exhaustive),
+        pytest.param(600, {}, {"max_frames_per_traj": 60}, marks=pytest.mark.exhaustive),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*truncated before the env gave")
+def test_an_atari_pool_gives_the_scores_of_whole_games(steps, options, cuts):
+    cuts = {"seed": 5, "episode_stats": "info", **cuts}
+    with Sync(lambda: invaders(**options), frames_per_batch=steps // 2, **cuts) as collector:
+        batch, episodes = torch.cat(take(collector, 4), 1), collector.pop_episodes()
+    assert "info" not in batch["next"] and batch["next", "reward"].max() == 1
+    expected, limit = [], options.get("max_episode_steps", 27_000)
+    for index, (rows, seed) in enumerate(zip(batch, generate_seeds(5, 2), strict=True)):
+        alone = invaders(1, reward_clip=False, max_episode_steps=limit, seed=seed % 2**31)
+        alone.reset()
+        rewards, ends = [], rows["next", "done"].flatten().tolist()
+        for action, end in zip(rows["action"].numpy(), ends, strict=True):
+            _, reward, terminated, truncated, info = alone.step(action[None])
+            rewards.append(reward.item())
+            if info["terminated"] or truncated:
+                expected.append((sum(rewards), len(rewards), index))
+                rewards = []
+            if terminated or truncated:
+                alone.step(action[None])
+            elif end:
+                rewards, _ = [], alone.reset()
+    assert sorted(episode[:3] for episode in episodes) == sorted(expected) != []
+
+
+@pytest.mark.exhaustive
+def test_a_trainer_counts_no_life_of_an_atari_pool_as_a_game():
+    found = []
+    for choice in ("info", INFO_OR_ROWS):
+        with Sync(invaders, frames_per_batch=100, seed=5, episode_stats=choice) as collector:
+            take(collector, 4)
+            found.append(collector.pop_episodes())
+    assert found[0] == found[1] != []
+
+
+def test_a_missing_info_entry_is_named_beside_those_that_there_are():
+    with pytest.raises(ValueError, match=r"info\['step'\] from reset.*has \['elapsed_step'"):
+        Sync(pool, frames_per_batch=3, policy_info_keys=["step"]).next()

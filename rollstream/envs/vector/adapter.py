@@ -131,7 +131,8 @@ class VectorEnvs(BaseVectorEnvs):
         if self._must_read(info):
             self._read_step_infos(info)
         if self._info_names:
-            self.infos = [entry for row in range(self.num_envs) for entry in self._info(row, info)]
+            rows = {*self._rows_with_infos(info, self.num_envs), *self._reset_observations}
+            self.infos = [entry for row in sorted(rows) for entry in self._info(row, info)]
         return endings
 
     def _step(self, action: Any) -> Any:
@@ -189,10 +190,8 @@ class VectorEnvs(BaseVectorEnvs):
 
     def _info(self, row: int, info: Any) -> list[InfoEntry]:
         if row in self._reset_observations:
-            own = self._final_info(row, info)
-        else:
-            own = sub_env_info(info, row, self.num_envs, self._info_names)
-        return pick_info(row, own, self.settings.info_keys)
+            return pick_info(row, self._final_info(row, info), self.settings.info_keys)
+        return self._pick_infos(info, row, self.num_envs, row)
 
     def _final_info(self, row: int, info: Any) -> Mapping[Any, Any]:
         """After a same-step autoreset, the top level is the reset's, but for a wrapper's entry."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from rollstream.common.arrays import OBJECT, Array, blank, conform, narrowed, to
 from rollstream.common.keys import ACTION, OBSERVATION, REWARD, Key
 from rollstream.common.masks import ACTION_MASK
 from rollstream.common.spaces import assemble, leaves
-from rollstream.envs.base import ArrayEnv, Ending, EnvSettings
-from rollstream.envs.conversion import ActionCodec, checked
+from rollstream.envs.base import ArrayEnv, Ending, EnvSettings, InfoEntry
+from rollstream.envs.conversion import ActionCodec, checked, pick_info
 from rollstream.envs.info_reader import InfoReader
 
 _BOOL = np.dtype(bool)
@@ -68,9 +68,29 @@ class BaseVectorEnvs(ArrayEnv):
 
     def _info_to_read(self, info: Any, row: int, count: int) -> Mapping[Any, Any]:
         """A mask without a row for each sub-env is an error only if the user has asked for it."""
-        with contextlib.suppress(*() if self.settings.policy_info_keys else (ValueError,)):
-            return sub_env_info(info or {}, row, count, self._reader.names)
+        wanted, names = self.settings.policy_info_keys, self._reader.names
+        with contextlib.suppress(*() if wanted else (ValueError,)):
+            own = sub_env_info(info or {}, row, count, names)
+            if isinstance(info, Mapping) and not all(key[0] in own for key in wanted):
+                others = (x for x in info if x not in names and not str(x).startswith("_"))
+                return {**dict.fromkeys(others), **own}  # for the error, which lists what there is
+            return own
         return {}
+
+    def _rows_with_infos(self, info: Any, count: int) -> Iterable[int]:
+        """The rows that may have some of `info_keys`. A trainer's "episode" is rarely there."""
+        if not isinstance(info, Mapping):
+            return range(count if self._info_names else 0)
+        if not (marks := [info.get(f"_{name}") for name in self._info_names if name in info]):
+            return ()
+        if any(each is None for each in marks):
+            return range(count)
+        rows: list[int] = np.flatnonzero(np.any(marks, axis=0)).tolist()
+        return rows
+
+    def _pick_infos(self, info: Any, row: int, count: int, position: int) -> list[InfoEntry]:
+        own = sub_env_info(info, row, count, self._info_names)
+        return pick_info(position, own, self.settings.info_keys)
 
     def _store_rewards(self, value: Any, rows: Any = _ALL_ROWS) -> None:
         array = to_numpy(value)

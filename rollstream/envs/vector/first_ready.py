@@ -11,8 +11,8 @@ import numpy as np
 from rollstream.common.arrays import Array
 from rollstream.common.keys import REWARD, Key
 from rollstream.envs.base import Ending, InfoEntry
-from rollstream.envs.conversion import ActionCodec, pick_info
-from rollstream.envs.vector.base import BaseVectorEnvs, sub_env_info
+from rollstream.envs.conversion import ActionCodec
+from rollstream.envs.vector.base import BaseVectorEnvs
 
 
 class Results(NamedTuple):
@@ -71,10 +71,9 @@ class FirstReadyEnvs(BaseVectorEnvs):
                 when = "step" if stepped[row] else "reset"
                 self._reader.read(int(ids[row]), self._info_to_read(info, row, count), when)
         infos = []
-        if names := self._info_names:
-            for row in has_info.nonzero()[0].tolist():
-                own = sub_env_info(info, row, count, names)
-                infos += pick_info(int(ids[row]), own, self.settings.info_keys)
+        for row in self._rows_with_infos(info, count):
+            if has_info[row]:
+                infos += self._pick_infos(info, row, count, int(ids[row]))
         if not ours.all():
             observed = {key: array[ours] for key, array in observed.items()}
             columns = ids, stepped, rewards, terminated, truncated

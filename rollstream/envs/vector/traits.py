@@ -24,7 +24,8 @@ from rollstream.envs.vector_types import WITH_SUB_ENVS
 
 _SINGLE_ENVS = "give the collector a single env's id or factory, with num_envs"
 _MASK_THEM = (
-    "To keep those steps, masked out, give it straight to a collector with filler_steps='mask'"
+    "To keep those steps, masked out, give it straight to a collector with filler_steps='mask', "
+    "which a trainer takes in collector_options"
 )
 
 
