@@ -60,7 +60,7 @@ def _walk(
     elif isinstance(space, spaces.Tuple):
         for position, member in enumerate(space.spaces):
             yield from _walk(member, (*key, str(position)), (*path, position), float_dtype)
-    elif isinstance(space, spaces.Text) or _holds_strings(space):
+    elif isinstance(space, spaces.Text) or holds_strings(space):
         yield Leaf(key, (), OBJECT, space, path)
     elif isinstance(space, _ARRAY_SPACES):
         dtype = np.dtype(np.int64 if isinstance(space, spaces.Discrete) else space.dtype)
@@ -74,7 +74,7 @@ def _walk(
         )
 
 
-def _holds_strings(space: Space[Any]) -> bool:
+def holds_strings(space: Space[Any]) -> bool:
     """Such as MiniGrid's MissionSpace."""
     return space.dtype is not None and space.dtype.kind == "U" and not space.shape
 

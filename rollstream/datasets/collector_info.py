@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import json
+import string
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
 from gymnasium import Space
+from gymnasium.spaces import Dict, Text, Tuple
 
 from rollstream.common.collector_view import view_of
+from rollstream.common.spaces import holds_strings
 from rollstream.datasets.layout import SPACE_KEYS, Spaces
 
 # The most episodes that are remembered. They pile up only if the writer is not given their batches.
 _KEPT_ENDS = 200_000
+# A `Text` space must name a limit. Longer strings are stored whole too.
+_LONGEST_TEXT = 1000
 
 
 class CollectorInfo:
@@ -114,8 +119,19 @@ def _spaces(collector: Any, given: Spaces | None, is_torchrl: bool) -> Spaces:
                 f"A dataset has one {key}, but there are both {each[0]} and {other[0]}. Use a "
                 "collector and a dataset for each kind of env."
             )
-        both.append(each[0])
+        both.append(_with_text(each[0]))
     return both[0], both[1]
+
+
+def _with_text(space: Space[Any]) -> Space[Any]:
+    """Minari has no form for a space of strings but `Text`, and MiniGrid's is not one."""
+    if isinstance(space, Dict):
+        return Dict([(name, _with_text(member)) for name, member in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple(map(_with_text, space))
+    if holds_strings(space) and not isinstance(space, Text):
+        return Text(_LONGEST_TEXT, min_length=0, charset=string.printable)
+    return space
 
 
 def _is_exact(collector: Any, env_spec: str | None) -> bool:

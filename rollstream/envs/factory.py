@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import find_highest_version, load_env_creator, parse_env_id
+from gymnasium.error import NameNotFound, NamespaceNotFound
 
 from rollstream.common.extras import needs_extra
 from rollstream.common.optional import is_torchrl
@@ -171,7 +172,11 @@ def _find_env(env_id: str) -> Any:
             return import_named(env_id)
         return gymnasium.spec(name)
     except (gymnasium.error.Error, ImportError) as error:
-        raise ValueError(f"No env has the id {env_id!r} (create_env_fn). {error}") from None
+        message = f"No env has the id {env_id!r} (create_env_fn). {error}"
+        if not module and isinstance(error, (NameNotFound, NamespaceNotFound)):
+            package = "minigrid" if name.startswith(("MiniGrid-", "BabyAI-")) else "PACKAGE"
+            message += f" If a package registers it, name that too: '{package}:{env_id}'."
+        raise ValueError(message) from None
 
 
 def make_envs(

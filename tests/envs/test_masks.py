@@ -14,6 +14,7 @@ from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch import nn
 
 from rollstream import RandomPolicy
+from rollstream.datasets import DatasetWriter
 from rollstream.envs import ParallelEnv, SerialEnv
 from rollstream.policies import EGreedyModule
 from tests.support.collectors import MultiSync, Sync, make
@@ -350,6 +351,25 @@ def test_stock_minigrid_is_what_a_hand_loop_sees(kind):
         if terminated or truncated:
             seen, _ = by_hand.reset()
     assert len(set(steps["observation", "mission"])) > 1
+
+
+def test_a_minigrid_dataset_holds_the_missions_as_text(tmp_path):
+    pytest.importorskip("minigrid")
+    minari, missions = pytest.importorskip("minari"), []
+    for seed in (0, 1):  # the second run appends
+        options = {"frames_per_batch": 8, "trajs_per_batch": 2, "seed": seed}
+        with Sync("MiniGrid-GoToDoor-5x5-v0", **options) as collector:
+            with DatasetWriter(tmp_path / "doors-v0", collector) as writer:
+                writer.extend(batch := collector.next())
+        missions += batch[:, 0]["observation", "mission"]
+    stored = minari.MinariDataset(tmp_path / "doors-v0/data")
+    assert [set(each.observations["mission"]) for each in stored] == [{x} for x in missions]
+    assert all(mission in stored.observation_space["mission"] for mission in missions)
+
+
+def test_an_id_that_a_package_registers_needs_the_packages_name():
+    with pytest.raises(ValueError, match="name that too: 'minigrid:MiniGrid-Nowhere-v0'"):
+        Sync("MiniGrid-Nowhere-v0", frames_per_batch=1)
 
 
 class TwoSteps(gymnasium.Env):
