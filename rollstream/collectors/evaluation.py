@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from tensordict.nn import InteractionType
 
-from rollstream.collectors.first_episodes import info_columns, play_first
+from rollstream.collectors.first_episodes import agent_columns, info_columns, play_first
 from rollstream.collectors.presets import SyncDataCollector
 from rollstream.collectors.video import VideoRecorder, saving_recordings
 from rollstream.common.checks import flag, integer
@@ -63,12 +63,14 @@ class Evaluation:
             Otherwise `None`.
         infos: For each of `info_keys`, its last value in each episode: `[episodes, ...]` float64,
             with NaN for an episode that never had it.
+        agent_returns: For a PettingZoo env, each agent's `[episodes]` float64 returns, by its name.
     """
 
     returns: torch.Tensor
     lengths: torch.Tensor
     frames: list[torch.Tensor] | None = field(default=None, repr=False)
     infos: dict[Any, torch.Tensor] = field(default_factory=dict)
+    agent_returns: dict[Any, torch.Tensor] = field(default_factory=dict)
 
     @property
     def mean_return(self) -> float:
@@ -206,6 +208,7 @@ def run_episodes(
         torch.tensor([each.length for each in played]),
         None if recorder is None else recorder.videos(),
         info_columns(played, list(check_info_keys("info_keys", options.get("info_keys", ())))),
+        agent_columns(played),
     )
     return Outcome(
         evaluation,

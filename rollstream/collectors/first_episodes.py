@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -86,7 +86,7 @@ def play_first(collector: BaseCollector, count: int, expects_reports: bool) -> l
             if next_place[env] >= count:
                 continue
             own = lives[env]
-            own.append(life)
+            own.append(life if episode is None or episode._is_reported else episode)
             if episode is not None and episode._is_reported:
                 finish(env, own, episode)
             elif episode is not None and len(own) == 1 and not expects_reports:
@@ -149,3 +149,12 @@ def info_columns(played: Sequence[Played], asked: Sequence[Key]) -> dict[str | K
         rows = [episode.infos.get(key, missing).cpu().double() for episode in played]
         columns[key[0] if len(key) == 1 else key] = torch.stack(rows)
     return columns
+
+
+def agent_columns(played: Sequence[Played]) -> dict[Any, torch.Tensor]:
+    """Each agent's return in each episode, with NaN where the env's report leaves an agent out."""
+    each = [(episode.report or episode.lives[-1]).agent_returns for episode in played]
+    return {
+        agent: torch.tensor([own.get(agent, math.nan) for own in each], dtype=torch.float64)
+        for agent in dict.fromkeys(agent for own in each for agent in own)
+    }

@@ -349,7 +349,7 @@ def _state(env: Any) -> Any:
         return env.state()
     except NotImplementedError:
         raise ValueError(
-            f"store_global_state needs env.state(), which {type(env.unwrapped).__name__} does not "
+            f"store_global_state needs env.state(), which {env.unwrapped} does not "
             "implement. Add it in a wrapper, or leave the option out and give the critic all "
             "agents' observations."
         ) from None

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
+
+import numpy as np
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
+from rollstream.envs.base import EnvSettings
+from rollstream.envs.conversion import SCALARS
 from rollstream.envs.pettingzoo import ALIVE, Outcome, PettingZooEnvs
 
 
@@ -19,7 +25,14 @@ class TurnBasedEnvs(PettingZooEnvs):
 
     takes_turns = True
 
+    def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
+        super().__init__(envs, settings)
+        #: For each env, what each agent has earned since its last turn.
+        self._earned: list[dict[Any, Any]] = [{} for _ in envs]
+        self._checks_rewards = True
+
     def _store_first(self, position: int, result: Any) -> None:
+        self._earned[position] = {}
         self._advance(position, set(), "reset")
         if not self.envs[position].agents:
             raise ValueError(f"{self.name(position)} has no live agent after reset.")
@@ -35,7 +48,8 @@ class TurnBasedEnvs(PettingZooEnvs):
     def _advance(self, position: int, before: set[Any], when: str) -> Outcome:
         """Removes dead agents until a live one has its turn, and stores what all of them see."""
         env = self.envs[position]
-        rewards = dict(env.rewards)
+        rewards = dict(env.rewards) if when == "step" else {}
+        _add(rewards, self._earned[position])
         left: dict[Any, tuple[bool, bool]] = {}
         last_seen, last_infos = {}, {}
         self._store_state(position)  # a game that has lost all its agents may have no state
@@ -46,22 +60,24 @@ class TurnBasedEnvs(PettingZooEnvs):
                     "step must remove such an agent, by calling self._was_dead_step(action)."
                 )
             left[agent] = ending
+            self._check_reward(position, agent)
             # The next step may overwrite them.
             last_seen[agent] = copy.deepcopy(env.observe(agent))
             last_infos[agent] = self._copy_info(env.infos.get(agent) or {}, agent)
             self.settings.heartbeat.beat()
             env.step(None)
-            for each, reward in env.rewards.items():
-                rewards[each] = rewards.get(each, 0) + reward
-        alive = set(env.agents)
+            _add(env.rewards, rewards, self._earned[position])
+        if alive := set(env.agents):
+            self._check_reward(position, agent)
         if left and alive:
             self._store_state(position)
-        infos = {**last_infos, **{each: env.infos.get(each) for each in alive}}
+        current = env.infos if alive else {}  # read once, since each wrapper is slow to forward it
+        infos = {**last_infos, **{each: current.get(each) for each in alive}}
 
         def observe(agent: Any) -> Any:
             return env.observe(agent) if agent in alive else last_seen.get(agent)
 
-        acting = {env.agent_selection} if alive else set()
+        acting = {agent} if alive else set()
         self._store(position, observe, acting)
         self._read_infos(position, acting, infos, when)
         for group in self._groups[position]:
@@ -70,11 +86,38 @@ class TurnBasedEnvs(PettingZooEnvs):
         flags = {each: (each not in alive, False) for each in before | alive}
         return rewards, {**flags, **left}, infos, bool(alive)
 
+    def _check_reward(self, position: int, agent: Any) -> None:
+        """At an agent's turn. A game can keep `rewards` wrongly, yet work in PettingZoo's loop."""
+        earned = self._earned[position].pop(agent, 0)
+        if not self._checks_rewards:
+            return
+        try:
+            told = self.envs[position].last(observe=False)[1]
+        except (AttributeError, KeyError, TypeError):  # it keeps no totals to compare with
+            self._checks_rewards = False
+            return
+        is_same = type(told) in SCALARS and type(earned) in SCALARS and told == earned
+        if not (is_same or np.allclose(told, earned, 1e-4, 1e-6, equal_nan=True)):
+            self._checks_rewards = False
+            warnings.warn(
+                f"{self.name(position)}'s last() gives {agent} a reward of {told}, but its entries "
+                f"in env.rewards since its previous turn add up to {earned}, and batches hold "
+                "those. Have each step call self._clear_rewards(), zero the mover's "
+                "self._cumulative_rewards, fill self.rewards, and call self._accumulate_rewards().",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
     def _copy_info(self, info: Mapping[Any, Any], agent: Any) -> dict[Any, Any]:
         """Only the entries that will be read, since others may not be copyable."""
         keys = (*self.settings.info_keys, *self.settings.policy_info_keys)
         names = {key[len(key) > 1 and key[0] == str(agent)] for key in keys}
         return {k: copy.deepcopy(v) for k, v in info.items() if k in names or str(agent) in names}
+
+
+def _add(rewards: Mapping[Any, Any], *totals: dict[Any, Any]) -> None:
+    for (agent, reward), total in product(rewards.items(), totals):
+        total[agent] = total.get(agent, 0) + reward
 
 
 def _ending(env: Any, agent: Any) -> tuple[bool, bool]:

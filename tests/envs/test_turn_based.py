@@ -20,6 +20,7 @@ from tests.envs.test_pettingzoo import Skirmish, table
 from tests.promises.kinds import cells, playing
 from tests.support.collectors import MultiSync, Sync
 
+pytestmark = pytest.mark.filterwarnings(r"error:.*last\(\) gives")
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -293,3 +294,54 @@ def test_a_game_that_keeps_its_dead_is_refused_and_does_not_hang():
 def test_a_game_can_be_evaluated():
     result = evaluate(lambda: parallel_to_aec(Skirmish()), episodes=2)
     assert (result.returns.tolist(), result.lengths.tolist()) == ([17] * 2, [8] * 2)
+    returns = {agent: each.tolist() for agent, each in result.agent_returns.items()}
+    assert returns == {"red_0": [1, 1], "red_1": [6, 6], "judge": [10, 10]}
+
+
+class Careless(pettingzoo.AECEnv):
+    """The first of four moves earns 1. It leaves out some of the steps that keep rewards right."""
+
+    metadata, possible_agents = {}, ["solo"]
+
+    def __init__(self, without=None):
+        self.without = without
+
+    def observation_space(self, agent):
+        return spaces.Discrete(5)
+
+    action_space = observation_space
+
+    def observe(self, agent):
+        return self.moves
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.moves, self.infos = (
+            ["solo"],
+            "solo",
+            0,
+            {"solo": {}},
+        )
+        self.rewards, self._cumulative_rewards, self.terminations, self.truncations = (
+            {"solo": 0} for _ in range(4)
+        )
+
+    def step(self, action):
+        if self.terminations["solo"]:
+            return self._was_dead_step(action)
+        if self.without != "clearing":
+            self._clear_rewards()
+        if self.without != "zeroing":
+            self._cumulative_rewards["solo"] = 0
+        self.moves += 1
+        self.terminations["solo"] = self.moves == 4
+        if self.moves == 1:
+            (self._cumulative_rewards if self.without == "rewards" else self.rewards)["solo"] = 1
+            self._accumulate_rewards()
+
+
+@pytest.mark.parametrize("without", ["clearing", "zeroing", "rewards"])
+def test_a_game_whose_rewards_disagree_with_last_is_warned_of(without):
+    with pytest.warns(RuntimeWarning, match=r"last\(\) gives solo .*_clear_rewards") as caught:
+        evaluate(partial(Careless, without), episodes=2)
+    assert len(caught) == 1
+    assert evaluate(Careless, episodes=2).returns.tolist() == [1, 1]

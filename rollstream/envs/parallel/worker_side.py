@@ -43,8 +43,8 @@ class EnvList:
             kinds = ", ".join(sorted({type(env).__name__ for env in self.envs}))
             raise TypeError(
                 f"create_env_fn gave {kinds}, but SerialEnv and ParallelEnv hold envs of one kind: "
-                "Gymnasium envs, vector envs or PettingZoo parallel envs. For others, give a "
-                "collector the factory, with num_envs."
+                "Gymnasium envs, vector envs, or PettingZoo's parallel or turn-based envs. For "
+                "others, give a collector the factory, with num_envs."
             )
         return adapted
 
