@@ -33,7 +33,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
     """Steps Gymnasium envs in worker processes, and returns what `DummyVecEnv` would.
 
     Args:
-        env_fns: A function that makes the env, for each env.
+        env_fns: For each env, a function that makes it, a Gymnasium id or "file.py:factory".
         start_method: Changes nothing, since workers always come from rollstream's fork server.
         num_workers: By default one for each usable core. There is at most one for each env.
         step_timeout: Seconds that one call of an env may take; `None` for no limit.
@@ -51,7 +51,7 @@ class VecEnv(vec_env.VecEnv):  # type: ignore[misc]
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]] | str],
         start_method: str | None = None,
         *,
         num_workers: int | None = None,

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Container, Iterator
@@ -31,7 +32,8 @@ def plain_messages() -> Iterator[None]:
     """Warnings get one line each. A missing file or extra, or a full disk, gets no traceback."""
 
     def show(message: object, *_: object) -> None:
-        print(f"rollstream: {printable(message)}", file=sys.stderr)
+        text = re.sub(r"\x1b\[[0-9;]*m", "", str(message))  # Gymnasium colours its warnings
+        print(f"rollstream: {printable(' '.join(text.split()))}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]

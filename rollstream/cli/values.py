@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +32,9 @@ class _Loader(yaml.SafeLoader):
     }
 
     def peek(self, index: int = 0) -> Any:
-        """Editors insert tabs, which PyYAML would refuse outside quotes."""
-        return str(super().peek(index)).replace("\t", " ")
+        """Editors insert tabs, and text from a web page has no-break spaces."""
+        character = str(super().peek(index))
+        return " " if character in "\t\xa0" else character
 
     def compose_mapping_node(self, anchor: Any) -> Any:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -66,12 +68,15 @@ def _literal_or_text(text: str) -> Any:
 
 class _ConfigLoader(_Loader):
     def check_printable(self, data: str) -> None:
-        """PyYAML's own error has no line."""
+        """PyYAML calls it with the decoded file. Its own error has no line."""
+        indents = [re.search(rf"(?<![^\r\n])[ \t]*{x}[ \t]*[^\s#]", data) for x in " \t"]
         if found := self.NON_PRINTABLE.search(data):
-            line = len(data[: found.end()].encode().splitlines()) - 1
-            mark = yaml.Mark("", found.start(), line, 0, None, 0)
             problem = f"it holds the control character {found[0]!r}"
-            raise ConstructorError(None, None, problem, mark)
+        elif all(indents):  # how deep a tab is depends on the editor
+            found, problem = indents[1], "it is indented with a tab, and other lines with spaces"
+        if found:
+            line = len(f"{data[: found.start()]}.".encode().splitlines()) - 1
+            raise ConstructorError(None, None, problem, yaml.Mark("", 0, line, 0, None, 0))
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[no-untyped-call]
@@ -146,8 +151,10 @@ def read_config(path: Path, sections: Iterable[str]) -> list[Entry]:
         raise ValueError(f"--config cannot read {path}: {error.strerror}.") from None
     try:
         loader = _ConfigLoader(data)
-        root = loader.get_single_node()
-        return list(_entries(loader, root, path, {*sections}, "")) if root and root.value else []
+        if (root := loader.get_single_node()) and root.value:
+            return list(_entries(loader, root, path, {*sections}, ""))
+        warnings.warn(f"{path} holds no options.", stacklevel=1)
+        return []
     except yaml.reader.ReaderError as error:
         line = len((data[: error.position] + b".").splitlines())
         problem = "this is not UTF-8 text. Save the file as UTF-8"

@@ -7,10 +7,11 @@ from pathlib import Path
 import gymnasium
 import pytest
 
-from rollstream import MultiSyncDataCollector, evaluate
+from rollstream import MultiSyncDataCollector, SyncDataCollector, VectorEnv, evaluate
 from rollstream.cli.loading import load_env, load_wrapped_env
-from rollstream.envs import spaces
+from rollstream.envs import ParallelEnv, SerialEnv, spaces
 from rollstream.envs.factory import EnvFactory
+from rollstream.training import PPOTrainer
 
 IMPORTS = "import random\nfrom mine import Paid\n"
 
@@ -33,6 +34,27 @@ def test_a_factory_by_name_takes_keywords(project):
     assert spaces("code/mine.py:Paid", {"continuous": True})[1].shape == (1,)
     result = evaluate("tests.cli.project:Paid", episodes=1, create_env_kwargs={"pay": 2})
     assert result.mean_return == 6
+
+
+@pytest.mark.parametrize("kind", [SerialEnv, ParallelEnv])
+def test_a_batched_env_takes_a_file(project, kind):
+    with SyncDataCollector(lambda: kind(2, "code/mine.py:make"), frames_per_batch=2) as collector:
+        assert collector.next()["next", "reward"].flatten().tolist() == [7, 7]
+
+
+def test_a_vector_env_takes_a_file(project):
+    with VectorEnv(["code/mine.py:make", "code/mine.py:Paid"], num_workers=1) as envs:
+        envs.reset()
+        assert envs.step([0, 0])[1].tolist() == [7, 1]
+    with pytest.raises(TypeError, match="a list of functions"):
+        VectorEnv("code/mine.py:make")
+
+
+def test_a_trainer_takes_files(project):
+    sizes = dict(total_frames=6, frames_per_batch=6, num_envs=1, eval_episodes=1)
+    trainer = PPOTrainer("code/mine.py:Paid", eval_env="code/mine.py:make", **sizes)
+    trainer.train()
+    assert (trainer.metrics["episode/return"], trainer.latest_return) == (3, 21)
 
 
 def test_a_name_that_is_an_id_and_an_attribute_means_what_it_did(project, monkeypatch):

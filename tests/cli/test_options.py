@@ -134,9 +134,10 @@ def test_values_are_read_as_meant_and_kept_so(tmp_path):
         CONFIG.replace("\n", "\r\n").encode("utf-16"),
         CONFIG.replace("\n", "\r"),
         CONFIG.replace("  ", "\t").replace(": ", ":\t").replace("\n", " \t\n"),
+        CONFIG.replace(": ", ":\xa0").replace("\n", "\xa0\n"),
         f"---\n\n{CONFIG.strip()}",
     ],
-    ids=["plain", "bom", "utf-16", "cr", "tabs", "marker"],
+    ids=["plain", "bom", "utf-16", "cr", "tabs", "no-break", "marker"],
 )
 def test_a_config_reads_the_same_however_it_was_saved(project, data):
     options = {"lr": 3e-4, "hidden_sizes": [32, 32], "collector_options.max_restarts": 2}
@@ -146,6 +147,11 @@ def test_a_config_reads_the_same_however_it_was_saved(project, data):
         wrappers=["a:B(4, key='x')"],
         options=options,
     )
+
+
+def test_an_empty_config_is_pointed_out(project):
+    with pytest.warns(UserWarning, match="c.yaml holds no options"):
+        assert configured("# lr: 1\n") == Run()
 
 
 def test_flags_override_set_which_overrides_the_config(project):
@@ -173,6 +179,9 @@ def test_flags_override_set_which_overrides_the_config(project):
         ("lr: !!python/name:print", 1, "could not determine a constructor"),
         ("lr: 1\n# é".encode("cp1252"), 2, "Save the file as UTF-8"),
         ("lr: 1\nseed: \x1b".encode("utf-16"), 2, "control character"),
+        ("env_kwargs:\n  pay: 1\n\tshape: 2", 3, "with a tab, and other lines with spaces"),
+        ("lr: 1\ngamma: '0.9'", 2, "not '0.9'"),
+        ("lr: 1\nsplit_trajs: true", 2, "cannot learn with the collector's split_trajs"),
         ("lr: 1\nhidden_sizes: [0]", 2, "each of hidden_sizes must be"),
     ],
 )

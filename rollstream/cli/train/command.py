@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from rollstream.cli.flags import ENV_HELP, AsJson, EnvKwargs, Wrappers
-from rollstream.cli.output import stdout_to_stderr
+from rollstream.cli.output import plain_messages, stdout_to_stderr
 from rollstream.common.locks import FileLock
 from rollstream.common.text import printable
 
@@ -96,13 +96,10 @@ def train(
     from rollstream.cli.train.request import naming_lines, read_request
     from rollstream.cli.train.run import run
 
-    request, places = read_request(config, options, env_kwargs, flags)
-    with (
-        _claimed(out, resume, request.loggers or []) as checkpoint,
-        stdout_to_stderr(),
-        naming_lines(places),
-    ):
-        result = run(request, checkpoint, resume)
+    with plain_messages(), stdout_to_stderr():
+        request, places = read_request(config, options, env_kwargs, flags)
+        with _claimed(out, resume, request.loggers or []) as checkpoint, naming_lines(places):
+            result = run(request, checkpoint, resume)
     if as_json:
         print(json.dumps(result, indent=2))
     else:

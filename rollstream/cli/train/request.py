@@ -100,7 +100,7 @@ def naming_lines(places: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        for form in ("^(each of )?{word}\\b", "{quoted}", "\\b{word}="):
+        for form in ("^(each of )?{word}\\b", "{quoted}", "\\b{word}=", "(sets|'s) {word}\\b"):
             for word, place in places.items():
                 spelt = form.format(word=re.escape(word), quoted=re.escape(repr(word)))
                 if re.search(spelt, str(error).partition("Did you mean")[0]):

@@ -66,7 +66,8 @@ class GymWorkers(EnvWorkers):
 
     def launch(self, env_fns: Any, num_workers: Any, most_workers: int | None) -> list[EnvFacts]:
         """Builds the envs, and says what each one is like."""
-        if not isinstance(env_fns, Sequence) or not env_fns or not all(map(callable, env_fns)):
+        is_list = isinstance(env_fns, Sequence) and not isinstance(env_fns, str) and env_fns
+        if not (is_list and all(callable(each) or isinstance(each, str) for each in env_fns)):
             raise checks.refuse("env_fns", env_fns, "a list of functions that make envs", TypeError)
         self.num_envs = count = len(env_fns)
         require_room_for_envs(count, "env_fns")
@@ -269,9 +270,11 @@ class GymWorkers(EnvWorkers):
         return assemble(self._space, (backup[index] for backup in self._backups))
 
 
-def _pack(make: Callable[[], Any]) -> Pickled:
+def _pack(make: Callable[[], Any] | str) -> Pickled:
+    if (factory := EnvFactory(make)).is_instance and isinstance(make, str):
+        raise TypeError(f"env_fns must make envs, and {make!r} is an env already.")
     try:
-        return EnvFactory(make).pack()
+        return factory.pack()
     except TypeError:  # the same error, with this argument's name
         Pickled(make, "env_fns[i]", "Create that object inside the function.")
         raise

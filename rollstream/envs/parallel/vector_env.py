@@ -58,7 +58,7 @@ class VectorEnv(OwnVectorEnv):
     """Steps Gymnasium envs in worker processes, and returns what `SyncVectorEnv` would.
 
     Args:
-        env_fns: A function that makes the env, for each env.
+        env_fns: For each env, a function that makes it, a Gymnasium id or "file.py:factory".
         shared_memory: With `False`, observations travel in messages, which is slower. Those of a
             space with no fixed shape always do.
         copy: With `False`, `reset` and `step` return arrays that the next call overwrites.
@@ -87,7 +87,7 @@ class VectorEnv(OwnVectorEnv):
 
     def __init__(
         self,
-        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]]],
+        env_fns: Sequence[Callable[[], gymnasium.Env[Any, Any]] | str],
         shared_memory: bool = True,
         copy: bool = True,
         context: str | None = None,
