@@ -82,8 +82,7 @@ class EpisodeTracker:
             latest = np.maximum.accumulate(real * np.arange(1, steps + 1), axis=1)
             idle[:, 1:] = np.take_along_axis(idle, latest, axis=1)
         starts = idle[:, :-1].copy() if real is None else idle[:, :-1] & real
-        begun = self.counts[:, None] + starts.cumsum(axis=1)
-        ids = (begun - 1) * self._total_envs + self._indices[:, None]
+        counts = self.counts + starts[:, 0]
 
         # `first` and `last` bound each stretch of one episode within this rollout.
         starts[:, 0] = True
@@ -92,6 +91,11 @@ class EpisodeTracker:
         returns = np.add.reduceat(rewards.ravel(), first, dtype=np.float64)
         lengths = last - first + 1
         opening, closing = first % steps == 0, last % steps == steps - 1
+        # Numbered by stretch and not by row, since on a GPU a rollout takes only milliseconds.
+        envs = first // steps
+        begun = counts[envs] + np.arange(len(first)) - np.flatnonzero(opening)[envs]
+        ids = ((begun - 1) * self._total_envs + self._indices[envs]).repeat(lengths)
+        ids = ids.reshape(ended.shape)
         if real is not None:  # the masked rows of a stretch are its last
             ids[~real] = -1
             lengths = np.add.reduceat(real.ravel(), first, dtype=np.int64)
@@ -99,7 +103,7 @@ class EpisodeTracker:
         returns[opening] += np.where(self._fresh, 0, self._returns)
         lengths[opening] += np.where(self._fresh, 0, self._lengths)
         self._returns, self._lengths = returns[closing], lengths[closing]
-        self.counts, self._fresh = begun[:, -1], idle[:, -1].copy()
+        self.counts, self._fresh = begun[closing], idle[:, -1].copy()
 
         whole = np.flatnonzero(ended.ravel()[last])
         whole = whole[np.argsort(last[whole] % steps, kind="stable")]
