@@ -87,6 +87,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.costs
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.distributed
+	$(BIN)/python -m benchmarks.compiled_rollout
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.datasets
 	$(BIN)/python -m benchmarks.learning

@@ -5,25 +5,26 @@ hand loop, and on a GPU it is that loop's whole rollout, captured as one CUDA gr
 """
 
 import argparse
+import sys
 import time
-from contextlib import ExitStack, closing
 
 import torch
 from torch import nn
 
+from benchmarks.results import Results, add_flags
+from benchmarks.rounds import Race, deadlines, failures
 from examples.torch_pendulum import MAX_TORQUE, Pendulum
 from rollstream import SyncDataCollector
-from rollstream.cli.bench.race import race, summarise
+
+BASELINES = "eager hand loop", "hand-captured graph"
 
 
 class Contender:
     """Is timed over whole batches, each of which is complete when `batch` returns."""
 
-    clock = time.perf_counter
-
     def turn(self, seconds):
-        started, frames = self.clock(), 0
-        while (elapsed := self.clock() - started) < seconds:
+        started, frames = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - started) < seconds or not frames:
             frames += self.batch()["action"].shape[:2].numel()
         return frames / elapsed
 
@@ -99,30 +100,25 @@ class Ours(Contender):
         frames = env.num_envs * steps
         self.collector = SyncDataCollector(env, policy, frames_per_batch=frames, **options)
         self.batch, self.close = self.collector.next, self.collector.shutdown
-        started = time.perf_counter()
-        self.batch()
-        self.first_batch_seconds = time.perf_counter() - started
+        self.batch()  # which compiles
 
 
-def measure(device, envs, steps, rounds, turn):
+def measure(title, flags, deadline):
     layers = nn.Linear(3, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)
-    policy = nn.Sequential(*layers).to(device)
-    builders = {
-        "eager hand loop": (HandLoop, {}),
-        "collector": (Ours, {}),
-        "collector, compile_rollout": (Ours, {"compile_rollout": True}),
-    }
-    baseline = "eager hand loop"
-    if device != "cpu":
-        builders[baseline := "hand-captured graph"] = HandGraph, {}
-    with ExitStack() as stack:
-        contenders = {
-            name: stack.enter_context(closing(kind(Pendulum(envs, device), policy, steps, **more)))
-            for name, (kind, more) in builders.items()
-        }
-        rates = race(contenders, rounds * turn, lambda *_: None, turn)
-    compiling = contenders["collector, compile_rollout"].first_batch_seconds
-    return baseline, [summarise(name, rates[name], rates[baseline]) for name in rates], compiling
+    policy = nn.Sequential(*layers).to(flags.device)
+
+    def build(kind, **options):
+        return lambda: kind(Pendulum(flags.envs, flags.device), policy, flags.steps, **options)
+
+    builders = {BASELINES[0]: build(HandLoop)}
+    if flags.device != "cpu":
+        builders = {BASELINES[1]: build(HandGraph), **builders}
+    builders["collector"] = build(Ours)
+    builders["collector, `compile_rollout=True`"] = build(Ours, compile_rollout=True)
+    with Race(title, patience=flags.seconds) as race:
+        race.start(builders)
+        race.run(flags.turn, flags.rounds, deadline)
+        return race.ratios({name: (name, next(iter(builders))) for name in builders})
 
 
 def main():
@@ -130,23 +126,19 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--envs", type=int, help="256 on the CPU, and 4,096 on a GPU")
     parser.add_argument("--steps", type=int, default=100, help="in a batch")
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--turn", type=float, default=0.1, help="seconds")
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine with other work")
-    arguments = parser.parse_args()
+    add_flags(parser, "compiled_rollout.json", seconds=240, rounds=15, turn=0.2)
+    flags = parser.parse_args()
+    on_gpu = flags.device != "cpu"
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("torch finds no CUDA device; give --device cpu")
     torch.set_num_threads(1)
-    if arguments.cpu_time:
-        Contender.clock = time.process_time
-    envs = arguments.envs or (256 if arguments.device == "cpu" else 4096)
-    baseline, rows, compiling = measure(
-        arguments.device, envs, arguments.steps, arguments.rounds, arguments.turn
-    )
-    print(f"| {envs:,} envs, {arguments.steps} steps | over the {baseline} | frames/s |")
-    print("|---|---|---|")
-    for row in rows:
-        share = "{:.2f} ({:.2f} to {:.2f})".format(row["share"], *row["share_quartiles"])
-        print(f"| {row['name']} | {share} | {row['frames_per_second']:,.0f} |")
-    print(f"The first compiled batch took {compiling:.1f} s.")
+    flags.envs = flags.envs or (4096 if on_gpu else 256)
+    machine = torch.cuda.get_device_name(flags.device) if on_gpu else "one CPU core"
+    title = f"{flags.envs:,} envs, {flags.steps} steps, {machine}"
+    results = Results(flags.out, flags.keep)
+    results.add(title, measure(title, flags, deadlines({title: 1}, flags.seconds)[title]))
+    print(f"\n{results.table([title], absolute=[BASELINES[on_gpu]])}")
+    sys.exit(bool(failures))
 
 
 if __name__ == "__main__":
