@@ -33,7 +33,8 @@ class TorchEnv(ABC):
     collector calls `reset` for the envs whose episodes have ended.
 
     The values of a `Dict` space are dicts of tensors, and those of a `Tuple` space are tuples. The
-    collector copies what it gets, so an env may reuse its tensors and edit the action in place.
+    collector copies what it gets, so an env may reuse its tensors and edit the action in place. For
+    `compile_rollout`, keep all state in tensors that `__init__` makes, and update them in place.
 
     Attributes:
         num_envs: The number of envs, which is the first dimension of every tensor.
@@ -58,7 +59,7 @@ class TorchEnv(ABC):
         ...         pass  # nothing here is random
         ...
         ...     def reset(self, mask):
-        ...         self.count = torch.where(mask[:, None], 0.0, self.count)
+        ...         self.count.masked_fill_(mask[:, None], 0)
         ...         return self.count
         ...
         ...     def step(self, action):

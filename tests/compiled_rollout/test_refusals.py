@@ -43,7 +43,8 @@ FAULTS = {
     "turns a tensor into a Python value": lambda env: bool(env.lengths.any()),
     "takes values out of torch": lambda env: env.lengths.tolist(),
     "shape that index gives depends on values": lambda env: env.age[env.age > 0],
-    "several values through a boolean mask": lambda e: e.place.index_put_((e.age > 0,), e.age[:2]),
+    "through a boolean mask": lambda env: env.place.index_put_((env.age > 0,), env.age[:2]),
+    "other than as x": lambda env: env.place.__setitem__((slice(None), env.place[0] > 0), 0),
     "the noise of randperm": lambda env: torch.randperm(3),
     "Generator that the env does not hold": lambda e: torch.rand(1, generator=torch.Generator()),
 }
@@ -65,12 +66,24 @@ def test_an_env_that_a_graph_would_freeze(reason):
     [
         (lambda env: setattr(env, "episode", env.episode + 0), "changes env.episode"),
         (lambda env: env.age.add_(torch.ones(3).to(env.device)), "copies a tensor between devices"),
+        (lambda env: env.age.sum().cpu(), "copies a tensor between devices"),
         (lambda env: bool(env.age.any()), "waits for the device|turns a tensor"),
+        (lambda env: torch.randperm(3, device=env.device), "the noise of randperm"),
+        (lambda env: torch.rand(1, generator=torch.default_generator), "Generator on cpu"),
     ],
 )
 def test_on_a_gpu(fault, reason, where):
     with pytest.raises(RuntimeError, match=reason):
         Sync(Faulty(fault, where), frames_per_batch=3, compile_rollout=True).next()
+
+
+def test_a_refusal_names_the_users_line():
+    def fault(env):
+        return bool(env.lengths.any())
+
+    with pytest.raises(RuntimeError, match=r"torch\.where") as raised:
+        Sync(Faulty(fault), frames_per_batch=3, compile_rollout=True).next()
+    assert str(raised.value).endswith(f"See {__file__}, line {fault.__code__.co_firstlineno + 1}.")
 
 
 def test_a_reset_that_ignores_its_mask():

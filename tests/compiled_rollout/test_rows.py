@@ -115,6 +115,18 @@ def test_options(policy, options, device):
     both(run)
 
 
+def test_python_values_that_become_tensors_at_each_step(device):
+    class Mirrored(Walk):
+        def step(self, action):
+            return super().step(action[:, [1, 0]] * torch.tensor([1.0, -2.0], device=device))
+
+    def run(**options):
+        with Sync(Mirrored(device=device), frames_per_batch=15, seed=0, **options) as collector:
+            return take(collector, 2)
+
+    both(run)
+
+
 class Gated(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""Replays a policy's kernels as one CUDA graph."""
+"""Replays the kernels of a policy, or of a whole step, as one CUDA graph."""
 
 from __future__ import annotations
 
@@ -24,7 +24,15 @@ Call = Callable[[Values], Values]
 
 
 class DeviceOnly(Mode):
-    """Refuses what a graph cannot hold, since a capture that fails can leave CUDA unusable."""
+    """Refuses what a graph cannot hold, since a capture that fails can leave CUDA unusable.
+
+    Args:
+        keeps_literals: Whether `torch.tensor(...)` is made once and kept, and not at each call.
+    """
+
+    def __init__(self, keeps_literals: bool = False) -> None:
+        super().__init__()
+        self._keeps_literals = keeps_literals
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -35,9 +43,10 @@ class DeviceOnly(Mode):
             )
         result = func(*args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
-        is_copy = name in ("_to_copy", "copy_")  # other operators take a CPU scalar by value
+        is_copy = name in ("to", "_to_copy", "copy_")  # other operators take a CPU scalar by value
         devices = {x.device for x in tensors if is_copy or x.ndim or not x.is_cpu}
-        if len(devices) > 1 or (name == "lift_fresh" and not result.is_cpu):
+        uploads = name == "lift_fresh" and not (result.is_cpu or self._keeps_literals)
+        if len(devices) > 1 or uploads:
             raise NotCompilable("it copies a tensor between devices. Register it as a buffer")
         return result
 

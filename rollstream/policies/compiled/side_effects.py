@@ -167,11 +167,15 @@ def undoing_side_effects(root: object, name: str = "policy") -> Iterator[None]:
         original.restore()
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    on_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+
+
 @contextlib.contextmanager
 def restoring_rng(device: torch.device) -> Iterator[None]:
     """Restores one device's default RNG afterwards. The use of any other can still be detected."""
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
+    generator = default_generator(device)
     state = generator.get_state()
     try:
         yield

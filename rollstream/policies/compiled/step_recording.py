@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from rollstream.policies.compiled.cudagraph import DeviceOnly
 from rollstream.policies.compiled.noise import InjectedNoise, NoiseSpec
 from rollstream.policies.compiled.refusal import NotCompilable
+from rollstream.policies.compiled.side_effects import default_generator
 from rollstream.policies.compiled.tracing import (
     DATA,
     FIXED,
@@ -107,6 +108,11 @@ def record(step: Callable[[], None], device: torch.device, state: Iterable[objec
                 "it draws from a torch.Generator that the env does not hold. Make one in "
                 "__init__, and keep it in an attribute"
             )
+        if noise.generator is not None and noise.generator.device.type != device.type:
+            raise NotCompilable(
+                f"it draws from a torch.Generator on {noise.generator.device}. Make that on "
+                f"{device}, and draw there"
+            )
         with _disable_current_modes(), torch.inference_mode(False):
             values = spec.sample(generator=private, device=device)
         recorder.declare(values, "noise", Draw(spec, noise.generator, values))
@@ -116,7 +122,7 @@ def record(step: Callable[[], None], device: torch.device, state: Iterable[objec
         invalid.logical_or_(~holds.all())
 
     noise = AnyNoise(draw, lambda probabilities: require(probabilities >= 0))
-    on_device = DeviceOnly() if device.type in CAPTURED else contextlib.nullcontext()
+    on_device = DeviceOnly(keeps_literals=True) if device.type in CAPTURED else nullcontext()
     # Inference mode keeps composite operators whole, as it does for a policy's trace.
     with (
         torch.inference_mode(),
@@ -137,7 +143,7 @@ def _identity(generator: Any) -> int:
     return int(generator._cdata)
 
 
-@contextlib.contextmanager
+@contextmanager
 def _fresh_casts() -> Iterator[None]:
     """Autocast's cached copy of a weight would not follow updates."""
     caches = torch.is_autocast_cache_enabled()
@@ -154,6 +160,7 @@ class _StepRecorder(Recorder):
     def __init__(self, device: torch.device, writable: set[int]) -> None:
         super().__init__()
         self._device, self.writable = device, writable
+        self._default_rng = default_generator(device)
         self._kept: set[int] = set()
 
     def declare(self, tensor: Tensor, role: Role, label: Any) -> None:
@@ -191,15 +198,16 @@ class _StepRecorder(Recorder):
         if name == "lift_fresh" or lifted is not args:
             self.declare(lifted[-1], "constant", lifted[-1])
         if name.strip("_").startswith("index_put") and not _waits_for_no_mask(*args[1:3]):
-            raise NotCompilable("it assigns several values through a boolean mask. Use torch.where")
+            raise NotCompilable(
+                "it assigns through a boolean mask, other than as x[mask] = 0 does. Use torch.where"
+            )
         return super().__torch_dispatch__(func, types, lifted, kwargs)
 
 
 def _waits_for_no_mask(indices: list[Tensor | None], values: Tensor) -> bool:
     """`x[mask] = 0` is a fill. Any other assignment has to count the mask's rows first."""
-    given = [index for index in indices if index is not None]
-    is_masked = any(index.dtype in (torch.bool, torch.uint8) for index in given)
-    return not is_masked or (len(given) == 1 and values.numel() == 1)
+    is_masked = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in indices)
+    return not is_masked or (len(indices) == 1 and values.numel() == 1)
 
 
 class _NoReads(RefuseEscapes):

@@ -152,6 +152,7 @@ class Recorder(Mode):
         self._masked: set[int] = set()
         self._lasting: dict[int, str] = {}
         self._generator = torch.Generator().manual_seed(0)
+        self._default_rng = torch.default_generator
 
     def declare(self, tensor: Tensor, role: Role, label: Any) -> None:
         if tensor.device.type != "cpu":
@@ -219,9 +220,9 @@ class Recorder(Mode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         level = max(map(self.level, tensors), default=FIXED)
         self._require_pure(func, named_arguments(func, args, kwargs), level)
-        rng_state = torch.get_rng_state()
+        rng_state = self._default_rng.get_state()
         result = func(*args, **kwargs)
-        if not torch.equal(rng_state, torch.get_rng_state()):
+        if not torch.equal(rng_state, self._default_rng.get_state()):
             raise NotCompilable(f"the noise of {name} cannot be supplied from outside")
         # What is picked from masked logits, such as a log-probability, should be finite again.
         if name != "gather" and any(map(self._is_mask, tree_leaves((args, kwargs)))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
@@ -42,9 +43,11 @@ from rollstream.rollout.devices import DevicePlan
 from rollstream.rollout.infos import SparseInfo
 from rollstream.rollout.loop import Settings
 from rollstream.rollout.torch_loop import TorchLoop
+from rollstream.workers.members import package_of
 
 #: For each step of the check: every how-manyth env is reset first, besides those that have ended.
 _FORCED_RESETS = (0, 0, 2, 0, 1)
+_NOT_THE_USERS = {"rollstream", "torch", "tensordict", "contextlib"}
 
 
 class InPlaceActor(Actor):
@@ -119,7 +122,7 @@ class CompiledLoop(TorchLoop):
         except NotCompilable as refusal:
             raise RuntimeError(
                 f"compile_rollout=True cannot compile a step of the env and the policy, because "
-                f"{refusal}. Without compile_rollout, they run as they are."
+                f"{refusal}. Without compile_rollout, they run as they are.{_users_line(refusal)}"
             ) from refusal.__cause__
         if is_first and self.actor is not None:  # the trial steps made its recurrent state
             self.actor.begin_episodes(torch.ones_like(self._to_reset))
@@ -272,6 +275,15 @@ class CompiledLoop(TorchLoop):
         """It does not depend on earlier draws, since an eager step may leave out the reset."""
         device = self._env.device
         return spec.sample(generator=torch.Generator(device).manual_seed(step), device=device)
+
+
+def _users_line(refusal: NotCompilable) -> str:
+    """Where the env or the policy was when it was refused, if it was running."""
+    where = ""
+    for frame, line in traceback.walk_tb(refusal.__traceback__):
+        if package_of(frame.f_globals.get("__name__")) not in _NOT_THE_USERS:
+            where = f" See {frame.f_code.co_filename}, line {line}."
+    return where
 
 
 def _require_state_in_tensors(env: SavedState) -> None:
