@@ -1,7 +1,8 @@
-"""A trainer, its hooks, and PPO and SAC."""
+"""A trainer, its hooks, and PPO, SAC and DQN."""
 
 from rollstream.training.agents.advantage import gae
 from rollstream.training.agents.builder import load_policy
+from rollstream.training.agents.dqn import DQNTrainer
 from rollstream.training.agents.ppo import PPOTrainer
 from rollstream.training.agents.sac import SACTrainer
 from rollstream.training.hooks.base import TrainerHookBase
@@ -35,6 +36,7 @@ __all__ = [
     "BatchSubSampler",
     "ClearCudaCache",
     "CountFramesLog",
+    "DQNTrainer",
     "LogDistributions",
     "LogHistograms",
     "LogReward",

@@ -54,3 +54,38 @@ class GoesWrong(gymnasium.Env):
             values[self.part] = np.nan
         seen = np.full(3, values["observation"], np.float32)
         return seen, values["reward"], self.steps % 5 == 0, False, {}
+
+
+class Corridor(gymnasium.Env):
+    """Three steps. In cell `i`, action `i` is forbidden, and action `a` earns `a`.
+
+    Args:
+        where: Whether the mask is in the "info" or the "observation".
+    """
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, where="info"):
+        self.where, self.observation_space = where, spaces.Discrete(4)
+        if where == "observation":
+            mask = spaces.MultiBinary(3)
+            self.observation_space = spaces.Dict(cell=spaces.Discrete(4), action_mask=mask)
+
+    def _shown(self):
+        mask = {"action_mask": np.int8(np.arange(3) != self.cell)}
+        return (self.cell, mask) if self.where == "info" else ({"cell": self.cell, **mask}, {})
+
+    def reset(self, *, seed=None, options=None):
+        self.cell = 0
+        return self._shown()
+
+    def step(self, action):
+        assert action != self.cell, "a forbidden action"
+        self.cell += 1
+        observation, info = self._shown()
+        return observation, float(action), self.cell == 3, False, info
+
+
+def stacked_noise(actions=BOUNDED):
+    frames = Strict(spaces.Box(0, 255, (36, 36), np.uint8), actions)
+    return gymnasium.wrappers.FrameStackObservation(frames, 4)

@@ -1,10 +1,10 @@
-"""A wrong option of PPOTrainer or SACTrainer comes with its remedy, before anything is built."""
+"""A wrong option of PPO, SAC or DQN comes with its remedy, before anything is built."""
 
 import re
 
 import pytest
 
-from rollstream.training import PPOTrainer, SACTrainer
+from rollstream.training import DQNTrainer, PPOTrainer, SACTrainer
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,8 @@ from rollstream.training import PPOTrainer, SACTrainer
         (SACTrainer, "ent_coef", "This algorithm has no such setting"),
         (SACTrainer, "learning_starts", "Use init_random_frames."),
         (PPOTrainer, "n_steps", "Use frames_per_batch, which counts the steps of all envs"),
+        (DQNTrainer, "n_steps", "Use n_step."),
+        (DQNTrainer, "exploration_final_eps", "Use eps_end."),
         (PPOTrainer, "replay_buffer", "build a Trainer of your own"),
         (PPOTrainer, "num_collectors", "Use num_workers"),
         (PPOTrainer, "gama", "Did you mean 'gamma'?"),

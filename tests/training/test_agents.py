@@ -8,6 +8,7 @@ from torch import distributions, nn
 
 from rollstream import SyncDataCollector, evaluate
 from rollstream.training import (
+    DQNTrainer,
     LogScalar,
     PPOTrainer,
     RewardNormalizer,
@@ -73,6 +74,7 @@ def test_sac_learns():
         (PPOTrainer, spaces.Discrete(5), spaces.MultiBinary(3)),
         (PPOTrainer, spaces.Box(-1, 1, (2, 2), np.float64), spaces.Box(-1, 1, (2, 3))),
         (SACTrainer, NESTED, BOUNDED),
+        (DQNTrainer, NESTED, spaces.Discrete(3, start=-1)),
     ],
 )
 def test_a_checkpoint_gives_back_the_trained_policy(kind, observations, actions, tmp_path):
@@ -257,7 +259,9 @@ def test_the_squashed_gaussian_agrees_with_torch():
     [
         (SACTrainer, dict(env="CartPole-v1"), "SAC needs actions in a Box.*Use PPO"),
         (SACTrainer, dict(env=lambda: Strict(actions=spaces.Box(0, np.inf))), "bounds are finite"),
-        (SACTrainer, dict(env=lambda: Strict(IMAGE)), "no network for images"),
+        (DQNTrainer, {}, "DQN needs actions in a Discrete space. Use SAC or PPO"),
+        (DQNTrainer, dict(env=lambda: Strict(actions=spaces.MultiBinary(2))), "space. Use PPO"),
+        (DQNTrainer, dict(eps_init=0.01), r"eps_end must be at most eps_init \(0.01\)"),
         (PPOTrainer, dict(env=lambda: Strict(actions=NESTED)), "no network for actions in Dict"),
         (PPOTrainer, dict(env=lambda: Strict(spaces.Text(3))), "text in 'observation'"),
         (PPOTrainer, dict(env=lambda: Strict(IMAGE), hidden_sizes=[8]), "has no hidden_sizes"),
@@ -285,5 +289,5 @@ def test_another_trainers_checkpoint_has_no_policy_to_load(tmp_path):
         save_trainer_file=tmp_path / "run.pt",
         progress_bar=False,
     ).train()
-    with pytest.raises(ValueError, match=r"run\.pt was not saved by PPOTrainer or SACTrainer"):
+    with pytest.raises(ValueError, match=r"run\.pt was not saved by PPOTrainer, SACTrainer or"):
         load_policy(tmp_path / "run.pt")

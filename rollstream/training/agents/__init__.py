@@ -1,1 +1,1 @@
-"""PPO and SAC: their networks, losses and trainers."""
+"""PPO, SAC and DQN: their networks, losses and trainers."""

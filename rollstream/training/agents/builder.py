@@ -1,4 +1,4 @@
-"""What PPO and SAC share: options, evaluation, and a policy that a checkpoint can rebuild."""
+"""What the algorithms share: options, evaluation, and a policy that a checkpoint can rebuild."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from rollstream.envs import spaces
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import merged
 from rollstream.rollout.scores import INFO_OR_ROWS
+from rollstream.training.agents.dqn_networks import DQNPolicy
 from rollstream.training.agents.evaluation import EvaluationPlan, first
 from rollstream.training.agents.policy import Policy
 from rollstream.training.agents.ppo_networks import ppo_policy
@@ -39,16 +40,17 @@ from rollstream.training.trainer import Trainer
 _POLICIES: dict[str, Callable[[PolicySpec, Encoder], Policy]] = {
     "ppo": ppo_policy,
     "sac": SACPolicy,
+    "dqn": DQNPolicy,
 }
 _POLICY_SPEC = "policy_design"
 #: Collector options that would hand the learner something other than plain rows.
 _REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
-#: The Trainer's options that both algorithms decide themselves.
+#: The Trainer's options that the algorithms decide themselves.
 _TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
 class Builder:
-    """Checks the options that PPO and SAC share, and builds the policy, collector and hooks.
+    """Checks the options that the algorithms share, and builds the policy, collector and hooks.
 
     It is also a module of the trainer, whose state is the `PolicySpec` that `load_policy` reads.
 
@@ -136,7 +138,7 @@ class Builder:
             stack.pop_all()
 
     def register_hooks(self, trainer: Trainer) -> None:
-        """Registers the hooks that both algorithms have."""
+        """Registers the hooks that every algorithm has."""
         trainer.register_module(_POLICY_SPEC, self)
         # With a getter they are sent at the start too, in case the user has loaded some.
         UpdateWeights(policy_weights_getter=lambda: self.policy).register(trainer)
@@ -164,7 +166,7 @@ def adam(parameters: Any, lr: float, device: torch.device) -> torch.optim.Adam:
 
 
 def load_policy(checkpoint: str | os.PathLike[str], *, encoder: Encoder = None) -> Policy:
-    """Rebuilds the policy in a checkpoint of `PPOTrainer` or `SACTrainer`. It needs no env.
+    """Rebuilds the policy in a checkpoint of PPO, SAC or DQN. It needs no env.
 
     Args:
         checkpoint: The path of a checkpoint of either backend, or the folder of a run of
@@ -190,8 +192,8 @@ def load_policy(checkpoint: str | os.PathLike[str], *, encoder: Encoder = None) 
     modules = state.get("modules", {})
     if _POLICY_SPEC not in modules:
         raise ValueError(
-            f"{os.fspath(checkpoint)} was not saved by PPOTrainer or SACTrainer, so it does not "
-            "say how to build its policy. Build that trainer, and call its load_from_file."
+            f"{os.fspath(checkpoint)} was not saved by PPOTrainer, SACTrainer or DQNTrainer, so it "
+            "does not say how to build its policy. Build that trainer, and call its load_from_file."
         )
     spec = saved_spec(modules[_POLICY_SPEC])
     if callable(check_encoder(encoder)) and spec["encoder"] is None:

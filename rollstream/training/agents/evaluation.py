@@ -1,4 +1,4 @@
-"""Which envs PPO and SAC evaluate on, given that some envs may exist only once."""
+"""Which envs the algorithms evaluate on, given that some envs may exist only once."""
 
 from __future__ import annotations
 

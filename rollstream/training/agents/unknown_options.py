@@ -1,4 +1,4 @@
-"""What to do about an option that PPOTrainer or SACTrainer lacks."""
+"""What to do about an option that PPOTrainer, SACTrainer or DQNTrainer lacks."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ _SPELLINGS = {
     "hidden_sizes": ("policy_kwargs", "net_arch", "num_cells"),
     "init_random_frames": ("learning_starts",),
     "optim_steps_per_batch": ("gradient_steps",),
+    "n_step": ("n_steps", "multi_step"),
+    "prioritized": ("prioritised", "prioritized_replay"),
+    "replay_buffer": ("replay_buffer_class", "replay_buffer_kwargs"),
+    "target_update_interval": ("target_network_frequency",),
+    "eps_init": ("exploration_initial_eps", "start_e"),
+    "eps_end": ("exploration_final_eps", "end_e"),
+    "annealing_num_steps": ("exploration_fraction",),
     "eval_interval": ("eval_freq",),
     "eval_episodes": ("n_eval_episodes",),
     "eval_video": ("capture_video",),
@@ -68,13 +75,13 @@ def _advice(name: str, known: set[str], refused: Collection[str]) -> str:
     for ours, theirs in _SPELLINGS.items():
         if name in theirs and ours in known:
             return f"Use {ours}."
-        if name in (ours, *theirs):
-            return f"This algorithm has no such setting. {_OWN_TRAINER}"
     for names, advice in _ADVICE.items():
         if name in names:
             return advice
     if name in _FIXED or name in refused:
         return f"The algorithm decides that itself. {_OWN_TRAINER}"
+    if any(name in (ours, *theirs) for ours, theirs in _SPELLINGS.items()):
+        return f"This algorithm has no such setting. {_OWN_TRAINER}"
     if name in collectors:
         return f"It is the collector's: give collector_options={{{name!r}: ...}}."
     if name in REMEDIES:
