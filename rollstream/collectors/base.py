@@ -33,7 +33,7 @@ from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.state import read_state, write_state
 from rollstream.collectors.stats import Counters, Stats
-from rollstream.collectors.torchrl_options import TorchRLMembers, weights_among
+from rollstream.collectors.torchrl_options import TorchRLMembers, meant_policy, weights_among
 from rollstream.collectors.trajectories import split_trajectories
 from rollstream.common.checks import flag, integer, not_negative
 from rollstream.common.interrupts import aborts_on_interrupt
@@ -65,6 +65,7 @@ class BaseCollector(TorchRLMembers, ABC):
     ) -> None:
         self._settings = settings = resolve(type(self).__name__, self._options, options)
         frames_per_batch = integer(1)("frames_per_batch", frames_per_batch)
+        policy = meant_policy(policy)
         _require_consistent(policy, settings)
         self._meet_torchrl(policy, options)
         require_fitting_buffer(settings)

@@ -186,6 +186,12 @@ def weights_among(weights: Any, keywords: dict[str, Any]) -> Any:
     return first
 
 
+def meant_policy(policy: Any) -> Any:
+    """`env.rand_step` stands for random actions. Called, it would step the env a second time."""
+    is_envs_method = is_torchrl(getattr(policy, "__self__", None), "EnvBase")
+    return None if is_envs_method and policy.__name__ == "rand_step" else policy
+
+
 def _require_no_transforms(policy: Any) -> None:
     """TorchRL's recurrent modules get their state and `is_init` without any. Others do not."""
     for module in (each for root in find_modules(policy) for each in root.modules()):

@@ -17,19 +17,21 @@ import torch
 
 from rollstream.common.arrays import OBJECT, Array, conform, numpy_dtype, to_numpy, to_tensor
 from rollstream.common.keys import FLAGS, REWARD, Key, is_private, is_under, show, unstacked
-from rollstream.common.optional import is_torchrl
 from rollstream.common.seeding import derive
 from rollstream.common.structure import Leaves, as_objects, concatenate, unsqueeze
 from rollstream.common.transfers import CPU
 from rollstream.envs.torchrl import TorchRLEnvs, TorchRLStepper
-from rollstream.envs.torchrl.policy_fit import give_action_spec, names_for_results
+from rollstream.envs.torchrl.policy_fit import (
+    as_one_hot,
+    give_action_spec,
+    is_index_for_one_hot,
+    names_for_results,
+)
 from rollstream.policies.actor import Actor
 from rollstream.rollout.buffer import RolloutBuffer
 from rollstream.rollout.loop import Settings, StepLoop
 from rollstream.rollout.outputs import require_own_keys, require_same_keys
 from rollstream.rollout.staging import Slots, Staging
-
-_USE_INDICES = " A GymEnv takes an index if it is built with categorical_action_encoding=True."
 
 
 def policy_batch_size(env: TorchRLEnvs, settings: Settings) -> tuple[int, ...]:
@@ -67,6 +69,7 @@ class TorchRLLoop(StepLoop):
         if actor is not None and (policy := getattr(actor.caller, "policy", None)) is not None:
             give_action_spec(policy, env.envs[0], self._batch_size)
         self._names: dict[Key, Key] | None = None  # for a plain module's results, once it has any
+        self._indices: dict[Key, torch.dtype] = {}  # one-hot actions that the policy gives by index
         # The steps that are sure to be followed by another in their batch.
         self._followed = buffer.steps - 1 if settings["preemptive_threshold"] in (None, 1) else 0
 
@@ -155,6 +158,8 @@ class TorchRLLoop(StepLoop):
                 stepper.draw_actions(self._env.obey_masks)
                 drawn = self._structure.split(stepper.current, ndim)
                 row.update((key, value) for key, value in drawn.items() if self._is_action(key))
+                for key, dtype in self._indices.items():
+                    row[key] = drawn[key].int().argmax(-1).to(dtype)
             self._before.write(step, self._rows(position), row)
             started = self._beat()
             result = stepper.step(step < self._followed)
@@ -229,14 +234,15 @@ class TorchRLLoop(StepLoop):
                     f"The policy did not write {show(unstacked(key))}, one of the env's "
                     "action_keys. Write each of them into the TensorDict."
                 )
-            # An index in place of a one-hot vector would pass for action 0, without a word.
+            if key not in outputs or not isinstance(value, torch.Tensor) or entry.ragged:
+                continue
             shape = tuple(value.shape[len(self._batch_size) :])
-            sized = key in outputs and isinstance(value, torch.Tensor) and not entry.ragged
-            if sized and math.prod(shape) != math.prod(entry.shape):
+            if is_index_for_one_hot(value, entry.spec, (*self._batch_size, *entry.shape)):
+                self._indices[key] = value.dtype
+            elif math.prod(shape) != math.prod(entry.shape):  # the env might not notice
                 raise ValueError(
                     f"The policy's {show(key)} has shape {shape} for one env, but the env's spec "
                     f"is {type(entry.spec).__name__} of shape {entry.shape}. Match the spec."
-                    + (_USE_INDICES if is_torchrl(entry.spec, "OneHot") else "")
                 )
 
     def _give_outputs(
@@ -252,7 +258,9 @@ class TorchRLLoop(StepLoop):
                 continue
             value = value[index]
             # Under "next", an env gets only recurrent state that it has a primer for.
-            if key[0] != "next" or key[1:] in seen:
+            if key in self._indices:
+                given[key] = as_one_hot(key, value, self._env.actions[key].spec)
+            elif key[0] != "next" or key[1:] in seen:
                 given[key] = value.clone() if isinstance(value, torch.Tensor) else value
             if key[0] != "next" or key[1:] not in seen:
                 stored[key] = value

@@ -280,7 +280,10 @@ def test_a_plain_module_gets_the_observation():
     ("policy", "message"),
     [
         (lambda td: td, "did not write 'action'"),
-        (lambda td: td.set("action", torch.tensor(1)), "OneHot of shape.*categorical_action"),
+        (lambda td: td.set("action", torch.tensor(1.0)), "OneHot of shape"),
+        (lambda td: td.set("action", torch.tensor([1])), "OneHot of shape"),
+        (lambda td: td.set("action", torch.tensor(2)), "index outside 0 to 1"),
+        (lambda td: td.set("action", torch.tensor(-1)), "index outside 0 to 1"),
         (lambda td: td.set(("next", "reward"), torch.ones(1)), "env or the collector fills"),
     ],
 )

@@ -96,11 +96,31 @@ def test_the_policys_input_names_its_device(env, option):
     assert seen == [torch.device("cpu") if option else None] * 2
 
 
-def test_a_policy_that_steps_the_env_is_refused():
+def test_rand_step_means_random_actions_and_no_policy_may_step_the_env():
     env = pendulum()
+    assert_equal(first(env, env.rand_step, seed=0), first(env, seed=0))
     with pytest.raises(ValueError, match=r"Use env\.rand_action"):
-        first(env, env.rand_step)
+        first(env, lambda data: env.rand_step(data))
     assert len(set(column(first(env, env.rand_action), "action"))) == 10
+
+
+def cartpole(**options):
+    return envs.GymEnv("CartPole-v1", **options)
+
+
+def falling_side(data):
+    return data.set("action", (data["observation"][..., 2] > 0).long())
+
+
+@pytest.mark.parametrize("kind", [Sync, *exhaustive(MultiSync)])
+@pytest.mark.parametrize("env", [cartpole, lambda: envs.SerialEnv(2, cartpole)])
+def test_an_index_for_a_one_hot_action_is_the_action_that_the_env_takes(kind, env):
+    with make(kind, env, falling_side, steps=12, init_random_frames=1, seed=0) as collector:
+        warm_up, batch = take(collector, 2)
+    for rows in (warm_up, batch):
+        pushed_right = rows["next", "observation"][..., 1] > rows["observation"][..., 1]
+        assert rows["action"].equal(pushed_right.long()) and 0 < pushed_right.float().mean() < 1
+    assert batch["action"].equal(falling_side(batch.clone())["action"])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ import importlib
 from collections.abc import Collection
 from typing import Any
 
-from rollstream.common.keys import ACTION, Key, as_key, is_under
+import torch
+
+from rollstream.common.keys import ACTION, Key, as_key, is_under, show
 from rollstream.common.optional import is_torchrl
 from rollstream.policies.discovery import find_modules
 
@@ -19,6 +21,23 @@ def give_action_spec(policy: Any, env: Any, batch_size: tuple[int, ...]) -> None
     if set_specs := getattr(modules, "set_exploration_modules_spec_from_env", None):
         for root in find_modules(policy):
             set_specs(root, env)
+
+
+def is_index_for_one_hot(action: torch.Tensor, spec: Any, shape: tuple[int, ...]) -> bool:
+    """Whether an action is integers, in the `shape` of a `OneHot` spec less its last dimension."""
+    is_one_hot = is_torchrl(spec, "OneHot") and not is_torchrl(spec, "MultiOneHot")
+    return is_one_hot and action.shape == shape[:-1] and not action.is_floating_point()
+
+
+def as_one_hot(key: Key, index: torch.Tensor, spec: Any) -> torch.Tensor:
+    """What the env takes for an index. Given the index itself, a `GymEnv` takes action 0."""
+    try:
+        return torch.nn.functional.one_hot(index.long(), spec.shape[-1]).to(spec.dtype)
+    except RuntimeError as error:
+        raise ValueError(
+            f"The policy's {show(key)} holds an index outside 0 to {spec.shape[-1] - 1}, the "
+            "choices of the env's OneHot spec. Give the policy one output for each choice."
+        ) from error
 
 
 def names_for_results(written: Collection[Key], env: Any) -> dict[Key, Key]:
