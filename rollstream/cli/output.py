@@ -30,10 +30,13 @@ def stdout_to_stderr() -> Iterator[None]:
 @contextlib.contextmanager
 def plain_messages() -> Iterator[None]:
     """Warnings get one line each. A missing file or extra, or a full disk, gets no traceback."""
+    shown = set()
 
     def show(message: object, *_: object) -> None:
         text = re.sub(r"\x1b\[[0-9;]*m", "", str(message))  # Gymnasium colours its warnings
-        print(f"rollstream: {printable(' '.join(text.split()))}", file=sys.stderr)
+        if text not in shown:
+            shown.add(text)
+            print(f"rollstream: {printable(' '.join(text.split()))}", file=sys.stderr)
 
     with warnings.catch_warnings():
         warnings.showwarning = show  # type: ignore[assignment]

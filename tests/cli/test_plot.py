@@ -14,7 +14,7 @@ EVALUATION = "total_r_evaluation"
 
 @pytest.fixture
 def plot(cli, tmp_path, monkeypatch):
-    """Gives the legend, each panel's thick lines by its title, and standard error."""
+    """Gives the legends' entries with their envs, the thick lines by metric, and standard error."""
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: figures.append((self, a, k)))
     monkeypatch.chdir(tmp_path)
@@ -25,11 +25,13 @@ def plot(cli, tmp_path, monkeypatch):
         figure, args, kwargs = figures.pop()
         if saves:  # which is the slow part
             save(figure, *args, **kwargs)
-        panels = {
-            axes.get_ylabel(): [x.get_xydata().tolist() for x in axes.lines if x.get_lw() == 2]
-            for axes in figure.axes
-        }
-        return [text.get_text() for text in figure.legends[0].get_texts()], panels, err
+        panels, labels = {}, []
+        for part in figure.subfigs:
+            labels += [(part.get_suptitle(), x.get_text()) for x in part.legends[0].get_texts()]
+            for axes in part.axes:
+                lines = [line.get_xydata().tolist() for line in axes.lines if line.get_lw() == 2]
+                panels.setdefault(axes.get_ylabel(), []).extend(lines)
+        return labels, panels, err
 
     return call
 
@@ -49,17 +51,24 @@ def test_seeds_share_a_curve_and_labels_say_what_differs(plot):
     write_run("runs/a/0", [(10, 1), (30, 3)], **fast)
     write_run("runs/a/1", [(10, 3), (20, 8), (40, 0)], seed=1, workers=2, **fast)
     write_run("runs/b", [(10, 5)], options={"lr": 0.01, "gamma": 0.5, "log_interval": 1})
-    write_run("runs/c", [(10, 6)], env="_$\\bad$")
+    write_run("runs/c", [(10, 6)], env="$\\b$")
     write_run("runs/failed", [])
     labels, panels, err = plot("runs", "runs/b", "--out", "a.png", saves=True)
-    assert labels == ["ppo A-v0, lr=0.1 (2 runs)", "ppo A-v0, lr=0.01", "ppo _$\\bad$"]
+    assert labels == [("A-v0", "ppo, lr=0.1 (2 runs)"), ("A-v0", "ppo, lr=0.01"), ("$\\b$", "ppo")]
     assert panels == {"evaluation return": [[[10, 2], [20, 5], [30, 3.5]], [[10, 5]], [[10, 6]]]}
     assert "no metrics to draw in runs/failed" in err
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
     assert plot("runs/b/metrics.csv", "--metric", "loss")[:2] == (
-        ["runs/b/metrics.csv"],
+        [("", "runs/b/metrics.csv")],
         {"loss": [[[10, -5]]]},
     )
+
+
+def test_a_log_without_flags_joins_the_only_env(plot):
+    for name in ("run", "_$\\b$"):
+        write_run(name, [(10, 1)])
+    Path(name, "run.json").unlink()
+    assert plot("run", name)[0] == [("A-v0", "ppo"), ("A-v0", name)]
 
 
 def test_what_a_resumed_run_did_again_is_drawn_once(plot):
@@ -72,7 +81,7 @@ def test_what_a_resumed_run_did_again_is_drawn_once(plot):
 def test_a_released_run_is_drawn_from_its_log_or_else_its_checkpoint(plot, old_run):
     evaluation = {"evaluation return": [[[2048, 81.5]]]}
     training = {"training return": [[[2048, 18.237113402061855]]]}
-    assert plot(old_run) == (["ppo CartPole-v1"], evaluation | training, "")
+    assert plot(old_run) == ([("CartPole-v1", "ppo")], evaluation | training, "")
     log = old_run / "metrics.csv"
     text = log.read_text().replace(",", ";").replace(".", ",").replace("run,", "run.")
     log.write_text(text, encoding="utf-8-sig", newline="\r\n")  # as a German spreadsheet saves it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable
 from fractions import Fraction
 from pathlib import Path
@@ -27,6 +28,8 @@ class VideoFile:
     def __init__(self, path: Path, fps: int | None) -> None:
         with needs_extra("video", "--video"):
             import av
+        if not {"DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys() and sys.platform == "linux":
+            os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # or pygame prints an "error"
         self._av: Any = av
         self._path, self._fps = path, fps
         self._stream: Any = None

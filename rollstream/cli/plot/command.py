@@ -31,8 +31,9 @@ def plot(
     from rollstream.cli.plot.logs import find_logs
 
     with plain_messages():
-        groups = group_runs(find_logs(runs))
-        draw(groups, choose_metrics(groups, metrics)).savefig(out, dpi=120)
-    for label, logs in groups.items():
-        print(printable(f"{label}: {', '.join(str(log.path) for log in logs)}"))
+        logs = find_logs(runs)
+        groups = group_runs(logs)
+        draw(groups, choose_metrics(logs, metrics)).savefig(out, dpi=120)
+    for env, label, members in groups:
+        print(printable(f"{env} {label}: {', '.join(str(log.path) for log in members)}".lstrip()))
     print(f"Saved as {printable(out)}")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from rollstream.cli.plot.logs import EVALUATION, Log
 from rollstream.cli.train.run_file import Run
@@ -14,21 +15,30 @@ TITLES = {EVALUATION: "evaluation return", "episode/return": "training return"}
 _UNSEEN = ("progress_bar", "log_interval", "save_", "checkpoint_", "keep_", "eval_video")
 
 
-def group_runs(logs: Sequence[Log]) -> dict[str, list[Log]]:
-    """Joins the runs that have the same settings, under a label of what tells them from others."""
+class Group(NamedTuple):
+    """Runs that differ at most in their seed. `env` is empty where no run.json names it."""
+
+    env: str
+    label: str
+    logs: list[Log]
+
+
+def group_runs(logs: Sequence[Log]) -> list[Group]:
+    """A label has the algorithm, and the settings that differ among its runs on that env."""
     settings = {log: _settings(log.flags) for log in logs if log.flags}
     names = dict.fromkeys(name for each in settings.values() for name in each)
-    groups: dict[str, list[Log]] = {}
+    envs = {log.flags.env for log in logs if log.flags}
+    groups: dict[tuple[str, str], list[Log]] = {}
     for log in logs:
         if log.flags is None:
-            groups.setdefault(str(log.path), []).append(log)
-            continue
-        own, kind = settings[log], (log.flags.algorithm, log.flags.env)
-        rivals = [x for k, x in settings.items() if k.flags and k.flags[:2] == kind]
-        differing = [n for n in names if n in own and any(x.get(n) != own[n] for x in rivals)]
-        label = ", ".join([" ".join(kind), *(own[name] for name in differing)])
-        groups.setdefault(label, []).append(log)
-    return groups
+            key = next(iter(envs)) if len(envs) == 1 else "", str(log.path)
+        else:
+            own = settings[log]
+            rivals = [x for k, x in settings.items() if k.flags and k.flags[:2] == log.flags[:2]]
+            differing = [n for n in names if n in own and any(x.get(n) != own[n] for x in rivals)]
+            key = log.flags.env, ", ".join([log.flags.algorithm, *(own[n] for n in differing)])
+        groups.setdefault(key, []).append(log)
+    return [Group(*key, members) for key, members in groups.items()]
 
 
 def _settings(run: Run) -> dict[str, str]:
@@ -45,8 +55,7 @@ def _short(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def choose_metrics(groups: Mapping[str, list[Log]], asked: Sequence[str] | None) -> list[str]:
-    logs = [log for group in groups.values() for log in group]
+def choose_metrics(logs: Sequence[Log], asked: Sequence[str] | None) -> list[str]:
     known = sorted({name for log in logs for name in log.names})
     if not asked:
         asked = [name for name in TITLES if name in known]
