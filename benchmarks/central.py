@@ -37,7 +37,7 @@ SECTIONS = {"cartpole": 4, "cheetah": 4, "pong": 7, "uneven": 5, "envpool": 3}
 #: settings, and the fastest counts.
 BEST = {
     "cartpole": {
-        "rollstream": [(2, False)],
+        "rollstream": [(1, True)],
         "PufferLib": [(0, 16), (1, 16), (2, 8, True)],
         "Sample Factory": [(1, 1, True), (1, 2, True)],
     },

@@ -52,7 +52,8 @@ class CentralGroup(WorkerGroup):
         super().__init__(shares, policy, settings, seeds)
         self._server = len(shares)
         self._news: dict[int, Channel] = {}
-        self._spin_seconds = SPIN_SECONDS if len(shares) <= usable_cores() else 0
+        # A process that polls keeps its core busy, so that no other would be moved there.
+        self._spin_seconds = SPIN_SECONDS if len(shares) + 1 <= usable_cores() else 0
 
     def _prepare_policy(self) -> None:
         super()._prepare_policy()

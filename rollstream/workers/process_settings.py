@@ -91,6 +91,13 @@ class ProcessSettings(NamedTuple):
                 os.sched_setscheduler(0, self.scheduler[0], os.sched_param(self.scheduler[1]))
 
 
+def run_when_woken() -> None:
+    """Undoes `SCHED_BATCH`, for a process that the workers wait for."""
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_BATCH:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _set_affinity(pid: int, cores: set[int]) -> None:
     if cores:
         with contextlib.suppress(OSError):

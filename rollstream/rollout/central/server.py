@@ -34,6 +34,7 @@ from rollstream.rollout.runner import PolicySpec, Settings
 from rollstream.workers.channel import Channel, Descriptor
 from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import Pickled
+from rollstream.workers.process_settings import run_when_woken
 from rollstream.workers.remote_objects import Refusal, answer
 from rollstream.workers.serve import describe, spin
 from rollstream.workers.shared_memory import SharedArrays
@@ -79,6 +80,8 @@ class PolicyServer:
         self._beat_milliseconds = min([*limits, 3600]) * 250
 
     def set_up(self, config: RunnerConfig) -> PolicySpec:
+        # Or requests pile up into one call, during which every worker is idle.
+        run_when_woken()
         config.global_settings.adopt()
         seed_rngs(config.build_seed)
         make_current([config.devices.policy])
