@@ -110,7 +110,10 @@ def split_envs(create_env_fn: Any, settings: Settings, workers: int | None) -> l
     if workers > 1:  # a single runner may be in this process
         local = settings["backend"] == "process"
         # Each worker needs a file descriptor for its buffer, besides those that the pool holds.
-        require_room_for_workers(workers, "num_workers", 1 + local * DESCRIPTORS_PER_WORKER, local)
+        descriptors = 1 + local * DESCRIPTORS_PER_WORKER
+        if settings["inference"] == "central":  # one to hear of a new server, and that server's
+            descriptors += 2
+        require_room_for_workers(workers, "num_workers", descriptors, local)
     if listed is not None:
         _require_distinct(factories)
     elif num_envs is not None:

@@ -170,14 +170,15 @@ def test_impossible_sizes_are_refused_before_anything_is_built(kind, sizes, mess
 
 
 @pytest.mark.process_only
-def test_as_many_workers_start_as_the_descriptors_allow_and_more_are_refused():
+@pytest.mark.parametrize(("inference", "each"), [("workers", 5), ("central", 7)])
+def test_as_many_workers_start_as_the_descriptors_allow_and_more_are_refused(inference, each):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = 6 * 5 + 12
+    room, options = 6 * each + 12, {"policy": Stamped(), "inference": inference}
     resource.setrlimit(resource.RLIMIT_NOFILE, (leftovers.descriptors(os.getpid()) + room, hard))
     try:
         with pytest.raises(ValueError, match=r"7 workers.*descriptors.*num_workers.*ulimit -n"):
-            MultiSync(never_built, num_workers=7, frames_per_batch=7)
-        with MultiSync(CountingEnv, num_workers=6, frames_per_batch=6) as collector:
+            MultiSync(never_built, num_workers=7, frames_per_batch=7, **options)
+        with MultiSync(CountingEnv, num_workers=6, frames_per_batch=6, **options) as collector:
             assert_counting(collector.next())
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
