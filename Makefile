@@ -85,6 +85,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.throughput
 	$(BIN)/python -m benchmarks.vector_envs
 	$(BIN)/python -m benchmarks.costs
+	$(BIN)/python -m benchmarks.waiting
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.distributed
 	$(BIN)/python -m benchmarks.compiled_rollout

@@ -238,15 +238,6 @@ def profile():
     return report
 
 
-def lock_step():
-    """The share of two bare loops that is left if each batch waits for the slower one."""
-    with closing(Bare(Workload("", cartpole, network(cartpole)), ENVS, WORKERS)) as bare:
-        seconds = ENVS * 128 / bare.turn(1)
-        rounds = [bare.rates(seconds) for _ in range(200)]
-    waiting = statistics.harmonic_mean([WORKERS * min(rates) for rates in rounds])
-    return {"share": waiting / statistics.mean(map(sum, rounds))}
-
-
 class OnParallelEnv:
     def __init__(self, case, processes, **options):
         env = partial(ParallelEnv, ENVS, case.make_env, num_processes=processes)
@@ -293,7 +284,6 @@ def main():
             growth,
             one_env,
             profile,
-            lock_step,
             parallel_env,
         )
     }
