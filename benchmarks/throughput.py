@@ -1,4 +1,4 @@
-"""Frames a second: the bare loop, rollstream and every peer, in interleaved turns.
+"""Frames a second: the bare loop, rollstream and its peers, in interleaved turns.
 
 Run as `python -m benchmarks.throughput [CASE ...]`. It adds a run to docs/performance.json, redraws
 docs/performance.png, and prints the range across the runs that are kept.
@@ -23,15 +23,18 @@ from rollstream.cli.bench.workload import Setup, Workload
 
 KINDS = {"multisync": "MultiSync", "multiasync": "async", "sync": "Sync"}
 BARE = "bare loop"
-#: What `--quick` stands for.
-QUICK_CASES = ["cartpole", "cheetah", "pong"]
-QUICK_ROWS = [
+#: What the manual shows. `--all` and `--only` run the other rows.
+MAIN_CASES = ["cartpole", "cheetah", "pong"]
+MAIN_ROWS = [
     "rollstream MultiSync",
     "rollstream async",
     "rollstream MultiSync, compiled",
+    "rollstream async, compiled",
+    "Gymnasium SyncVectorEnv",
+    "Gymnasium AsyncVectorEnv",
+    "EnvPool",
     "TorchRL async, SyncVectorEnv",
 ]
-QUICK_SECONDS = 140
 
 
 def ours(case):
@@ -82,12 +85,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--only", action="append", metavar="ROW", help="beside the bare loop")
-    parser.add_argument("--quick", action="store_true", help="the main rows, within 2.5 minutes")
-    add_flags(parser, "performance.json", seconds=math.inf, rounds=15, turn=0.3)
+    parser.add_argument("--all", action="store_true", help="every case and row")
+    add_flags(parser, "performance.json", seconds=math.inf, rounds=9, turn=0.25)
     flags = parser.parse_args()
-    if flags.quick:
-        flags.cases, flags.only = flags.cases or QUICK_CASES, flags.only or QUICK_ROWS
-        flags.seconds = min(flags.seconds, QUICK_SECONDS)
+    if not flags.all:
+        flags.cases, flags.only = flags.cases or MAIN_CASES, flags.only or MAIN_ROWS
     if unknown := set(flags.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()!r}; choose from {', '.join(CASES)}")
     torch.set_num_threads(1)
