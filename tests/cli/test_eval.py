@@ -9,6 +9,7 @@ import pytest
 
 from rollstream import evaluate
 from rollstream.training import load_policy
+from tests.support import scripts
 
 ENV = "code/mine.py:Paid"
 LIVES = '''
@@ -164,6 +165,17 @@ def test_a_missing_video_extra_is_named(cli, old_run, tmp_path, monkeypatch, mod
     code, out, err = cli("eval", old_run, "--video", tmp_path / "a.mp4")
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert "Install rollstream's 'video' extra" in err and "TRACEBACK" not in err
+
+
+@pytest.mark.exhaustive
+def test_mujoco_without_a_display_names_the_remedy(cli, tmp_path, monkeypatch):
+    pytest.importorskip("mujoco")
+    flags = ["--set", "num_envs=1", "--set", "eval_episodes=0", "--total-frames", 1]
+    assert cli("train", "ppo", "Hopper-v5", *flags, "--out", tmp_path)[0] == 0
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    command = ["-m", "rollstream", "eval", ".", "--video", "a.mp4"]
+    assert "set MUJOCO_GL=egl" in scripts.run(command, tmp_path, check=False).stderr
 
 
 @pytest.mark.parametrize(

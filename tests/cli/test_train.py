@@ -2,6 +2,7 @@ import csv
 import json
 import random
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,6 +48,19 @@ def test_a_run_is_saved_logged_and_resumed(cli, tmp_path):
     assert [step for step, _ in logged(tmp_path, "total_r_evaluation")] == [2048, 4096]
 
 
+def test_a_dqn_run_is_resumed_on_other_workers_and_evaluated(cli, project):
+    Path("c.yaml").write_text(
+        "{frames_per_batch: 8, init_random_frames: 8, hidden_sizes: [4], buffer_size: 1e2, "
+        "batch_size: 4, prioritized: yes, eval_episodes: 1, env_kwargs: {pay: 2}}"
+    )
+    flags = ["--config", "c.yaml", "--workers", 2, "--total-frames", 16, "--out", "run"]
+    assert cli("train", "dqn", "code/mine.py:Paid", *flags)[1].startswith("Evaluation return 6.0")
+    code, out, err = cli("train", "--resume", "--out", "run", "--total-frames", 24, "--workers", 1)
+    assert code == 0 and "after 24 frames" in out, err
+    assert read_checkpoint("run/checkpoint.pt")["counters"]["optim_count"] == 6
+    assert json.loads(cli("eval", "run", "--json")[1])["returns"] == [6] * 10
+
+
 def test_a_run_of_format_1_goes_on_with_its_flags(cli, old_run):
     command = ["train", "ppo", "CartPole-v1", "--out", old_run, "--resume", "--json"]
     code, out, _ = cli(*command)
@@ -73,7 +87,14 @@ def test_a_sac_run_of_format_1_goes_on_with_its_buffer(cli, old_sac_run):
 
 @pytest.mark.parametrize(
     ("algorithm", "envs", "asked", "workers"),
-    [("ppo", 20, 4, 4), ("ppo", 16, 20, 16), ("sac", 4, 2, 2), ("sac", 4, 3, 2), ("sac", 1, 2, 1)],
+    [
+        ("ppo", 20, 4, 4),
+        ("ppo", 16, 20, 16),
+        ("sac", 4, 2, 2),
+        ("sac", 4, 3, 2),
+        ("sac", 1, 2, 1),
+        ("dqn", 4, 3, 3),
+    ],
 )
 def test_a_resumed_run_keeps_its_envs(algorithm, envs, asked, workers, tmp_path, capsys):
     flags = {"total_frames": 1, "seed": None, "workers": envs}
@@ -150,7 +171,8 @@ def test_standard_output_is_one_object_whatever_else_is_printed(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["dqn", "CartPole-v1"], "'ppo', 'sac'"),
+        (["td3", "CartPole-v1"], "'ppo', 'sac', 'dqn'"),
+        (["dqn", "Pendulum-v1"], "Discrete"),
         (["ppo", "CartPol-v1"], "CartPol"),
         (["sac", "CartPole-v1"], "Use PPO"),
         (["ppo", "CartPole-v1", "--resume", "--out", "\x1b[2J"], "no ?[2J/checkpoint.pt"),

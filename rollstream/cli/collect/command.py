@@ -26,7 +26,7 @@ def collect(
         ),
     ] = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="Act with the policy in a PPO or SAC checkpoint.")
+        Path | None, typer.Option(help="Act with the policy of this run or checkpoint.")
     ] = None,
     deterministic: Annotated[
         bool, typer.Option("--deterministic", help="Take the policy's likeliest action.")

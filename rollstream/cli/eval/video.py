@@ -43,11 +43,16 @@ class VideoFile:
             self._stack = stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: object, _: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         with self._stack:
             if isinstance(error, DependencyNotInstalled) and "pygame" in str(error):
                 with needs_extra("video", "Drawing this env"):
                     raise ImportError("Gymnasium draws it with that", name="pygame") from error
+            if type(error).__module__.startswith("mujoco") and "OpenGL" in str(error):
+                raise ValueError(
+                    "MuJoCo cannot draw without OpenGL. On a machine with no display, set "
+                    "MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+                ) from error
             if kind is None:
                 self._container.mux(self._stream.encode())  # the frames that it held back
                 self._container.close()

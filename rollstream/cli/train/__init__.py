@@ -1,1 +1,1 @@
-"""`rollstream train`: runs PPO or SAC."""
+"""`rollstream train`: runs PPO, SAC or DQN."""

@@ -18,6 +18,7 @@ from rollstream.common.text import printable
 class Algorithm(str, Enum):
     PPO = "ppo"
     SAC = "sac"
+    DQN = "dqn"
 
 
 class LoggerKind(str, Enum):
@@ -41,12 +42,14 @@ def train(
     env: Annotated[str | None, typer.Argument(help=ENV_HELP)] = None,
     total_frames: Annotated[
         int | None,
-        typer.Option(min=1, help="When to stop.", show_default="150,000 for PPO, 20,000 for SAC"),
+        typer.Option(
+            min=1, help="When to stop.", show_default="PPO 150,000, SAC 20,000, DQN 50,000"
+        ),
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="For networks and envs.")] = None,
     workers: Annotated[
         int | None,
-        typer.Option(min=1, help="Collector workers.", show_default="by the cores; 1 for SAC"),
+        typer.Option(min=1, help="Collector workers.", show_default="by the cores for PPO, else 1"),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="A directory for checkpoints and logs.")] = None,
     resume: Annotated[

@@ -15,10 +15,14 @@ from rollstream.cli.values import Entry, assignments, read_config
 from rollstream.collectors.options import Settings
 from rollstream.common.checks import refuse
 from rollstream.common.text import did_you_mean
-from rollstream.training import PPOTrainer, SACTrainer, Trainer
+from rollstream.training import DQNTrainer, PPOTrainer, SACTrainer, Trainer
 from rollstream.training.agents.unknown_options import require_known
 
-TRAINERS: dict[str, Callable[..., Trainer]] = {"ppo": PPOTrainer, "sac": SACTrainer}
+TRAINERS: dict[str, Callable[..., Trainer]] = {
+    "ppo": PPOTrainer,
+    "sac": SACTrainer,
+    "dqn": DQNTrainer,
+}
 _COLLECTOR, _ENV = "collector_options", "env_kwargs"
 #: The names of the flags and of Python, for what a `Run` has a field for.
 _FIELDS = {

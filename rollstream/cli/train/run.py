@@ -79,7 +79,7 @@ def _with_envs(request: Run) -> Run:
     """A resumed run keeps its envs, and so may have to do with fewer workers than were asked."""
     envs = request.num_envs or count_envs(request.algorithm, request.workers)
     workers = request.workers and min(request.workers, envs)
-    while request.algorithm != "ppo" and workers and envs % workers:  # it needs equal shares
+    while request.algorithm == "sac" and workers and envs % workers:  # it needs equal shares
         workers -= 1
     if workers != request.workers:
         print(
