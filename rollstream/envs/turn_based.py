@@ -16,6 +16,9 @@ from rollstream.envs.base import EnvSettings
 from rollstream.envs.conversion import SCALARS
 from rollstream.envs.pettingzoo import ALIVE, Outcome, PettingZooEnvs
 
+# Rewards are compared with `last()`, which is slow, until this many agents have left a game.
+_CHECKED_EXITS = 200
+
 
 class TurnBasedEnvs(PettingZooEnvs):
     """The `step(None)` that removes a dead agent is no move, so it gets no row of its own.
@@ -29,7 +32,7 @@ class TurnBasedEnvs(PettingZooEnvs):
         super().__init__(envs, settings)
         #: For each env, what each agent has earned since its last turn.
         self._earned: list[dict[Any, Any]] = [{} for _ in envs]
-        self._checks_rewards = True
+        self._exits_to_check = _CHECKED_EXITS
 
     def _store_first(self, position: int, result: Any) -> None:
         self._earned[position] = {}
@@ -61,6 +64,7 @@ class TurnBasedEnvs(PettingZooEnvs):
                 )
             left[agent] = ending
             self._check_reward(position, agent)
+            self._exits_to_check -= 1
             # The next step may overwrite them.
             last_seen[agent] = copy.deepcopy(env.observe(agent))
             last_infos[agent] = self._copy_info(env.infos.get(agent) or {}, agent)
@@ -89,16 +93,16 @@ class TurnBasedEnvs(PettingZooEnvs):
     def _check_reward(self, position: int, agent: Any) -> None:
         """At an agent's turn. A game can keep `rewards` wrongly, yet work in PettingZoo's loop."""
         earned = self._earned[position].pop(agent, 0)
-        if not self._checks_rewards:
+        if self._exits_to_check <= 0:
             return
         try:
             told = self.envs[position].last(observe=False)[1]
         except (AttributeError, KeyError, TypeError):  # it keeps no totals to compare with
-            self._checks_rewards = False
+            self._exits_to_check = 0
             return
         is_same = type(told) in SCALARS and type(earned) in SCALARS and told == earned
         if not (is_same or np.allclose(told, earned, 1e-4, 1e-6, equal_nan=True)):
-            self._checks_rewards = False
+            self._exits_to_check = 0
             warnings.warn(
                 f"{self.name(position)}'s last() gives {agent} a reward of {told}, but its entries "
                 f"in env.rewards since its previous turn add up to {earned}, and batches hold "

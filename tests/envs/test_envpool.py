@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from rollstream import evaluate
 from rollstream.rollout.scores import INFO_OR_ROWS
 from rollstream.testing import check_batch, generate_seeds
 from tests.envs.reference import assert_same_story, over_cuts, story
@@ -157,6 +158,9 @@ def test_a_trainer_counts_no_life_of_an_atari_pool_as_a_game():
             take(collector, 4)
             found.append(collector.pop_episodes())
     assert found[0] == found[1] != []
+    result = evaluate(invaders, episodes=2, seed=5, episode_stats="info")
+    firsts = [next(each for each in found[0] if each.env_index == index) for index in (0, 1)]
+    assert result.returns.tolist() == [each.episode_return for each in firsts]
 
 
 def test_a_missing_info_entry_is_named_beside_those_that_there_are():

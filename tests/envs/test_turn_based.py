@@ -1,6 +1,8 @@
 """Turn-based games, agents' returns and the global state, against PettingZoo's own loop."""
 
 import copy
+import os
+import signal
 from collections import defaultdict
 from functools import partial
 
@@ -11,14 +13,14 @@ import torch
 from gymnasium import spaces
 from pettingzoo.utils import parallel_to_aec
 
-from rollstream import evaluate
+from rollstream import MultiaSyncDataCollector, evaluate
 from rollstream.common.keys import FLAGS
 from rollstream.envs import ParallelEnv, SerialEnv
 from rollstream.testing import check_batch
 from tests.envs.reference import assert_same_story, story
 from tests.envs.test_pettingzoo import Skirmish, table
 from tests.promises.kinds import cells, playing
-from tests.support.collectors import MultiSync, Sync
+from tests.support.collectors import MultiSync, Sync, take
 
 pytestmark = pytest.mark.filterwarnings(r"error:.*last\(\) gives")
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
@@ -345,3 +347,38 @@ def test_a_game_whose_rewards_disagree_with_last_is_warned_of(without):
         evaluate(partial(Careless, without), episodes=2)
     assert len(caught) == 1
     assert evaluate(Careless, episodes=2).returns.tolist() == [1, 1]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("inference", ["workers", "central"])
+@pytest.mark.parametrize("kind", [MultiSync, MultiaSyncDataCollector])
+def test_whole_games_replay_across_a_restart_and_a_resume(kind, inference):
+    pytest.importorskip("pygame")
+    factory = pytest.importorskip("pettingzoo.classic.tictactoe_v3").env
+
+    def first_legal(td):
+        return td.set(("player", "action"), td["player", "action_mask"].byte().argmax(-1))
+
+    options = {"num_workers": 2, "num_envs": 4, "frames_per_batch": 28, "inference": inference}
+    options.update(init_random_frames=112, max_restarts=1)
+    with kind(factory, first_legal, **options) as collector:
+        batches = take(collector, 2)
+        os.kill(collector.worker_pids[1], signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="Restarting"):
+            while not collector.stats()["restarts"]:
+                batches += take(collector, 2)
+        episodes, state = collector.pop_episodes(), collector.state_dict()
+    with kind(factory, first_legal, **options) as collector:
+        collector.load_state_dict(state)
+        batches += take(collector, 4)
+        episodes += collector.pop_episodes()
+    rows = torch.cat([batch.reshape(-1) for batch in batches])
+    assert len(episodes) == rows["next", "done"].sum() > 8
+    for episode in episodes:
+        game = rows[rows["collector", "traj_ids"] == episode.traj_id]
+        [(length, turns)] = replay(factory(), game, 0)
+        returns = {agent: sum(turn[2] for turn in own) for agent, own in turns.items()}
+        assert (episode.length, episode.agent_returns) == (length, returns)
+        for index, agent in enumerate(["player_1", "player_2"]):
+            for row, seen, *_ in turns[agent][:-1]:
+                assert_seen(game["player"][row, index], seen)

@@ -81,7 +81,8 @@ class BaseVectorEnvs(ArrayEnv):
         """The rows that may have some of `info_keys`. A trainer's "episode" is rarely there."""
         if not isinstance(info, Mapping):
             return range(count if self._info_names else 0)
-        if not (marks := [info.get(f"_{name}") for name in self._info_names if name in info]):
+        marks: list[Any] = [info.get(f"_{name}") for name in self._info_names if name in info]
+        if not marks:
             return ()
         if any(each is None for each in marks):
             return range(count)
