@@ -76,6 +76,13 @@ class EnvFactory:
             if self.is_id:
                 return gymnasium.make(self.source, **kwargs)
             return self.source(**kwargs)
+        except TypeError as error:
+            if not self.is_id and (missing := _unfilled(self.source, kwargs)):
+                raise TypeError(
+                    f"create_env_fn needs {missing!r}, which nothing gives it. Pass it in "
+                    "create_env_kwargs. To get the env's index, take a keyword named env_index."
+                ) from error
+            raise
         finally:
             _unclaimed_index.reset(token)
 
@@ -146,6 +153,17 @@ def _needs_index(factory: Any) -> bool:
     except (TypeError, ValueError):  # also from compiled classes, which have no signature
         return False
     return True
+
+
+def _unfilled(factory: Any, kwargs: Mapping[str, Any]) -> str | None:
+    """The first parameter that needs a value, and gets none from these keywords."""
+    try:
+        signature = inspect.signature(factory, follow_wrapped=False)
+        given = signature.bind_partial(**kwargs)
+    except (TypeError, ValueError):
+        return None
+    given.apply_defaults()
+    return next((name for name in signature.parameters if name not in given.arguments), None)
 
 
 def _is_env(value: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,8 +39,18 @@ def _unpickle(given: Pickled) -> ResetOptions:
     return ResetOptions(given.open())
 
 
+def _takes_index(value: Any) -> bool:
+    try:
+        inspect.signature(value, follow_wrapped=False).bind(0)
+    except TypeError:
+        return False
+    except ValueError:  # a compiled function has no signature
+        pass
+    return True
+
+
 def check_reset_options(name: str, value: Any) -> ResetOptions | None:
-    if not (value is None or isinstance(value, Mapping) or callable(value)):
+    if not (value is None or isinstance(value, Mapping) or _takes_index(value)):
         expected = "a dict for env.reset, or a function from an env's index to one"
         raise refuse(name, value, expected, TypeError)
     return None if value is None else ResetOptions.of(value)

@@ -297,8 +297,17 @@ def test_each_reset_gets_its_own_copy_of_the_options():
 def test_bad_reset_options_are_named():
     with pytest.raises(TypeError, match=r"reset_options\(0\) returned 0"):
         first(Counter, reset_options=lambda index: index)
-    with pytest.raises(TypeError, match=r"reset_options.*a dict for env.reset"):
-        first(Counter, reset_options=[{}])
+    for options in ([{}], lambda: {"levels": [1]}):
+        with pytest.raises(TypeError, match=r"reset_options.*a function from an env's index"):
+            first(Counter, reset_options=options)
+
+
+def test_a_factory_that_wants_its_index_under_another_name_is_told_of_env_index():
+    with pytest.raises(TypeError, match=r"needs 'rank'.*create_env_kwargs.*named env_index"):
+        first(lambda rank, *more, level=0, **options: Counter())
+    assert first(lambda rank: Counter(), create_env_kwargs={"rank": 0}).shape == (2, 60)
+    with pytest.raises(TypeError, match=r"^object of type 'int' has no len"):
+        first(lambda env_index: len(env_index))
 
 
 @exhaustive
