@@ -203,6 +203,26 @@ def test_learning_while_async_workers_fill_the_buffer():
     assert_counting(buffer[:])
 
 
+@pytest.mark.exhaustive
+def test_samples_follow_episodes_while_async_workers_fill_the_buffer():
+    """An observation is `[steps taken, sum of the actions, length]`, and a reward `action + 1`."""
+    buffer = prioritized(80, n_step=3, gamma=1, frame_stack=3)
+    written = threading.Semaphore(0)
+    options = dict(replay_buffer=buffer, postproc=lambda batch: written.release(), seed=0)
+    with make(MultiAsync, stacked, steps=3, num_envs=4, **options) as collector:
+        collector.start()
+        while len(buffer) < 80 and written.acquire():
+            pass
+        while buffer.write_count < 2000:
+            sample, slices = buffer.sample(64), buffer.sample_slices(8, 3)
+            change = (sample["next", "observation"] - sample["observation"])[:, -1]
+            assert (change[:, :1] == sample["steps_to_next_obs"]).all()
+            assert (change.sum(1, keepdim=True) == sample["next", "reward"]).all()
+            assert slices["observation"][:, 1:].equal(slices["next", "observation"][:, :-1])
+            assert not slices["collector", "traj_ids"].diff().any()
+            buffer.update_tensordict_priority(sample.set("td_error", sample["next", "reward"]))
+
+
 def test_samples_and_states_are_consistent_beside_a_writer():
     def write():
         while not stop.is_set():

@@ -4,6 +4,7 @@ import io
 import itertools
 import random
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tensordict import TensorDict, lazy_stack
 from rollstream import split_trajectories
 from rollstream.replay import LazyMemmapStorage, LazyTensorStorage, ListStorage
 from tests.devices.support import on_each_device, on_host
+from tests.fixtures import make_replay_states
 from tests.replay.support import contents, prioritized, uniform
 from tests.replay.test_state import reloaded, serialized
 from tests.support.collectors import assert_same
@@ -98,7 +100,7 @@ class Envs:
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(12, 120))]
+    "seed", [*range(9), *(pytest.param(n, marks=pytest.mark.exhaustive) for n in range(9, 120))]
 )
 def test_samples_and_slices_are_those_of_a_list_of_episodes(seed):
     rng = random.Random(seed)
@@ -327,6 +329,15 @@ def test_a_wrong_frame_stack_costs_only_memory(depth, recwarn):
     buffer.extend(batch)
     assert_same(buffer[:], batch)
     assert any("saves none" in str(each.message) for each in recwarn) == (depth > 1)
+
+
+@pytest.mark.parametrize("kind", [uniform, prioritized])
+def test_a_released_state_takes_up_frame_stack_and_gives_slices(kind):
+    file = Path(make_replay_states.__file__).with_name(f"replay-1-{kind.__name__}.pt")
+    buffer = kind(6, frame_stack=2)
+    buffer.load_state_dict(torch.load(file, weights_only=True))
+    assert_same(buffer[:], make_replay_states.rows([6, 7, 2, 3, 4, 5]))
+    assert buffer.sample_slices(2, 4)["observation"][..., 0].tolist() == [[4, 5, 6, 7]] * 2
 
 
 @on_each_device
