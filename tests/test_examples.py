@@ -137,6 +137,13 @@ def test_ppo_learns(name, tmp_path):
     assert returns[-1] > 3 * returns[0]
 
 
+@pytest.mark.exhaustive
+def test_impala_learns(tmp_path):
+    lines = run([ROOT / "examples" / "impala.py"], tmp_path).stdout.splitlines()
+    returns = [float(line.split()[-1]) for line in lines]
+    assert returns[0] < 40 and max(returns) > 150
+
+
 def test_survive_crashes(capsys):
     with pytest.warns(RuntimeWarning, match="Restarting worker .*SIGSEGV"):
         runpy.run_path(str(ROOT / "examples" / "survive_crashes.py"), run_name="__main__")

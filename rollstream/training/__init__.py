@@ -1,6 +1,6 @@
 """A trainer, its hooks, and PPO, SAC and DQN."""
 
-from rollstream.training.agents.advantage import gae
+from rollstream.training.agents.advantage import gae, vtrace
 from rollstream.training.agents.builder import load_policy
 from rollstream.training.agents.dqn import DQNTrainer
 from rollstream.training.agents.ppo import PPOTrainer
@@ -59,4 +59,5 @@ __all__ = [
     "gae",
     "load_policy",
     "mask_batch",
+    "vtrace",
 ]
