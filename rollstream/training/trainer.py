@@ -49,6 +49,7 @@ class Trainer:
         optimizer: Minimises the sum of the losses. To use several optimizers, leave this out
             and register an `OptimizerHook` for each.
         total_frames: The run ends after this many frames, or when the batches run out.
+        total_optim_steps: The run ends after this many optimizer steps, if that comes first.
         optim_steps_per_batch: Optimizer steps on each batch or minibatch, in each epoch.
         num_epochs: Passes over each batch.
         frame_skip: The number of frames that one row counts for.
@@ -66,6 +67,8 @@ class Trainer:
         save_trainer_file: Where to save a checkpoint, at intervals and however the run ends.
         save_trainer_interval: The distance between checkpoints, or `None` to save only at the end.
         save_interval_unit: Whether that distance counts "frames" or "optim_steps".
+        keep_checkpoints: Also keep this many of the latest checkpoints under numbered names, as in
+            `run.frames-20000.pt`. Older ones are deleted.
         checkpoint_backend: "torch" for one file, or "memmap" for a directory whose large tensors
             are memory-mapped. By default the variable `CKPT_BACKEND`, or else "torch".
 
@@ -109,6 +112,7 @@ class Trainer:
         loss_module: Callable[[Batch], Any],
         optimizer: torch.optim.Optimizer | None = None,
         total_frames: int | None = None,
+        total_optim_steps: int | None = None,
         optim_steps_per_batch: int = 1,
         num_epochs: int = 1,
         frame_skip: int = 1,
@@ -123,12 +127,15 @@ class Trainer:
         save_trainer_file: str | os.PathLike[str] | None = None,
         save_trainer_interval: int | None = 10_000,
         save_interval_unit: Literal["frames", "optim_steps"] = "frames",
+        keep_checkpoints: int | None = None,
         checkpoint_backend: str | None = None,
     ) -> None:
         self._source = source = BatchSource(collector)
         self.collector = source.iterable
         self.loss_module = such_that(callable, "callable")("loss_module", loss_module)
         self.total_frames = optional(integer(1), off=-1)("total_frames", total_frames)
+        total_optim_steps = optional(integer(1))("total_optim_steps", total_optim_steps)
+        self.total_optim_steps: int | None = total_optim_steps
         self.optim_steps_per_batch: int = integer(1)("optim_steps_per_batch", optim_steps_per_batch)
         self.num_epochs: int = integer(1)("num_epochs", num_epochs)
         self.frame_skip = integer(1)("frame_skip", frame_skip)
@@ -157,6 +164,7 @@ class Trainer:
             save_trainer_file,
             optional(integer(1))("save_trainer_interval", save_trainer_interval),
             one_of("frames", "optim_steps")("save_interval_unit", save_interval_unit),
+            optional(integer(1))("keep_checkpoints", keep_checkpoints),
             checkpoint_backend,
         )
         if hasattr(loss_module, "state_dict"):
@@ -266,7 +274,7 @@ class Trainer:
         self._stopped = True
 
     def train(self) -> None:
-        """Runs the loop until `total_frames`, the end of the batches, or `stop()`.
+        """Runs the loop until `total_frames`, `total_optim_steps`, the last batch, or `stop()`.
 
         However the run ends, even by an error, SIGTERM or Ctrl-C, the trainer saves a checkpoint
         if it has a file, runs the "shutdown" hooks, closes the logger and shuts the collector down.
@@ -293,7 +301,7 @@ class Trainer:
             self.collector.start()
         batches = self._source.batches(self.batches, self._is_past_warm_up)
         stale, checked_at = StaleWeights(self._run_state, self._source), self.optim_count
-        while not self._stopped and self.collected_frames < (self.total_frames or math.inf):
+        while self._may_step() and self.collected_frames < (self.total_frames or math.inf):
             with self._reporter.timed("collect"), self._signals.interruptible():
                 batch = next(batches, _END)
             if batch is _END:
@@ -322,6 +330,9 @@ class Trainer:
         parameters = self._run_state.parameters()
         if any(not is_lazy(each) and each.isnan().any() for each in parameters):
             raise weights_not_finite(self.optim_count, self.metrics)
+
+    def _may_step(self) -> bool:
+        return not self._stopped and self.optim_count < (self.total_optim_steps or math.inf)
 
     def _is_past_warm_up(self) -> bool:
         return self.collected_frames >= self.init_random_frames
@@ -356,7 +367,7 @@ class Trainer:
                 parts = itertools.chain.from_iterable(map(split, parts))
             for part in parts:
                 for _ in range(self.optim_steps_per_batch):
-                    if self._stopped or self._signals.received is not None:
+                    if not self._may_step() or self._signals.received is not None:
                         return
                     try:
                         sample = self._ops.transform("process_optim_batch", part)

@@ -116,6 +116,17 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[Any, Any]:
                 raise
 
 
+def remove_checkpoint(path: Path) -> None:
+    """Deletes a checkpoint of either backend, but no other file in it, and no link's target."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    for name in filter(file_format.is_part, os.listdir(path)):
+        (path / name).unlink()
+    if not os.listdir(path):
+        path.rmdir()
+
+
 def _locate(path: Path) -> tuple[Path, object]:
     """Where the checkpoint is, and something that every write changes."""
     if not path.exists() and _previous(path).exists():

@@ -14,7 +14,12 @@ from torch.nn.parameter import is_lazy
 
 from rollstream.common.locks import FileLock
 from rollstream.common.serialization import savable
-from rollstream.training.checkpoint.files import choose_backend, read_checkpoint, write_checkpoint
+from rollstream.training.checkpoint.files import (
+    choose_backend,
+    read_checkpoint,
+    remove_checkpoint,
+    write_checkpoint,
+)
 from rollstream.training.finite import not_finite_in_buffers
 from rollstream.training.run_state import RunState, is_buffer
 from rollstream.training.signals import warn_quietly
@@ -38,10 +43,13 @@ class Saver:
         file: str | os.PathLike[str] | None,
         interval: int | None,
         unit: str,
+        keep: int | None,
         backend: str | None,
     ) -> None:
         self._run, self._state_dict = run, state_dict
-        self._interval, self._unit = interval, unit
+        self._interval, self._unit, self._keep = interval, unit, keep
+        if keep and file is None:
+            raise ValueError("keep_checkpoints has nowhere to keep them. Give save_trainer_file.")
         try:
             self._backend = None if file is None and backend is None else choose_backend(backend)
         except ValueError as error:
@@ -98,7 +106,8 @@ class Saver:
             return False
         return self._position() // self._interval > self._saved_at // self._interval
 
-    def save(self, name: str | None = None) -> Path:
+    def save(self, name: str | None = None, *, at_end: bool = False) -> Path:
+        is_numbered = self._keep and (at_end or self.is_due())
         path, reason = self.path(name), self._unsafe_because()
         if name is None:
             self._saved_at = self._position()
@@ -108,10 +117,26 @@ class Saver:
             if written == self.file:
                 self._keep_last_finite(state)
             write_checkpoint(state, written, self._backend)
+            if written == self.file and is_numbered:
+                self._keep_numbered(state)
         if reason is not None:
             message = f"{reason}, so the state went to {written}, and {path} is as it was."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return written
+
+    def _keep_numbered(self, state: Mapping[str, Any]) -> None:
+        """Higher numbers, which a run that went back to an earlier checkpoint finds, are spared."""
+        assert self._keep
+        file, position = self.path(), self._position()
+        write_checkpoint(state, self.path(f"{self._unit}-{position}"), self._backend)
+        pattern = rf"{re.escape(file.stem)}\.{self._unit}-(0|[1-9][0-9]*){re.escape(file.suffix)}"
+        matches = (re.fullmatch(pattern, name) for name in os.listdir(file.parent))
+        numbers = sorted(int(x[1]) for x in matches if x and int(x[1]) <= position)
+        for number in numbers[: -self._keep]:
+            try:
+                remove_checkpoint(self.path(f"{self._unit}-{number}"))
+            except OSError as error:
+                warn_quietly(f"An old checkpoint cannot be deleted: {error}")
 
     def _keep_last_finite(self, state: Mapping[str, Any]) -> None:
         """Copies the previous checkpoint to "finite" when NaN first appears in a replay buffer.
@@ -145,17 +170,18 @@ class Saver:
         self._run.best_return = None
         warn_quietly(message)
 
-    def save_what_is_due(self, *, force: bool = False) -> None:
+    def save_what_is_due(self, *, at_end: bool = False) -> None:
+        force = at_end
         # "best" is saved first. A run that resumes with this best_return would not save it again.
         if self.best_is_due and self.file is not None:
             self.best_is_due = False
             self.save("best")
             force = True  # or a run resumed after a kill would put a worse one in its place
         if self.file is not None and (force or self.is_due()):
-            self.save()
+            self.save(at_end=at_end)
 
     def save_at_end(self) -> None:
-        self.save_what_is_due(force=True)
+        self.save_what_is_due(at_end=True)
 
     def _unsafe_because(self) -> str | None:
         if self.met_not_finite:
