@@ -89,3 +89,47 @@ class Corridor(gymnasium.Env):
 def stacked_noise(actions=BOUNDED):
     frames = Strict(spaces.Box(0, 255, (36, 36), np.uint8), actions)
     return gymnasium.wrappers.FrameStackObservation(frames, 4)
+
+
+class Recall(gymnasium.Env):
+    """Shows a sign, then blanks, and pays for naming the sign at the end. A guess earns 0.5."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.left = self.np_random.integers(2), self.np_random.integers(2, 5)
+        return np.float32([2 * self.sign - 1]), {}
+
+    def step(self, action):
+        self.left -= 1
+        reward = float(not self.left and action == self.sign)
+        return np.zeros(1, np.float32), reward, not self.left, False, {}
+
+
+class Forbidding(gymnasium.Env):
+    """Its info allows two random actions of five, and any other is an error."""
+
+    observation_space, action_space = VECTOR, spaces.Discrete(5, start=1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show()
+
+    def show(self):
+        self.mask = self.np_random.permutation(np.int8([1, 1, 0, 0, 0]))
+        return self.np_random.uniform(-1, 1, 3).astype(np.float32), {"action_mask": self.mask}
+
+    def step(self, action):
+        assert self.mask[action - 1], (action, self.mask)
+        self.steps += 1
+        observation, info = self.show()
+        return observation, float(action), False, self.steps == 5, info
+
+
+def linear_encoder(space):
+    """An encoder for any Box."""
+    from torch import nn
+
+    return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(space.shape)), 6))

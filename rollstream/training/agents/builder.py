@@ -121,7 +121,7 @@ class Builder:
         if self._file is not None:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 saved = saved_spec(read_checkpoint(self._file)["modules"][_POLICY_SPEC])
-                return saved == {**self.spec, "images": []}
+                return saved == {**self.spec, "images": [], "action_dtype": saved["action_dtype"]}
         return False
 
     @contextlib.contextmanager
@@ -156,7 +156,7 @@ class Builder:
         if self.spec["images"] and not saved["images"] and saved["parts"] == self.spec["parts"]:
             raise ValueError("its policy has no CNN for its images, as with encoder='flatten'")
         for name, ours in self.spec.items():
-            if name != "encoder" and saved[name] != ours:
+            if name not in ("encoder", "action_dtype") and saved[name] != ours:
                 raise ValueError(f"its policy has {name}={saved[name]}, and this one {ours}")
 
 

@@ -23,6 +23,7 @@ from rollstream.rollout.infos import check_info_keys
 from rollstream.training.agents.builder import Builder, adam
 from rollstream.training.agents.dqn_networks import DQNPolicy, best_choice
 from rollstream.training.agents.evaluation import EvaluationPlan
+from rollstream.training.agents.hyperparameters import log_hyperparameters
 from rollstream.training.agents.off_policy import (
     BUFFER_SIZE,
     NEXT_MASK,
@@ -294,6 +295,7 @@ class DQNTrainer(Trainer):
             self.register_op("setup", anneal)
             self.register_op("post_steps", anneal)
             builder.register_hooks(self)
+            log_hyperparameters(self, DQNTrainer, builder.spec, locals())
 
 
 def _buffer(size: int, prioritized: bool, **options: Any) -> TensorDictReplayBuffer:

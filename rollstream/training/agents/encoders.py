@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import math
 import pkgutil
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,7 @@ from rollstream.common.keys import OBSERVATION
 from rollstream.common.spaces import leaves, sample
 from rollstream.policies.discovery import evaluating
 from rollstream.policies.images import NatureCNN
-from rollstream.training.agents.spec import Encoder, PolicySpec, described_space, is_named
+from rollstream.training.agents.spec import Encoder, PolicySpec, described_space, import_name
 
 #: Among the features of an observation with images, all its other parts.
 VECTOR = "vector"
@@ -122,15 +125,26 @@ def _imported(name: str | None) -> Any:
             f"checkpoint has no name to import it by. {remedy}"
         )
     try:
-        if ".__main__:" in name:  # to import that is to run a program
-            raise ImportError("it is in a package's __main__")
-        if not is_named(found := pkgutil.resolve_name(name)):
-            raise ImportError("it is neither a function nor a subclass of nn.Module")
+        if not _is_users_module(name.partition(":")[0]):
+            raise ImportError("a checkpoint may name only your own code, not an installed package")
+        if import_name(found := pkgutil.resolve_name(name)) != name:
+            raise ImportError("that module defines no such function or subclass of nn.Module")
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
             f"This policy's encoder, {name!r}, cannot be imported here: {error}. {remedy}"
         ) from error
     return found
+
+
+def _is_users_module(name: str) -> bool:
+    """Or else a checkpoint from anyone could have any function called, such as `subprocess.run`."""
+    top, *below = name.split(".")
+    if top in sys.stdlib_module_names or top == "rollstream" or "__main__" in below:
+        return False
+    if top == "__main__" or (found := importlib.util.find_spec(top)) is None:
+        return True
+    places = [found.origin or "", *(found.submodule_search_locations or ())]
+    return not any({"site-packages", "dist-packages"} & {*Path(x).parts} for x in places)
 
 
 def _width(module: nn.Module, space: Any) -> int:

@@ -77,7 +77,7 @@ class EvaluationPlan:
             options["reset_options"] = _in_turn(given["reset_options"], view.num_envs)
         factory = EnvFactory(env, kwargs)
         # Such a factory may well be able to build only one env at a time.
-        is_single = factory.takes_index or (self._env is not None and not isinstance(env, str))
+        is_single = factory.takes_index or (self._env is not None and not factory.is_id)
         if is_single or self._env is not None or (longest and not factory.is_instance):
             _require_usable(factory, calls, spec, given)
         cut = given["max_frames_per_traj"]

@@ -79,12 +79,14 @@ class Policy(nn.Module):
 
     #: Of the training envs' wrappers. Collectors and `evaluate` give them to their own envs.
     _env_statistics: Statistics | None = None
+    _action_dtype: str | None = None
 
     def __init__(self, spec: PolicySpec) -> None:
         super().__init__()
         self.features = Features(spec)
         self.masks = ActionMasks(spec) if spec["discrete"] else None
         self._bounds = np.array(spec["low"]), np.array(spec["high"])
+        self._action_dtype = spec["action_dtype"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -159,7 +161,7 @@ class Policy(nn.Module):
         with evaluating(self), set_interaction_type(kind):
             action = self._predict(inputs, torch.tensor(starts, device=device), **further)
         action = action.cpu().numpy()
-        action = action.clip(*self._bounds).astype(action.dtype)
+        action = action.clip(*self._bounds).astype(self._action_dtype or action.dtype)
         return action[0] if envs is None else action
 
     def _predict(self, observation: Any, episode_start: Tensor, **further: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from rollstream.collectors import MultiSyncDataCollector
 from rollstream.common.checks import integer, positive
 from rollstream.training.agents.builder import Builder, adam
 from rollstream.training.agents.evaluation import EvaluationPlan
+from rollstream.training.agents.hyperparameters import log_hyperparameters
 from rollstream.training.agents.policy import Policy
 from rollstream.training.agents.ppo_loss import PPOLoss, SequenceMiniBatches
 from rollstream.training.agents.spec import Encoder
@@ -34,7 +36,7 @@ class PPOTrainer(Trainer):
         frames_per_batch: The frames of all envs together in each batch.
         num_epochs: Passes over each batch.
         batch_size: The rows in each minibatch.
-        lr: Adam's first learning rate. It falls linearly to 0 at `total_frames`.
+        lr: Adam's first learning rate. It falls linearly to 0 at the end of the run.
         gamma: The discount factor.
         lmbda: GAE's λ.
         clip_epsilon: How far the probability ratio may move from 1.
@@ -112,7 +114,9 @@ class PPOTrainer(Trainer):
 
         def anneal() -> None:
             before_this_batch = self.collected_frames * (1 - 1 / self.batches)
-            optimizer.param_groups[0]["lr"] = lr * max(0.0, 1 - before_this_batch / total_frames)
+            by_steps = self.optim_count / (self.total_optim_steps or math.inf)
+            done = max(before_this_batch / total_frames, by_steps)
+            optimizer.param_groups[0]["lr"] = lr * max(0.0, 1 - done)
             self.log({"learning_rate": optimizer.param_groups[0]["lr"]})
 
         with builder.collector(
@@ -140,6 +144,7 @@ class PPOTrainer(Trainer):
             self.register_op("pre_optim_steps", anneal)
             (SequenceMiniBatches if recurrent else MiniBatches)(batch_size).register(self)
             builder.register_hooks(self)
+            log_hyperparameters(self, PPOTrainer, builder.spec, locals())
 
     def _optim_steps(self, batch: TensorDictBase) -> None:
         """Only the optimizer steps get the prepared rows. Other hooks see the collector's batch."""

@@ -16,6 +16,7 @@ from rollstream.replay import LazyTensorStorage, TensorDictReplayBuffer
 from rollstream.training.agents.builder import Builder, adam
 from rollstream.training.agents.encoders import build_encoder
 from rollstream.training.agents.evaluation import EvaluationPlan
+from rollstream.training.agents.hyperparameters import log_hyperparameters
 from rollstream.training.agents.off_policy import (
     BUFFER_SIZE,
     TD_ERROR,
@@ -225,3 +226,4 @@ class SACTrainer(Trainer):
                 OptimizerHook(optimizer, [name]).register(self)
             TargetNetUpdaterHook(_SoftUpdate(loss)).register(self)
             builder.register_hooks(self)
+            log_hyperparameters(self, SACTrainer, builder.spec, locals())

@@ -58,12 +58,13 @@ class PolicySpec(TypedDict):
     encoder: EncoderSpec | None
     shared: bool
     recurrent: str | None
+    action_dtype: str | None
 
 
 def saved_spec(saved: Mapping[str, Any]) -> PolicySpec:
     """Fills in the entries that the first release did not write."""
     later: dict[str, Any] = {"images": [], "encoder": None, "shared": False, "recurrent": None}
-    return cast(PolicySpec, {**later, **saved})
+    return cast(PolicySpec, {**later, "action_dtype": None, **saved})
 
 
 def check_encoder(encoder: Any) -> Encoder:
@@ -105,13 +106,15 @@ def policy_spec(
     elif isinstance(actions, spaces.Box) and actions.low.dtype.kind == "f":
         low, high = actions.low, actions.high
     else:
+        several = " It trains one agent: for several, see docs/how-to/self-play.md."
         raise ValueError(
             f"{algorithm.upper()} has no network for actions in {actions}. Wrap the env so that "
             "they are a floating-point Box or discrete, or give Trainer a policy of your own."
+            + (several if isinstance(actions, spaces.Dict) else "")
         )
     parts, own = [_part(leaf) for leaf in inputs], None
     if callable(encoder):
-        own = EncoderSpec(name=_import_name(encoder), space=_describe(observations))
+        own = EncoderSpec(name=import_name(encoder), space=_describe(observations))
     return PolicySpec(
         algorithm=algorithm,
         parts=parts,
@@ -124,14 +127,16 @@ def policy_spec(
         encoder=own,
         shared=flag("shared", shared),
         recurrent=optional(one_of("lstm", "gru"))("recurrent", recurrent),
+        action_dtype=np.dtype(actions.dtype).name,
     )
 
 
 def _part(leaf: Leaf) -> ObservationSpec:
     if leaf.dtype == OBJECT:
         raise ValueError(
-            f"There is no default network for the text in {show(leaf.key)}. Wrap the env so that "
-            "it gives numbers, or give Trainer a policy of your own."
+            f"There is no default network for the text in {show(leaf.key)}. Leave it out with "
+            "gymnasium.wrappers.FilterObservation, turn it into numbers with TransformObservation, "
+            "or give Trainer a policy of your own."
         )
     space = leaf.space
     classes, start = (space.n, space.start) if isinstance(space, spaces.Discrete) else (0, 0)
@@ -141,14 +146,10 @@ def _part(leaf: Leaf) -> ObservationSpec:
     )
 
 
-def is_named(encoder: Any) -> bool:
-    """Only these kinds of object are ever called because a checkpoint names them."""
+def import_name(encoder: Any) -> str | None:
+    """The "module:name" of a function or a subclass of `nn.Module`, if it has one."""
     is_module = isinstance(encoder, type) and issubclass(encoder, nn.Module)
-    return is_module or inspect.isfunction(encoder)
-
-
-def _import_name(encoder: Any) -> str | None:
-    if is_named(encoder) and "<" not in encoder.__qualname__:  # as in <lambda> and <locals>
+    if (is_module or inspect.isfunction(encoder)) and "<" not in encoder.__qualname__:  # <lambda>
         return f"{encoder.__module__}:{encoder.__qualname__}"
     return None
 
