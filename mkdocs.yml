@@ -76,6 +76,7 @@ nav:
       - faults.md
       - distributed.md
       - training.md
+      - networks.md
       - trainer.md
       - checkpoints.md
       - replay.md

@@ -1,4 +1,4 @@
-"""Whether PPO and SAC learn with their default settings, and how soon beside Stable-Baselines3.
+"""Whether the trainers learn with their default settings, and how soon beside Stable-Baselines3.
 
 Run as `python -m benchmarks.learning [NAME ...]`. It rewrites its part of docs/learning.json, and
 draws docs/learning.png.
@@ -9,8 +9,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import namedtuple
 from pathlib import Path
 
+import gymnasium
 import torch
 from matplotlib.figure import Figure
 
@@ -20,17 +22,30 @@ from rollstream.training import PPOTrainer, SACTrainer
 DOCS = Path(__file__).parent.parent / "docs"
 SEEDS = (0, 1, 2)
 WORKERS = 2  # with the seed, this decides a PPO run bit for bit
-#: The trainer, the env, the frames, the seeds, and the return to compare with.
+
+
+def cartpole_without_velocities():
+    """Only a policy that remembers can tell which way the pole is falling."""
+    env = gymnasium.make("CartPole-v1")
+    space = gymnasium.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: seen[::2], space)
+
+
+#: `target` is the return to compare with. Curves of the same trainer and env share a panel.
+Curve = namedtuple("Curve", "kind env frames seeds target recurrent", defaults=[None])
 CURVES = {
     "cartpole": (PPOTrainer, "CartPole-v1", 150_000, SEEDS, 475),
     "acrobot": (PPOTrainer, "Acrobot-v1", 300_000, SEEDS, -100),
     "pendulum": (SACTrainer, "Pendulum-v1", 20_000, SEEDS, -200),
     "half_cheetah": (PPOTrainer, "HalfCheetah-v5", 1_000_000, (0,), 1443),
+    "taxi": (PPOTrainer, "Taxi-v4", 150_000, SEEDS, 0),
+    "no_velocities_lstm": (PPOTrainer, cartpole_without_velocities, 100_000, SEEDS, 475, "lstm"),
+    "no_velocities": (PPOTrainer, cartpole_without_velocities, 100_000, SEEDS, 475),
 }
 POINTS = 20
 
 
-def curve(kind, env, frames, seed):
+def curve(kind, env, frames, seed, recurrent=None):
     trainer = kind(
         env,
         total_frames=frames,
@@ -38,6 +53,7 @@ def curve(kind, env, frames, seed):
         eval_interval=frames // POINTS,
         progress_bar=False,
         collector_options={"num_workers": WORKERS} if kind is PPOTrainer else None,
+        **({"recurrent": recurrent} if recurrent else {}),
     )
     points = []
 
@@ -111,15 +127,24 @@ def race():
 
 
 def draw(results):
-    figure = Figure(figsize=(12, 3), layout="constrained")
-    for axes, (name, (kind, env, _, _, mark)) in zip(
-        figure.subplots(1, len(CURVES)), CURVES.items(), strict=True
-    ):
-        for run in results.get(name, ()):
+    figure, panels = Figure(figsize=(12, 6), layout="constrained"), {}
+    curves = {name: Curve(*each) for name, each in CURVES.items() if name in results}
+    for name, (kind, env, _, _, target, recurrent) in curves.items():
+        if (kind, env) not in panels:
+            axes = panels[kind, env] = figure.add_subplot(2, 4, len(panels) + 1)
+            axes.axhline(target, color="grey", linestyle="--")
+            task = env if isinstance(env, str) else "CartPole without velocities"
+            axes.set_title(f"{kind.__name__[:3]} on {task}", fontsize="medium")
+        axes = panels[kind, env]
+        is_compared = sum(each[:2] == (kind, env) for each in curves.values()) > 1
+        for index, run in enumerate(results[name]):
             frames, returns = zip(*run["points"], strict=True)
-            axes.plot([count / 1000 for count in frames], returns)
-        axes.axhline(mark, color="grey", linestyle="--")
-        axes.set(title=f"{kind.__name__[:3]} on {env}", xlabel="thousand frames")
+            style = ":" if is_compared and not recurrent else "-"
+            label = None if index else f"{recurrent=}"
+            axes.plot([x / 1000 for x in frames], returns, f"C{index}{style}", label=label)
+        if is_compared:
+            axes.legend(fontsize="small")
+    figure.supxlabel("thousand frames", fontsize="medium")
     figure.supylabel("evaluation return", fontsize="medium")
     figure.savefig(DOCS / "learning.png", dpi=100)
 
@@ -132,8 +157,8 @@ def main(names):
         if name == "race":
             results[name] = race()
         else:
-            kind, env, frames, seeds, _ = CURVES[name]
-            results[name] = [curve(kind, env, frames, seed) for seed in seeds]
+            kind, env, frames, seeds, _, recurrent = Curve(*CURVES[name])
+            results[name] = [curve(kind, env, frames, seed, recurrent) for seed in seeds]
         print(name, json.dumps(results[name]), flush=True)
         path.write_text(json.dumps(results) + "\n")
     draw(results)
