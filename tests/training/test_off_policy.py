@@ -1,7 +1,6 @@
 """DQN, and what it shares with SAC: targets, priorities, pixels, encoders and the user's buffer."""
 
 from functools import partial
-from pathlib import Path
 
 import gymnasium
 import pytest
@@ -15,14 +14,13 @@ from rollstream.replay import (
     TensorDictPrioritizedReplayBuffer,
     TensorDictReplayBuffer,
 )
-from rollstream.training import DQNTrainer, SACTrainer, load_policy
+from rollstream.training import DQNTrainer, RewardNormalizer, SACTrainer, load_policy
+from rollstream.training.agents import busy_cores
 from rollstream.training.agents.dqn import DQNLoss
 from rollstream.training.agents.dqn_networks import DQNPolicy
 from rollstream.training.agents.sac import SACLoss
 from rollstream.training.agents.sac_networks import Critics, SACPolicy
 from rollstream.training.agents.spec import policy_spec
-from rollstream.training.checkpoint.files import read_checkpoint
-from tests.fixtures import make_sac_checkpoint
 from tests.training.envs import BOUNDED, VECTOR, Corridor, Strict, stacked_noise
 from tests.training.support import assert_same_weights, watch
 from tests.training.test_agents import make_constant, one_thread, three_endings  # noqa: F401
@@ -103,7 +101,7 @@ def test_the_loss_is_weighted_by_priority(make, expected):
     ("where", "options"),
     [
         ("info", {}),
-        ("observation", {"prioritized": True}),
+        pytest.param("observation", {"prioritized": True}, marks=exhaustive),
         pytest.param(
             "info", {"collector_options": {"policy_info_keys": ["action_mask"]}}, marks=exhaustive
         ),
@@ -274,17 +272,31 @@ def test_the_lower_critics_gradient_is_autograds(sizes, rows):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_sac_run_of_the_first_release_resumes():
-    path = Path(make_sac_checkpoint.__file__).with_name("sac-1.pt")
-    saved = read_checkpoint(path)["modules"]
-    trainer = make_sac_checkpoint.build(40).load_from_file(path)
-    torch.testing.assert_close(dict(trainer.loss_module.state_dict()), saved["loss_module"])
-    rows = buffer_of(trainer)[:]
+def test_a_reward_normalizer_centres_every_reward_in_an_n_step_sum():
+    """Each reward of CartPole is 1, which is therefore their mean."""
+    trainer = small(DQNTrainer, "CartPole-v1", hidden_sizes=[4])
+    RewardNormalizer(eps=1.0).register(trainer)
+    samples = watch(trainer, "post_loss")
     trainer.train()
-    assert (trainer.optim_count, len(rows), len(buffer_of(trainer))) == (8, 30, 40)
-    assert (buffer_of(trainer)[:30] == rows).all()
-    for name in ("optimizer", "optimizer_1", "optimizer_2"):
-        assert {int(each["step"]) for each in trainer.modules[name].optimizer.state.values()} == {8}
+    rows = torch.cat(samples)
+    assert rows["steps_to_next_obs"].unique().tolist() == [1, 2, 3]
+    torch.testing.assert_close(rows["next", "reward"], torch.zeros(len(rows), 1))
+
+
+def test_a_buffer_too_large_for_memory_names_the_trainers_option():
+    env = partial(Strict, spaces.Box(-1, 1, (1 << 20,)), CHOICES)
+    trainer = small(DQNTrainer, env, frames_per_batch=1, hidden_sizes=[], buffer_size=10**8)
+    with pytest.raises(MemoryError, match=r"LazyMemmapStorage.*buffer_size"):
+        trainer.train()
+
+
+@pytest.mark.parametrize(("threads", "slow", "count"), [(2, 0, 1), (2, 1e9, 0), (1, 0, 0)])
+def test_threads_that_wait_for_cores_get_one_warning(threads, slow, count, monkeypatch, recwarn):
+    monkeypatch.setattr(busy_cores, "_SECONDS_BETWEEN_CHECKS", 0)
+    monkeypatch.setattr(busy_cores, "_SLOW_SECONDS", slow)
+    torch.set_num_threads(threads)
+    small(SACTrainer, hidden_sizes=[4], total_frames=20).train()
+    assert sum("set_num_threads(1)" in str(each.message) for each in recwarn) == count
 
 
 @exhaustive

@@ -20,6 +20,7 @@ from rollstream.envs import spaces
 from rollstream.envs.factory import EnvFactory
 from rollstream.envs.normalization import merged
 from rollstream.rollout.scores import INFO_OR_ROWS
+from rollstream.training.agents.busy_cores import BusyCores
 from rollstream.training.agents.dqn_networks import DQNPolicy
 from rollstream.training.agents.evaluation import EvaluationPlan, first
 from rollstream.training.agents.policy import Policy
@@ -144,6 +145,8 @@ class Builder:
         UpdateWeights(policy_weights_getter=lambda: self.policy).register(trainer)
         hook = self._evaluation.hook(trainer, self.policy, self.spec, self.create_env_fn, self.seed)
         hook.register(trainer)
+        if self.device.type == "cpu":
+            trainer.register_op("post_optim", BusyCores())
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.spec)

@@ -95,7 +95,10 @@ class Replay(ReplayBufferTrainer):
                     f"The rows in replay_buffer hold {missing}, which the trainer's batches lack. "
                     "Fill the buffer with batch.exclude(...) of these keys."
                 )
-        super().extend(SelectKeys(keys)(batch))
+        try:
+            super().extend(SelectKeys(keys)(batch))
+        except MemoryError as error:
+            raise MemoryError(f"{error} The trainer's buffer_size sets max_size.") from error
 
     def update_priority(self, batch: TensorDictBase) -> None:
         if (key := getattr(self.replay_buffer, "priority_key", None)) is not None:

@@ -11,6 +11,7 @@ from tensordict import TensorDictBase
 
 from rollstream.common.checks import flag, integer, positive, refuse, share
 from rollstream.common.keys import MASK
+from rollstream.replay.n_step import STEPS
 from rollstream.training.hooks.base import TrainerHookBase
 from rollstream.training.stages import Op, Stage
 from rollstream.training.trainer import Trainer
@@ -344,8 +345,18 @@ class RewardNormalizer(TrainerHookBase):
             )
         variance = (squares - total**2 / count) / (count - 1) if count > 1 else 0.0
         factor = self.scale / math.sqrt(max(variance, self.eps))
-        rewards = (rewards - total / count) * factor
+        rewards = (rewards - total / count * self._rewards_in(batch)) * factor
         return batch.copy().set(self.reward_key, rewards)  # the batch may be used again
+
+    def _rewards_in(self, batch: TensorDictBase) -> Any:
+        """An n-step sample's reward is a discounted sum, and each of its terms has the mean."""
+        if (steps := batch.get(STEPS, None)) is not None and hasattr(self, "trainer"):
+            for module in self.trainer.modules.values():
+                if gamma := getattr(getattr(module, "replay_buffer", None), "gamma", None):
+                    return (
+                        steps if gamma == 1 else (1 - gamma ** steps.double()).float() / (1 - gamma)
+                    )
+        return 1
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._sums)
