@@ -76,6 +76,14 @@ def test_a_run_of_format_1_goes_on_with_its_flags(cli, old_run):
     assert [flags[name] for name in ("seed", "workers", "num_envs")] == [3, 1, 16]
 
 
+def test_a_metrics_file_of_the_users_own_stops_no_run_that_asked_for_none(cli, old_sac_run):
+    (old_sac_run / "metrics.csv").write_text("mine\n")
+    command = ["--out", old_sac_run, "--set", "hidden_sizes=[8, 8]", "--logger", "console"]
+    code, _, err = cli("train", "--resume", *command)
+    assert code == 0 and "keeps no CSV log" in err
+    assert (old_sac_run / "metrics.csv").read_text() == "mine\n"
+
+
 def test_a_sac_run_of_format_1_goes_on_with_its_buffer(cli, old_sac_run):
     flags = ["--set", "hidden_sizes=[8, 8]", "--set", "eval_episodes=0", "--total-frames", 1200]
     code, out, err = cli("train", "--out", old_sac_run, "--resume", *flags)

@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -113,9 +114,13 @@ def _build(request: Run, checkpoint: Path | None, stack: contextlib.ExitStack) -
         raise ValueError(
             "eval_video needs --logger tensorboard or wandb. For a file, use `eval --video`."
         )
-    # `rollstream plot` reads the CSV file, and nobody knows beforehand which run they will plot.
-    kinds = list(dict.fromkeys([*kinds, "csv"])) if checkpoint else kinds
-    each = [stack.enter_context(_logger(kind, checkpoint and checkpoint.parent)) for kind in kinds]
+    folder = checkpoint and checkpoint.parent
+    each = [stack.enter_context(_logger(kind, folder)) for kind in kinds]
+    if folder and "csv" not in kinds:  # for `rollstream plot`
+        try:
+            each.append(stack.enter_context(_logger("csv", folder)))
+        except ValueError as error:  # the user's own file, and they asked for no log
+            warnings.warn(f"This run keeps no CSV log. {error}", stacklevel=1)
     options["logger"] = loggers.MultiLogger(*each) if each else None
     return TRAINERS[request.algorithm](env, **{**options, **given})
 
