@@ -1,6 +1,7 @@
 """Simulators on a device, by their interfaces. `test_real.py` has those that install."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import pytest
@@ -140,6 +141,15 @@ def test_the_collectors_own_truncation_loses_nothing():
     assert batch[NEXT[1:]][6].tolist() == [0, 0, 3]
 
 
+@each({"bare": lambda env: env, "rsl_rl": RslRlWrapper})
+def test_isaac_labs_histories_give_a_warning(env):
+    built, terms = Isaac(), {"speed": SimpleNamespace(history_length=3)}
+    groups = {"critic": None, "policy": SimpleNamespace(history_length=None, **terms)}
+    built.cfg.observations = SimpleNamespace(**groups)
+    with pytest.warns(RuntimeWarning, match="'policy' that have a history_length"):
+        collect(env(built))
+
+
 def test_a_wrapper_that_misses_final_observations_loses_them():
     def env():
         double = lambda seen: {"policy": 2 * seen["policy"]}  # noqa: E731
@@ -178,6 +188,18 @@ def test_a_limit_that_the_simulators_own_precedes_needs_no_reset():
 @pytest.mark.exhaustive
 def test_ppo_trains_and_evaluates():
     trainer = PPOTrainer(Isaac, total_frames=192, frames_per_batch=96, progress_bar=False)
+    trainer.train()
+    assert trainer.collected_frames == 192
+
+
+@pytest.mark.exhaustive
+def test_ppo_can_do_with_one_simulator(tmp_path):
+    def only_once():
+        (tmp_path / "built").touch(exist_ok=False)
+        return Isaac()
+
+    options = {"num_envs": 1, "eval_episodes": 0, "progress_bar": False}
+    trainer = PPOTrainer(only_once, total_frames=192, frames_per_batch=96, **options)
     trainer.train()
     assert trainer.collected_frames == 192
 

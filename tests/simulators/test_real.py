@@ -142,6 +142,8 @@ def test_maniskills_options_and_metrics():
             c.next()
             found.append(torch.tensor([episode[:2] for episode in c.pop_episodes()]))
     assert len(found[0]) >= 5
+    with pytest.raises(ValueError, match="max_frames_per_traj"):
+        collect(vector, 1, max_frames_per_traj=3)  # its own limit is 4
     torch.testing.assert_close(*found)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -45,6 +46,8 @@ class IsaacLab(Simulator):
         self._distrust_wrappers(self.layers[:-1])
         if hasattr(base, "cfg") and not getattr(base.cfg, "compute_final_obs", False):
             self.loses_final = True
+        if not self.loses_final:
+            _warn_of_histories(getattr(base, "cfg", None))
         # A direct env takes a Discrete action as [num_envs, 1], the shape of its `actions`.
         self._actions, self._is_direct = leaves(self.action_space, ACTION), hasattr(base, "actions")
 
@@ -53,6 +56,23 @@ class IsaacLab(Simulator):
         if self._is_direct:
             parts = (part[:, None] if part.ndim == 1 else part for part in parts)
         return super()._step(assemble(self.action_space, parts))
+
+
+def _warn_of_histories(config: Any) -> None:
+    """Isaac Lab computes final observations without adding the last frame to their histories."""
+    for name, group in _entries(getattr(config, "observations", None)).items():
+        if any(getattr(each, "history_length", 0) for each in (group, *_entries(group).values())):
+            warnings.warn(
+                f"In Isaac Lab's final observations, the terms of {name!r} that have a "
+                "history_length may lack the episode's last frame. If you need it, leave "
+                "history_length out, and keep the history in the policy's recurrent state.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _entries(config: Any) -> Mapping[str, Any]:
+    return config if isinstance(config, Mapping) else getattr(config, "__dict__", {})
 
 
 class Mjlab(Simulator):
@@ -97,6 +117,13 @@ class ManiSkill(Simulator):
             self.to_reset_some = self.to_keep_final
             self._distrust_wrappers(self.layers[: self.layers.index(vector)])
 
+    def time_limit(self) -> float:
+        if not is_instance_of(self.layers[-1], "mani_skill", "BaseEnv"):
+            return super().time_limit()
+        from mani_skill.utils.gym_utils import find_max_episode_steps_value  # no spec has it
+
+        return find_max_episode_steps_value(self.holder("auto_reset")) or math.inf
+
     def _reset_some(self, ids: Tensor, mask: Tensor, options: dict[str, Any]) -> Any:
         return self.env.reset(options={**options, "env_idx": ids})[0]
 
@@ -135,6 +162,8 @@ class RslRl(Simulator):
         elif hasattr(config, "compute_final_obs"):
             self.loses_final = not self.find("cfg").compute_final_obs
             self.to_keep_final = IsaacLab.to_keep_final
+            if not self.loses_final:
+                _warn_of_histories(config)
         elif is_instance_of(env, "mujoco_playground", "RSLRLBraxWrapper"):
             self.loses_final = True
             self.to_keep_final = self.to_reset_some = (
