@@ -1,6 +1,7 @@
 """Under compile_rollout, a collector gives the rows that it would have given without."""
 
 import os
+import re
 import signal
 import time
 from functools import partial
@@ -12,9 +13,11 @@ from torch.distributions import Categorical, Normal
 
 from examples.torch_pendulum import Pendulum
 from rollstream.rollout.compiled import loop, program
+from rollstream.training import PPOTrainer
 from tests.compiled_rollout.support import Remembering, Walk, assert_close
 from tests.devices.support import needs_gpu, on_host
 from tests.support.collectors import MultiAsync, MultiSync, Sync, take
+from tests.support.scripts import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -292,3 +295,26 @@ def test_preemption_cuts_a_rollout_short():
             return take(collector, 4)
 
     assert [int(batch["collector", "mask"].sum()) for batch in both(run)] == [3] * 4
+
+
+@pytest.mark.exhaustive
+def test_the_manuals_example():
+    page, names = (
+        (ROOT / "docs" / "torch-envs.md").read_text(),
+        {"SyncDataCollector": Sync, "__name__": "page"},
+    )
+    for block in re.findall(r"```py(?:thon)?\n(.*?)```", page, flags=re.DOTALL)[-2:]:
+        exec(block, names)
+    batch = names["batch"]
+    moved = batch["next", "observation"] - batch["observation"]
+    torch.testing.assert_close(moved, 0.1 * batch["action"].clamp(-1, 1))
+
+
+@pytest.mark.exhaustive
+def test_ppo_trains_on_compiled_rollouts():
+    options = {"num_envs": 1, "eval_episodes": 0, "collector_options": {"compile_rollout": True}}
+    trainer = PPOTrainer(
+        partial(Pendulum, 8), total_frames=128, frames_per_batch=64, progress_bar=False, **options
+    )
+    trainer.train()
+    assert trainer.collected_frames == 128
