@@ -128,6 +128,18 @@ def test_samples_follow_episodes_across_filler_steps():
     assert_follows_episodes(buffer, seen)
 
 
+def test_a_game_with_a_reward_for_each_agent_gives_slices_but_no_n_step_samples():
+    tictactoe = pytest.importorskip("pettingzoo.classic.tictactoe_v3")
+    with Sync(tictactoe.env, frames_per_batch=40, seed=0) as collector:
+        batch = collector.next().reshape(-1)
+    with pytest.raises(ValueError, match="use sample_slices"):
+        uniform(40, n_step=2).extend(batch)
+    (buffer := uniform(40)).extend(batch)
+    slices = buffer.sample_slices(50, 5)
+    assert_same(contents(slices), batch[slices["index"][:, :1] + torch.arange(5)])
+    assert not slices["next", "done"][:, :-1].any()
+
+
 @pytest.mark.parametrize("draws", ["transitions", "slices"])
 def test_a_trainer_learns_from_whole_episodes_before_and_after_resuming(draws, tmp_path):
     class Slices(ReplayBufferTrainer):
