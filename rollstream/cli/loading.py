@@ -19,6 +19,10 @@ from rollstream.workers.importing import import_named, is_reference
 
 def load_env(name: str) -> Any:
     """A Gymnasium id as it is, or what `module:factory` or `file.py:factory` names."""
+    if name.endswith(".py"):
+        raise ValueError(f"Name the function or class that builds the env too, as in {name}:make.")
+    if "(" in name and is_reference(reference := name.partition("(")[0]):
+        raise ValueError(f"Name the env as {reference}, and give its arguments with --env-kwarg.")
     if not is_reference(name):
         return name  # "module:Name-v0" has Gymnasium import the module first
     try:
@@ -68,7 +72,10 @@ def _make(
         found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if not found or found[1] not in factory.kwargs:
             raise
-        known = _parameters(factory.creator) + ["max_episode_steps"] * factory.is_id
+        # A factory may pass its keywords on to gymnasium.make, which then names the id.
+        made = re.search(r"environment creator for (\S+)", str(error))
+        maker = EnvFactory(made[1]) if made and made[1] in gymnasium.registry else factory
+        known = _parameters(maker.creator) + ["max_episode_steps"] * maker.is_id
         raise ValueError(f"The env has no argument {_unknown(found[1], known)}") from None
     # Most factories never thought of videos, and most envs look at their mode only as they render.
     lacks_mode = render_mode and isinstance(env, gymnasium.Env) and env.render_mode is None

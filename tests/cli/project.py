@@ -35,6 +35,10 @@ def make():
     return Paid(pay=7.0)
 
 
+def passing_on(**keywords):
+    return gymnasium.make("Pendulum-v1", **keywords)
+
+
 def scaled(env, factor, plus=0):
     return gymnasium.wrappers.TransformReward(env, lambda reward: reward * factor + plus)
 

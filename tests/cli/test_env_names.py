@@ -75,6 +75,19 @@ def test_a_misspelt_name_gets_the_nearest(project, load):
         load("code/mien.py:make")
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("code/mine.py", "as in code/mine.py:make"),
+        ("code/mine.py:Paid(pay=2)", "as code/mine.py:Paid, and give its arguments with"),
+        ("code/mine.py:passing_on", "no argument 'gg'. Did you mean 'g'"),
+    ],
+)
+def test_a_mistake_in_the_env_names_its_remedy(project, name, message):
+    with pytest.raises(ValueError, match=message):
+        load_wrapped_env(name, {"gg": 1}, None)()
+
+
 def test_a_wrapped_factory_can_be_filmed(project):
     env = load_wrapped_env("code/mine.py:make", None, ["gymnasium.wrappers:TimeLimit(2)"])
     assert isinstance(env(), gymnasium.wrappers.TimeLimit)

@@ -101,7 +101,7 @@ class Log:
                     for later in [each for each in column if each > frame]:
                         del column[later]
             for name, cell in cells.items():
-                if not name.startswith("run."):
+                if not name.startswith(("run.", "hyperparameters.")):
                     self._cells[name][frame] = cell
         return min(frames, default=None)
 
