@@ -181,17 +181,18 @@ class TorchEnvs(BatchedEnv):
 
     def reset(self, mask: torch.Tensor, observed: Tensors) -> None:
         """Resets the marked envs, and writes their observations over those rows of `observed`."""
+        if mask.is_cpu and not mask.any():
+            return
         for wrapped in self._wrapped:
-            marked = self._rows(wrapped, mask)
+            marked, who = mask[wrapped.rows], self.name(wrapped.rows.start)
             if mask.is_cpu and not marked.any():
                 continue
             self.settings.heartbeat.beat()
-            for key, fresh in wrapped.observation_leaves(
-                wrapped.env.reset(marked.clone()), self._name_of(wrapped)
-            ):
-                kept = self._rows(wrapped, observed[key])
+            seen, own = wrapped.env.reset(marked.clone()), self._rows(wrapped, observed)
+            for key, fresh in wrapped.observation_leaves(seen, who):
+                kept = own[key]
                 rows = marked.view(-1, *[1] * (kept.ndim - 1))
-                torch.where(rows, fit(fresh, kept, self._name_of(wrapped), key), kept, out=kept)
+                torch.where(rows, fit(fresh, kept, who, key), kept, out=kept)
 
     def step(self, actions: Tensors, into: Tensors) -> list[tuple[slice, Tensors]]:
         """Writes observations and flags into the given tensors.
@@ -202,33 +203,33 @@ class TorchEnvs(BatchedEnv):
         """
         rest = []
         for wrapped in self._wrapped:
-            who = self._name_of(wrapped)
-            action = wrapped.encode({k: self._rows(wrapped, v) for k, v in actions.items()})
+            who, own = self.name(wrapped.rows.start), self._rows(wrapped, into)
+            action = wrapped.encode(self._rows(wrapped, actions))
             self.settings.heartbeat.beat()
             seen, reward, terminated, truncated, info = wrapped.env.step(action)
             flags = (("terminated",), terminated), (("truncated",), truncated)
             for key, value in (*wrapped.observation_leaves(seen, who), *flags):
-                target = self._rows(wrapped, into[key])
+                target = own[key]
                 target.copy_(fit(value, target, who, key))
             if self.draws_actions and not wrapped.has_stepped:
                 wrapped.has_stepped = True
                 _warn_of_mask(info, who)
-            rest.append((wrapped.rows, {REWARD: reward, **self._selected_infos(info)}))
+            values = self._selected_infos(info) if self._info_names else {}
+            values[REWARD] = reward
+            rest.append((wrapped.rows, values))
         return rest
 
     def _selected_infos(self, info: Mapping[str, Any]) -> Tensors:
-        if not (keys := self.settings.info_keys):
-            return {}
+        keys = self.settings.info_keys
         # Only these are read, since a JAX env converts an entry as it is read.
         names = [name for name in info.keys() if as_key(name)[0] in self._info_names]  # noqa: SIM118
         found = flatten({name: info[name] for name in names}).items()
         return {("info", *k): v for k, v in found if any(is_under(k, key) for key in keys)}
 
-    def _rows(self, wrapped: _Wrapped, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if len(self._wrapped) == 1 else tensor[wrapped.rows]
-
-    def _name_of(self, wrapped: _Wrapped) -> str:
-        return self.name(wrapped.rows.start)
+    def _rows(self, wrapped: _Wrapped, tensors: Tensors) -> Tensors:
+        if len(self._wrapped) == 1:
+            return tensors
+        return {key: tensor[wrapped.rows] for key, tensor in tensors.items()}
 
 
 class _Wrapped:
@@ -253,22 +254,23 @@ class _Wrapped:
         return [torch.tensor(b, device=self.env.device) for b in (leaf.space.low, leaf.space.high)]
 
     def observation_leaves(self, observation: Any, who: str) -> list[tuple[Key, Any]]:
-        if isinstance(observation, tuple) and self.observed[0].key == OBSERVATION:
+        if self.observed[0].key != OBSERVATION:
+            return [(leaf.key, leaf.pick(observation, who)) for leaf in self.observed]
+        if isinstance(observation, tuple):
             raise ValueError(f"{who} returned a tuple as its observation. reset returns no info.")
-        return [(leaf.key, leaf.pick(observation, who)) for leaf in self.observed]
+        return [(OBSERVATION, observation)]
 
     def encode(self, actions: Tensors) -> Any:
         """New tensors of the space's own dtypes, clipped if asked."""
         for key, dtype in self._narrow:
             if actions[key].is_cpu:
                 conform(actions[key], tuple(actions[key].shape), dtype, f"The {show(key)}")
-        parts = [
-            actions[key].to(dtype, copy=True)
-            if bounds is None
-            else torch.clamp(actions[key].to(dtype), *bounds)
-            for key, dtype, bounds in self._action_formats
-        ]
-        return assemble(self.env.action_space, iter(parts))
+        parts = []
+        for key, dtype, bounds in self._action_formats:
+            part = actions[key] if actions[key].dtype is dtype else actions[key].to(dtype)
+            parts.append(part.clone() if bounds is None else torch.clamp(part, *bounds))
+        is_bare = self.actions[0].key == ACTION
+        return parts[0] if is_bare else assemble(self.env.action_space, iter(parts))
 
 
 def _warn_of_mask(info: Any, who: str) -> None:

@@ -54,6 +54,11 @@ class TorchLoop(StepLoop):
         _, terminated, truncated = self._add_flags()
         self._results[_TERMINATED] = staging.slots(terminated.T)
         self._results[_TRUNCATED] = staging.slots(truncated.T)
+        # Made once, since at each step they would take as long as an operator.
+        self._observed_at, self._actions_at, self._results_at = (
+            [{key: slots[step] for key, slots in columns.items()} for step in range(buffer.steps)]
+            for columns in (self._observations, self._actions, self._results)
+        )
         self._rewards: Slots = ()
         rows = slice(0, env.num_envs)
         self._writer = OutputWriter(
@@ -148,9 +153,9 @@ class TorchLoop(StepLoop):
         )
 
     def _observe(self, step: int) -> Tensors:
-        observed = {
-            key: slots[step].copy_(self._latest[key]) for key, slots in self._observations.items()
-        }
+        observed = self._observed_at[step]
+        for key, slot in observed.items():
+            slot.copy_(self._latest[key])
         if not self._reset_due:  # `observe` has done them already
             return observed
         self._latest, self._reset_due = observed, False
@@ -190,9 +195,9 @@ class TorchLoop(StepLoop):
             self._outputs[key] = self._outputs.get(key) or self._staging.slots(column, key)
 
     def _step(self, step: int) -> None:
-        self._latest = results = {key: slots[step] for key, slots in self._results.items()}
+        self._latest = results = self._results_at[step]
         started = monotonic()
-        rest = self._env.step({key: slots[step] for key, slots in self._actions.items()}, results)
+        rest = self._env.step(self._actions_at[step], results)
         self.env_seconds += monotonic() - started
         for rows, values in rest:
             self._store_reward(step, rows, values.pop(REWARD))
@@ -203,7 +208,7 @@ class TorchLoop(StepLoop):
             results[_TRUNCATED].logical_or_(self._lengths >= limit)
         torch.logical_or(results[_TERMINATED], results[_TRUNCATED], out=self._to_reset)
         if self._same_step is not None:
-            observed = {key: slots[step] for key, slots in self._observations.items()}
+            observed = self._observed_at[step]
             self._latest = self._same_step.restore(step, observed, results, self._to_reset)
         self._reset_due = True
 
