@@ -29,7 +29,8 @@ def copy_rollouts(
         on_host: Keys that stay on the CPU, as text does.
     """
     first = rollouts[0]
-    images = {*first.images, *(("next", *key) for key in first.images)}
+    images = {key for rollout in rollouts for key in rollout.images}  # not every loop packs them
+    images |= {("next", *key) for key in images}
     arrays: dict[Key, Any] = {}
     targets: list[dict[Key, Any]] = [{} for _ in rollouts]
     for key, example in first.arrays.items():
@@ -47,8 +48,11 @@ def copy_rollouts(
         for own, rollout in zip(targets, rollouts, strict=True):
             _upload(own, rollout, device)
     elif len(rollouts) > 1 and sum(first.arrays[key].nbytes for key in images) >= _THREAD_BYTES:
-        with ThreadPoolExecutor() as threads:
-            list(threads.map(_copy, targets, rollouts))
+        try:
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(_copy, targets, rollouts))
+        except RuntimeError:  # no thread starts once the main one has ended, though others go on
+            list(map(_copy, targets, rollouts))
     elif images:
         list(map(_copy, targets, rollouts))
     return arrays
