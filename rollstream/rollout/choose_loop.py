@@ -52,7 +52,8 @@ def _make_numpy_loop(
     env: ArrayEnv, policy: Any, buffer: RolloutBuffer, settings: Settings, device_plan: DevicePlan
 ) -> StepLoop:
     is_central = isinstance(policy, ServerLink)
-    if not settings["alternate_envs"] or (is_central and env.num_envs == 1):
+    has_no_turns = settings["inference"] == "central" and (policy is None or env.num_envs == 1)
+    if not settings["alternate_envs"] or has_no_turns:
         groups = env.split(1)
     elif not is_central or len(groups := env.halves()) == 1:
         groups = env.split(2)

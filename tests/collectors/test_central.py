@@ -139,6 +139,35 @@ def test_workers_in_step_need_one_copy_of_the_policy(tmp_path):
     assert len(list(tmp_path.iterdir())) == 1
 
 
+class Drawing(nn.Module):
+    def __init__(self, seed=None):
+        super().__init__()
+        if seed is not None:
+            torch.manual_seed(seed)
+        self.weight, self.constant = nn.Parameter(torch.zeros(1)), torch.rand(()).item()
+
+    def forward(self, observation):
+        noise = torch.rand(len(observation), dtype=torch.float64)
+        return {"action": noise.long(), "noise": noise, "constant": noise * 0 + self.constant}
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_further_copies_from_a_factory_are_alike_and_repeat_no_noise(seed):
+    envs = [CountingEnv, partial(CountingEnv, step_seconds=0.01)]
+    options = {"frames_per_batch": 10, "inference": "central", "seed": 1}
+    with MultiAsync(envs, policy_factory=partial(Drawing, seed), **options) as collector:
+        batches = []
+        while sum(int(batch["collector", "traj_ids"][0]) % 2 for batch in batches) < 3:
+            batches.append(collector.next())
+            collector.update_policy_weights_(Drawing())
+    rows = torch.cat(batches)
+    assert len(rows["constant"].unique()) == 1
+    assert len(rows["noise"].unique()) == len(rows)
+    drawn_by_the_factory = torch.Generator().manual_seed(0)
+    torch.rand((), generator=drawn_by_the_factory)
+    assert torch.rand(1, dtype=torch.float64, generator=drawn_by_the_factory) not in rows["noise"]
+
+
 def test_an_attribute_changes_between_rollouts_and_in_every_copy():
     with central(MultiAsync, CountingEnv, Witness(), steps=200) as collector:
         collector.next()
@@ -277,6 +306,21 @@ def test_outputs_that_change_are_refused(change, text):
         central(Async, CountingEnv, Fickle(change), steps=5).next()
 
 
+def test_a_private_output_may_be_any_object():
+    class Caching(nn.Module):
+        def forward(self, observation):
+            others = {"_self": self, "_ragged": [observation, 0], "_rare": observation.to_sparse()}
+            return {"action": observation[:, 0].long() % 2, **others}
+
+    with central(MultiSync, CountingEnv, Caching(), steps=4) as collector:
+        assert collector.next()["action"].tolist() == [[0, 1, 0, 1]] * 2
+
+
+def test_with_no_policy_the_options_change_nothing():
+    with central(MultiSync, CountingEnv, steps=4, num_envs=4, alternate_envs=True) as collector:
+        assert_counting(collector.next())
+
+
 def test_a_missing_input_is_named():
     class Needy(nn.Module):
         def forward(self, observation, hidden):
@@ -305,6 +349,34 @@ def test_text_reaches_the_policy():
 
     with central(MultiSync, Told, Reader(), steps=6) as collector:
         assert collector.next()["action"].tolist() == [[1, 2, 0, 1, 2, 1]] * 2
+
+
+@pytest.mark.exhaustive
+def test_so_do_objects_whose_class_no_process_can_import():
+    from torchrl.data import NonTensor
+
+    from tests.torch_envs.ticker import Ticker
+
+    class Goal:
+        def __init__(self, number):
+            self.number = number
+
+    class Aiming(Ticker):
+        def __init__(self):
+            super().__init__()
+            self.observation_spec["goal"] = NonTensor(shape=())
+
+        def _reset(self, tensordict):
+            return super()._reset(tensordict).set_non_tensor("goal", Goal(0))
+
+        def _step(self, tensordict):
+            return super()._step(tensordict).set_non_tensor("goal", Goal(int(self.count)))
+
+    def policy(td):
+        return td.set("action", torch.tensor([goal.number for goal in td.get("goal").tolist()]))
+
+    with central(MultiSync, Aiming, policy, steps=6, num_envs=4) as collector:
+        assert collector.next()["action"].tolist() == [[0, 1, 2, 3, 0, 1]] * 4
 
 
 def test_a_policy_that_cannot_be_compiled_runs_eagerly_with_one_warning():

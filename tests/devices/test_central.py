@@ -1,6 +1,7 @@
 """The policy server on each device. On the CPU, recorded operators stand in for its CUDA graphs."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import pytest
@@ -8,9 +9,18 @@ import torch
 from torch import nn
 
 from rollstream.collectors import plan
+from rollstream.collectors.options import WorkerOptions, resolve
+from rollstream.envs.factory import EnvFactory
 from rollstream.policies.compiled import cudagraph
+from rollstream.rollout import remote_runner
 from rollstream.rollout.central import replica
+from rollstream.rollout.central.runner import CentralRunner
+from rollstream.rollout.devices import requested_devices
+from rollstream.rollout.runner import PolicySpec
 from rollstream.testing import CountingEnv
+from rollstream.workers.channel import Channel
+from rollstream.workers.heartbeat import Heartbeat
+from rollstream.workers.shared_memory import SharedArrays
 from tests.devices.support import CPU, Summing, needs_gpu, on_each_device, on_host
 from tests.devices.test_cudagraph import Recording, Sampling
 from tests.support.collectors import MultiAsync, MultiSync, assert_same, make, take
@@ -89,6 +99,27 @@ class Telling(gymnasium.Wrapper):
     @property
     def has_cuda(self):
         return torch.cuda.is_initialized()
+
+
+@pytest.mark.parametrize("option, opened", [("device", []), ("env_device", ["cuda:1"])])
+def test_a_worker_opens_only_a_gpu_that_is_meant_for_its_envs(option, opened, monkeypatch):
+    found, gpu = [], torch.device("cuda:1")
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: found.append(str(device)))
+    monkeypatch.setattr(remote_runner, "present_devices", lambda: [CPU, gpu])
+    monkeypatch.setattr(remote_runner, "seed_rngs", lambda seed: None)
+    settings = {**resolve("", WorkerOptions, {}), option: gpu}
+    config = remote_runner.RunnerConfig(
+        SimpleNamespace(adopt=lambda: None),
+        EnvFactory(CountingEnv).pack(),
+        1,
+        PolicySpec.of(None, None)._replace(device=gpu),
+        False,
+        0,
+        *requested_devices(settings, 1),
+    )
+    runner = CentralRunner(Heartbeat(), settings, SharedArrays(), None, Channel.ends()[0], 0)
+    assert runner.set_up(config).device_plan.batch == gpu
+    assert found == opened
 
 
 class OnGpu(nn.Linear):

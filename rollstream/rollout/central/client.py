@@ -18,6 +18,7 @@ from rollstream.policies.actor import Actor
 from rollstream.policies.calling import Values
 from rollstream.policies.snapshots import Snapshot
 from rollstream.rollout.central.messages import (
+    ByValue,
     Call,
     Reply,
     TableRegions,
@@ -154,7 +155,7 @@ class ServerCaller:
             return
         ndim = len(self._batch_size)
         arrays = {key: to_numpy(value) for key, value in inputs.items()}
-        flat = {key: a.reshape(self._rows, *a.shape[ndim:]) for key, a in arrays.items()}
+        flat = ByValue((key, a.reshape(self._rows, *a.shape[ndim:])) for key, a in arrays.items())
         structure = pack_structure(self._structure)
         observed = self.observed if self._is_first else None
         self._link.send(Call(self._first_row, self._rows, flat, observed, structure))

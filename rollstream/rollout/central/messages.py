@@ -7,15 +7,24 @@ a warning.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from rollstream.common.arrays import OBJECT, Array, to_tensor
 from rollstream.common.keys import Key
 from rollstream.common.structure import TensorDictStructure
 from rollstream.policies.calling import Values
 from rollstream.policies.snapshots import Snapshot
-from rollstream.workers.pickling import Pickled, PickledReply
+from rollstream.workers.pickling import Pickled, PickledReply, load_reply
 from rollstream.workers.shared_memory import Region, SharedArrays
+
+
+class ByValue(dict[Key, Array]):
+    """Arrays that may hold objects of the user's classes, which no process can import."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_reply, (cloudpickle.dumps(dict(self)),)
 
 
 class UseWeights(NamedTuple):

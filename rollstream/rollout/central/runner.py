@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rollstream.common.transfers import CPU
+from rollstream.common.transfers import CPU, make_current
 from rollstream.policies.snapshots import Snapshot
 from rollstream.policies.weights import Weights
 from rollstream.rollout.central.client import ServerLink
@@ -36,12 +36,14 @@ class CentralRunner(RemoteRunner):
         self._snapshot: Snapshot | None = None
 
     def _own_devices(self, requested: RequestedDevices) -> list[torch.device | None]:
-        return [requested.env]
+        """Making a GPU current opens it, and `device` names one for numpy envs too."""
+        return [requested.env] if self._settings["env_device"] else []
 
     def _build(self, config: RunnerConfig) -> RunnerSpec:
         assert isinstance(config.policy, PolicySpec)
         env_factory = config.env_factory.open()
         spec = self._build_envs(env_factory, config.env_count, config.policy, config.devices)
+        make_current([self._device_plan.env])
         # The policy's GPU is the server's alone, and must not be opened here.
         self._device_plan = self._device_plan._replace(policy=CPU)
         return spec

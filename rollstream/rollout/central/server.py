@@ -14,12 +14,13 @@ from tensordict.nn import set_interaction_type
 
 from rollstream.common.arrays import Array, to_numpy
 from rollstream.common.keys import ACTION, Key, is_private, is_under
-from rollstream.common.seeding import seed_rngs
+from rollstream.common.seeding import PrivateRNGs, seed_rngs
 from rollstream.common.transfers import make_current
 from rollstream.policies.devices import flatten_rnns
 from rollstream.policies.snapshots import Snapshot, SnapshotReader
 from rollstream.policies.weights import Weights, copy_weights
 from rollstream.rollout.central.messages import (
+    ByValue,
     Call,
     Reply,
     UseWeights,
@@ -187,7 +188,9 @@ class PolicyServer:
         return replica
 
     def _add_replica(self) -> Replica:
-        with self._heartbeat.setting_up():
+        # A factory must build the same policy again, and must not reseed what the others sample.
+        with self._heartbeat.setting_up(), PrivateRNGs().active():
+            seed_rngs(self._config.build_seed)
             replica = Replica(self._load_policy(), self._shared)
         for name, value in self._attributes.items():
             replica.set_attr(name, copy.deepcopy(value))
@@ -242,7 +245,10 @@ class PolicyServer:
             if call.observed is None:
                 raise
             written, error = {}, describe(raised)
-        outputs = {key: to_numpy(value) for key, value in written.items()}
+        # An output that is not needed may be any object, so only its key is sent.
+        outputs = ByValue(
+            (key, to_numpy(value if self._is_needed(key) else ())) for key, value in written.items()
+        )
         table = None
         if call.observed is not None and error is None:
             for size in shared.add_group(call.rows):
