@@ -129,6 +129,16 @@ def test_a_recurrent_policy_with_an_encoder_from_a_file_is_loaded(cli, project, 
     assert "Wrote 1 episodes (3 frames)" in cli("collect", f"../{ENV}", *flags)[1]
 
 
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_is_evaluated_and_resumed_on_either_device(cli, project):
+    flags = ["--set", "num_envs=1", "--total-frames", 1, "--device", "cuda", "--out", "run"]
+    assert cli("train", "ppo", ENV, *flags)[0] == 0
+    for device in ("cuda", "cpu"):
+        assert report(cli, "run", "--device", device)["mean_return"] == 3
+    flags = ["--out", "run", "--resume", "--device", "cpu", "--total-frames", 256]
+    assert "after 256 frames" in cli("train", *flags)[1]
+
+
 def test_a_video_has_each_frame_of_the_episodes_and_no_more(cli, run):
     name = "http:a b%d.mp4"
     assert report(cli, run, "--episodes", 2, "--video", name)["video"] == name

@@ -79,7 +79,8 @@ def test_a_run_of_format_1_goes_on_with_its_flags(cli, old_run):
 def test_a_metrics_file_of_the_users_own_stops_no_run_that_asked_for_none(cli, old_sac_run):
     (old_sac_run / "metrics.csv").write_text("mine\n")
     command = ["--out", old_sac_run, "--set", "hidden_sizes=[8, 8]", "--logger", "console"]
-    code, _, err = cli("train", "--resume", *command)
+    code, _, err = cli("train", "--resume", *command, "--set", "total_optim_steps=5")
+    assert "has taken 200 optimizer steps already" in err
     assert code == 0 and "keeps no CSV log" in err
     assert (old_sac_run / "metrics.csv").read_text() == "mine\n"
 

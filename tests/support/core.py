@@ -23,7 +23,7 @@ CORE = {
         the_console_shows_every_kind values_come_back_exactly torch_opens_the_single_file
         format_1_loads_and_goes_on a_checkpoint_gives_back_the_trained_policy every_command_has_help
         the_table a_run_is_saved_logged_and_resumed a_mistake_is_one_line the_floors_are_installed
-        random_calls_give_what_sync_vector_env_gives
+        random_calls_give_what_sync_vector_env_gives a_config_reads_the_same_however_it_was_saved
     """,
     "ale_py": """
         atari_members_replay_one_by_one a_vector_env_gives_what_its_members_give_alone
@@ -31,8 +31,12 @@ CORE = {
         observation_wrappers_apply_to_last_and_first_observations
     """,
     "ale_py cv2": "atari_frames_are_preprocessed",
+    "av pygame": "a_released_sac_run_is_filmed a_video_has_each_frame_of_the_episodes_and_no_more",
     "envpool": "members_replay_one_by_one a_lost_life_does_not_restart_the_game",
-    "matplotlib": "each_component_gets_a_panel_without_the_padding",
+    "matplotlib": """
+        each_component_gets_a_panel_without_the_padding
+        seeds_share_a_curve_and_labels_say_what_differs
+    """,
     "minari h5py matplotlib": """
         the_collectors_batches_come_back the_first_releases_dataset_opens
         d4rl_with_next_observations nested_spaces_are_lossless minari_and_we_append_in_turn

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -74,6 +75,9 @@ def _resume(trainer: Trainer, checkpoint: Path, sets_lr: bool) -> None:
     if trainer.collected_frames >= (trainer.total_frames or 0):
         done = f"This run has {trainer.collected_frames:,} frames already."
         print(f"{done} To train on, raise --total-frames.", file=sys.stderr)
+    if trainer.optim_count >= (trainer.total_optim_steps or math.inf):
+        done = f"This run has taken {trainer.optim_count:,} optimizer steps already."
+        print(f"{done} To train on, --set a higher total_optim_steps.", file=sys.stderr)
 
 
 def _with_envs(request: Run) -> Run:
