@@ -91,6 +91,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.compiled_rollout
 	$(BIN)/python -m benchmarks.replay
 	$(BIN)/python -m benchmarks.datasets
+	$(BIN)/python -m benchmarks.sac
 	$(BIN)/python -m benchmarks.learning
 
 bench-peers: $(VENV)/.dev $(PEERS)/.done

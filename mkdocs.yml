@@ -77,6 +77,7 @@ nav:
       - distributed.md
       - training.md
       - networks.md
+      - off-policy.md
       - trainer.md
       - checkpoints.md
       - replay.md

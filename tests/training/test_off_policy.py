@@ -160,6 +160,15 @@ def test_dqn_follows_its_schedules_across_a_resume(tmp_path):
     assert (second.optim_count, len(buffer_of(second))) == (12, 80)
 
 
+def test_the_schedules_end_with_the_optimizer_steps():
+    options = dict(total_frames=10**6, total_optim_steps=10, optim_steps_per_batch=1, eps_end=0.0)
+    trainer, seen = small(DQNTrainer, hidden_sizes=[], lr=1.0, **options), []
+    trainer.register_op("post_optim", lambda: seen.append(trainer.metrics))
+    trainer.train()
+    assert [each["eps"] for each in seen] == [1, 0.5, *[0] * 8]
+    assert [10 * each["learning_rate"] for each in seen] == pytest.approx(range(10, 0, -1))
+
+
 def test_workers_explore_by_the_schedule():
     options = dict(total_frames=60, init_random_frames=0, annealing_num_steps=20, eps_end=0.0)
     trainer = small(DQNTrainer, lr=1e-9, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ from rollstream.training.trainer import Trainer
 
 _N_STEP = 3
 _FRAMES_PER_STEP = 4
+_EXPLORING_SHARE = 0.2
 #: Those of Schaul et al. (2016) for proportional priorities. Beta rises from there to 1.
 _ALPHA, _FIRST_BETA = 0.6, 0.4
 
@@ -135,13 +137,13 @@ class DQNTrainer(Trainer):
             under Gymnasium's `FrameStackObservation`, it is by default the wrapper's number.
         replay_buffer: A buffer of your own, in place of the four options above.
         batch_size: The rows in each sample.
-        lr: Adam's first learning rate. It falls linearly to 0 at `total_frames`.
+        lr: Adam's first learning rate. It falls linearly to 0 at the end of the run.
         gamma: The discount factor.
         target_update_interval: The optimizer steps between two copies to the target network.
         eps_init: The first probability of a random action.
         eps_end: The last one.
         annealing_num_steps: The frames over which that probability falls; by default a fifth of
-            `total_frames`.
+            the run.
         clip_norm: The bound on the gradient's norm.
         encoder: Makes your own `nn.Module` from the observation space. It maps a batch of
             observations to `[rows, features]`, and the hidden layers follow it.
@@ -241,8 +243,11 @@ class DQNTrainer(Trainer):
 
         def anneal() -> None:
             """Sets what the next batch is collected and learned with."""
-            done = min(1.0, self.collected_frames / total_frames)
-            explored = min(1.0, self.collected_frames / (annealing or total_frames / 5))
+            frames, steps = self.collected_frames, self.optim_count
+            done = min(
+                1.0, max(frames / total_frames, steps / (self.total_optim_steps or math.inf))
+            )
+            explored = min(1.0, frames / annealing if annealing else done / _EXPLORING_SHARE)
             loss.policy.explore.eps.fill_(eps_init + explored * (eps_end - eps_init))
             optimizer.param_groups[0]["lr"] = lr * (1 - done)
             if prioritized:
