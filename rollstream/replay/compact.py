@@ -42,11 +42,12 @@ class CompactColumn:
         self._checksums = np.zeros(0, np.int64)
 
     def links(self, slots: Array) -> Array:
-        return self._links[slots, 0]
+        links: Array = self._links[slots, 0]
+        return links
 
     def read(self, frames: Array, slots: Array) -> Array:
         links = self.links(slots)
-        found: Array = frames.take(np.maximum(links, 0), axis=0)
+        found = frames.take(np.maximum(links, 0), axis=0)
         is_spare = links < 0
         found[is_spare] = self._spares[~links[is_spare]]
         return found
