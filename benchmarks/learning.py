@@ -17,7 +17,7 @@ import torch
 from matplotlib.figure import Figure
 
 from rollstream import evaluate
-from rollstream.training import PPOTrainer, SACTrainer
+from rollstream.training import DQNTrainer, PPOTrainer, SACTrainer
 
 DOCS = Path(__file__).parent.parent / "docs"
 SEEDS = (0, 1, 2)
@@ -37,6 +37,7 @@ CURVES = {
     "cartpole": (PPOTrainer, "CartPole-v1", 150_000, SEEDS, 475),
     "acrobot": (PPOTrainer, "Acrobot-v1", 300_000, SEEDS, -100),
     "pendulum": (SACTrainer, "Pendulum-v1", 20_000, SEEDS, -200),
+    "dqn_cartpole": (DQNTrainer, "CartPole-v1", 50_000, SEEDS, 400),
     "half_cheetah": (PPOTrainer, "HalfCheetah-v5", 1_000_000, (0,), 1443),
     "taxi": (PPOTrainer, "Taxi-v4", 150_000, SEEDS, 0),
     "no_velocities_lstm": (PPOTrainer, cartpole_without_velocities, 100_000, SEEDS, 475, "lstm"),
