@@ -262,9 +262,9 @@ class _Wrapped:
 
     def encode(self, actions: Tensors) -> Any:
         """New tensors of the space's own dtypes, clipped if asked."""
-        for key, dtype in self._narrow:
+        for key, narrow in self._narrow:
             if actions[key].is_cpu:
-                conform(actions[key], tuple(actions[key].shape), dtype, f"The {show(key)}")
+                conform(actions[key], tuple(actions[key].shape), narrow, f"The {show(key)}")
         parts = []
         for key, dtype, bounds in self._action_formats:
             part = actions[key] if actions[key].dtype is dtype else actions[key].to(dtype)
