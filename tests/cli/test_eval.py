@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from rollstream import evaluate
 from rollstream.training import load_policy
@@ -130,6 +131,7 @@ def test_a_recurrent_policy_with_an_encoder_from_a_file_is_loaded(cli, project, 
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_run_on_a_gpu_is_evaluated_and_resumed_on_either_device(cli, project):
     flags = ["--set", "num_envs=1", "--total-frames", 1, "--device", "cuda", "--out", "run"]
     assert cli("train", "ppo", ENV, *flags)[0] == 0
