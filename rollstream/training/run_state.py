@@ -23,6 +23,10 @@ class Stateful(Protocol):
     def load_state_dict(self, state_dict: Any, /) -> object: ...
 
 
+class CheckedFirst:
+    """A module whose `load_state_dict` only checks, and explains a misfit best."""
+
+
 def is_buffer(module: Stateful) -> bool:
     """Whether a module is a replay buffer, or a hook that holds one."""
     held = getattr(module, "replay_buffer", module)

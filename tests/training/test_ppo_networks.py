@@ -75,6 +75,27 @@ def test_every_weight_is_trained_saved_and_resumed(observations, options, tmp_pa
     assert again.optim_count == 1.5 * trainer.optim_count
 
 
+@every
+def test_only_a_run_of_the_first_release_goes_on_with_flattened_images(tmp_path):
+    file = tmp_path / "run.pt"
+
+    def build(**options):
+        return small(PPOTrainer, lambda: Strict(CAMERA), save_trainer_file=file, **options)
+
+    build(encoder="flatten").train()
+    fresh = build()
+    with fresh.collector, pytest.raises(ValueError, match="Give encoder='flatten'"):
+        fresh.load_from_file(file)
+    state = read_checkpoint(file)
+    for name in ("images", "encoder", "shared", "recurrent", "action_dtype"):
+        del state["modules"]["policy_design"][name]
+    write_checkpoint(state, file)
+    for frames in (60, 80):
+        build(total_frames=frames).load_from_file(file).train()
+        assert read_checkpoint(file)["counters"]["collected_frames"] == frames
+    assert not any(isinstance(part, nn.Conv2d) for part in load_policy(file).modules())
+
+
 @pytest.mark.parametrize("recurrent", [None, "gru"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_critic_trains_the_actors_encoder_only_if_it_is_shared(shared, recurrent):

@@ -36,6 +36,7 @@ from rollstream.training.agents.spec import (
 from rollstream.training.agents.unknown_options import require_known
 from rollstream.training.checkpoint.files import read_checkpoint
 from rollstream.training.hooks.weights import UpdateWeights
+from rollstream.training.run_state import CheckedFirst
 from rollstream.training.trainer import Trainer
 
 _POLICIES: dict[str, Callable[[PolicySpec, Encoder], Policy]] = {
@@ -50,7 +51,7 @@ _REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs"
 _TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
-class Builder:
+class Builder(CheckedFirst):
     """Checks the options that the algorithms share, and builds the policy, collector and hooks.
 
     It is also a module of the trainer, whose state is the `PolicySpec` that `load_policy` reads.
@@ -110,7 +111,8 @@ class Builder:
 
     def _build_policy(self, observations: Any, actions: Any) -> Any:
         self.spec = self._spec_for(observations, actions)
-        if self.spec["images"] and self._continues_flattened_run():
+        self._is_flattened_run = bool(self.spec["images"]) and self._continues_flattened_run()
+        if self._is_flattened_run:
             self.spec["images"] = []
         if self.seed is not None:
             seed_rngs(self.seed)
@@ -121,8 +123,9 @@ class Builder:
         """The first release flattened the images in a Dict, and its runs must still resume."""
         if self._file is not None:
             with contextlib.suppress(OSError, ValueError, KeyError):
-                saved = saved_spec(read_checkpoint(self._file)["modules"][_POLICY_SPEC])
-                return saved == {**self.spec, "images": [], "action_dtype": saved["action_dtype"]}
+                saved = read_checkpoint(self._file)["modules"][_POLICY_SPEC]
+                ours = {**self.spec, "images": [], "action_dtype": saved.get("action_dtype")}
+                return "images" not in saved and saved_spec(saved) == ours
         return False
 
     @contextlib.contextmanager
@@ -149,7 +152,8 @@ class Builder:
             trainer.register_op("post_optim", BusyCores())
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.spec)
+        """A run that the first release flattened stays recognisable by its lack of "images"."""
+        return {k: x for k, x in self.spec.items() if k != "images" or not self._is_flattened_run}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         saved: Mapping[str, Any] = saved_spec(state_dict)
@@ -157,7 +161,7 @@ class Builder:
         if (has_own := saved["encoder"] is not None) != (self.spec["encoder"] is not None):
             raise ValueError(f"it was saved {'with' if has_own else 'without'} an encoder of yours")
         if self.spec["images"] and not saved["images"] and saved["parts"] == self.spec["parts"]:
-            raise ValueError("its policy has no CNN for its images, as with encoder='flatten'")
+            raise ValueError("its policy has no CNN for its images. Give encoder='flatten'")
         for name, ours in self.spec.items():
             if name not in ("encoder", "action_dtype") and saved[name] != ours:
                 raise ValueError(f"its policy has {name}={saved[name]}, and this one {ours}")

@@ -16,7 +16,7 @@ import torch
 from rollstream.common.checks import format_version, integer
 from rollstream.common.seeding import RNGStates
 from rollstream.training.batch_source import BatchSource
-from rollstream.training.run_state import RunState, is_buffer
+from rollstream.training.run_state import CheckedFirst, RunState, is_buffer
 
 FORMAT_VERSION = 1
 _COUNTERS = ("collected_frames", "batches", "optim_count")
@@ -88,6 +88,9 @@ def _check(run: RunState, source: BatchSource, state: Mapping[str, Any]) -> None
     problems += [f"it lacks {name!r}" for name in here if name not in saved]
     if problems:
         raise ValueError(", and ".join(problems))
+    for name, module in run.modules.items():
+        if isinstance(module, CheckedFirst):
+            module.load_state_dict(state["modules"][name])
     theirs = [tuple(parameter.shape) for parameter in state["parameters"]]
     if theirs != (ours := [tuple(parameter.shape) for parameter in run.loose_parameters()]):
         raise ValueError(f"its model's parameters have the shapes {theirs}, and these {ours}")
