@@ -110,7 +110,7 @@ class Builder(CheckedFirst):
             self._for_collector = self._build_policy(*spaces(create_env_fn, first(kwargs)))
 
     def _build_policy(self, observations: Any, actions: Any) -> Any:
-        self.spec = self._spec_for(observations, actions)
+        self.spec = self._spec_for(observations=observations, actions=actions)
         self._is_flattened_run = bool(self.spec["images"]) and self._continues_flattened_run()
         if self._is_flattened_run:
             self.spec["images"] = []

@@ -187,4 +187,4 @@ class SequenceMiniBatches(MiniBatches):
         order = torch.randperm(int(sequence[-1]) + 1)[sequence].argsort(stable=True)
         rows = batch[order]
         rows[_STARTS][:: self.batch_size] = True
-        return rows.split(self.batch_size)  # type: ignore[no-any-return]
+        return rows.split(self.batch_size)

@@ -172,7 +172,9 @@ def _describe(space: Any) -> dict[str, Any]:
 
 def described_space(description: Mapping[str, Any]) -> Space[Any]:
     """The inverse of `_describe`."""
-    given = {k: x.numpy() if torch.is_tensor(x) else x for k, x in description.items()}
+    given: dict[str, Any] = {
+        k: x.numpy() if torch.is_tensor(x) else x for k, x in description.items()
+    }
     kind = given.pop("kind")
     if kind == "Dict":  # from pairs, which keep their order
         return spaces.Dict([(k, described_space(x)) for k, x in given["spaces"].items()])
