@@ -93,6 +93,30 @@ def test_other_envs(cli, env):
     assert min(result["frames_per_second"] for result in report["results"]) > 0
 
 
+def async_envpool():
+    import envpool
+
+    return envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2, num_threads=1)
+
+
+def async_atari():
+    from ale_py import AtariVectorEnv
+
+    return AtariVectorEnv("breakout", 4, batch_size=2, num_threads=1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize("env", ["async_envpool", "async_atari"])
+def test_async_pools(cli, env):
+    flags = ["--collector", "multisync", "--workers", "1", "--num-envs", "2", "--json"]
+    code, out, err = cli("bench", f"{__name__}:{env}", *QUICK, *flags)
+    assert code == 0, err
+    report = json.loads(out)
+    assert report["frames_per_batch"] == 16
+    assert [result["frames_per_second"] > 0 for result in report["results"]] == [True, True]
+
+
 @pytest.mark.parametrize("engine", [None, pytest.param("onnx", marks=pytest.mark.exhaustive)])
 def test_tune_prints_a_call_that_works(cli, monkeypatch, engine):
     monkeypatch.setattr(tune, "_ENGINES", (None,))  # compiling takes seconds

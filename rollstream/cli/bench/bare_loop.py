@@ -16,12 +16,14 @@ from rollstream.common.seeding import seed_rngs
 from rollstream.common.transfers import CPU, make_current
 from rollstream.envs.adapt import adapt
 from rollstream.envs.base import ArrayEnv, EnvSettings
+from rollstream.envs.envpool import AsyncEnvPoolEnvs
 from rollstream.envs.factory import close_envs, make_envs
 from rollstream.envs.gymnasium import GymnasiumEnvs
 from rollstream.policies.actor import Actor
 from rollstream.policies.calling import ModuleCaller, make_caller
 from rollstream.policies.devices import CrossDeviceActor, move_policy, weight_devices
 from rollstream.policies.discovery import evaluating
+from rollstream.rollout.first_ready_loop import async_pools
 from rollstream.rollout.remote_runner import GlobalSettings
 from rollstream.workers.heartbeat import Heartbeat
 from rollstream.workers.pickling import Pickled
@@ -65,9 +67,15 @@ class BareLoop:
         if not isinstance(env, ArrayEnv):
             raise ValueError("the bare loop steps only envs that speak numpy, not torch envs.")
         self._env = env
-        self._policy, self._actor, self._device = open_policy(policy, self._wanted, env.num_envs)
+        self._pools = [pool for pool, _ in async_pools(env)]
+        rows = self._pools[0].batch_size if self._pools else env.num_envs
+        self._frames_per_step = rows * (len(self._pools) or 1)
+        self._policy, self._actor, self._device = open_policy(policy, self._wanted, rows)
         env.reset_envs(range(env.num_envs), range(seed, seed + env.num_envs))
-        self._step = self._general_step
+        for pool in self._pools:
+            if isinstance(pool, AsyncEnvPoolEnvs):  # unlike ALE, it has no answer under way yet
+                pool.start_resets(range(pool.num_envs))
+        self._step = self._first_ready_step if self._pools else self._general_step
         self.run(0)
         is_flat = OBSERVATION in env.observed and env.action_leaves[0][0].key == ACTION
         if isinstance(env, GymnasiumEnvs) and is_flat and not self._actor.stateful:
@@ -86,7 +94,7 @@ class BareLoop:
                 self._step()
                 steps += 1
                 if (elapsed := self._heartbeat.beat() - started) >= seconds:
-                    return steps * self._env.num_envs / elapsed
+                    return steps * self._frames_per_step / elapsed
 
     def _plain_step(self) -> None:
         """What one would write by hand."""
@@ -114,6 +122,14 @@ class BareLoop:
         actions = {leaf.key: to_numpy(outputs[leaf.key]) for leaf in env.action_leaves[0]}
         if endings := env.step_envs(actions):
             env.reset_envs([position for position, _, _ in endings])
+
+    def _first_ready_step(self) -> None:
+        """Async pools reset themselves, and such a dummy step counts as a frame."""
+        for pool in self._pools:
+            ready = pool.recv_ready()
+            outputs = self._actor.act({k: to_tensor(ready.observed[k]) for k in pool.observed})
+            actions = {leaf.key: to_numpy(outputs[leaf.key]) for leaf in pool.action_leaves[0]}
+            pool.send_to(ready.ids, actions)
 
     def close(self) -> None:
         close_envs(self._envs)
