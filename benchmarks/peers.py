@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from tensordict.nn import TensorDictModule, set_interaction_type
 
 from benchmarks.factories import ENVS, WORKERS, torchrl_env
+from benchmarks.rounds import resumed
 from rollstream.cli.bench.contenders import plain_rate, steady_rate
 
 
@@ -168,15 +169,18 @@ class TorchRL:
         return self.worker, frames
 
     def turn(self, seconds):
-        if self.works_ahead:
-            rate = steady_rate(self.next_by_worker, WORKERS, seconds)
-        else:
-            rate = plain_rate(lambda: next(self.batches).numel(), seconds)
-        settle()
+        # They are stopped between turns, since an async worker that is left waiting works on.
+        with resumed([process.pid for process in self.collector.procs]):
+            if self.works_ahead:
+                rate = steady_rate(self.next_by_worker, WORKERS, seconds)
+            else:
+                rate = plain_rate(lambda: next(self.batches).numel(), seconds)
+            settle()
         return rate
 
     def close(self):
-        self.collector.shutdown()
+        with resumed([process.pid for process in self.collector.procs]):
+            self.collector.shutdown()
 
 
 def torchrl(case):
