@@ -42,6 +42,9 @@ from rollstream.rollout.episodes import Episode
 from rollstream.rollout.runner import ResetPlan
 from rollstream.workers.pool import GRACE, SHORT_GRACE
 
+# Each process of TorchRL's `ParallelEnv` has imported torch, and spends about a second exiting.
+_LONG_GRACE = 60.0
+
 
 class BaseCollector(TorchRLMembers, ABC):
     """Yields batches of experience, as TensorDicts whose last dimension is time.
@@ -504,14 +507,16 @@ class BaseCollector(TorchRLMembers, ABC):
         Leaving a `with` block calls it. An env that you built yourself is left open.
 
         Args:
-            timeout: The seconds that a worker gets to close its envs before it is killed, or 5.
+            timeout: The seconds that a worker gets to close its envs before it is killed. The
+                default is 5, or 60 for TorchRL's `ParallelEnv`.
             close_env: If false, leave all envs open. Only envs in this process can be.
             raise_on_error: If false, only warn of an error in closing.
 
         Raises:
             WorkerError: An env failed to close. Everything has been released all the same.
         """
-        grace = GRACE if timeout is None else not_negative("timeout", timeout)
+        default = _LONG_GRACE if any(spec.closes_slowly for spec in self._runners.specs) else GRACE
+        grace = default if timeout is None else not_negative("timeout", timeout)
         strict = flag("raise_on_error", raise_on_error)
         if not flag("close_env", close_env):
             self._leave_envs_open()

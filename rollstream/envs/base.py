@@ -58,11 +58,13 @@ class BatchedEnv(ABC):
         num_envs: Counts every member of a batched env.
         batch_shape: Of one entry of `envs`: `()` for a single env.
         first_index: The collector-wide index of the first env, for errors.
+        closes_slowly: Closing the envs waits for other Python processes to exit.
     """
 
     num_envs: int
     batch_shape: tuple[int, ...] = ()
     first_index = 0
+    closes_slowly = False
 
     def __init__(self, envs: Sequence[Any], settings: EnvSettings) -> None:
         self.envs = list(envs)

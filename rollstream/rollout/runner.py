@@ -60,6 +60,7 @@ class RunnerSpec(NamedTuple):
     device_plan: DevicePlan
     #: The `policy_device` that the policy could not be moved to.
     unreachable_device: torch.device | None
+    closes_slowly: bool
 
 
 class PolicySpec(NamedTuple):
@@ -239,6 +240,7 @@ class Runner:
             policy.weights,
             self._device_plan,
             None if is_moved else requested.policy,
+            env.closes_slowly,
         )
 
     def allocate(self, batch_slice: BatchSlice) -> None:

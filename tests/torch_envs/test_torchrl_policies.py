@@ -1,5 +1,6 @@
 """Policies that TorchRL's collectors take, and TorchRL's own Trainer."""
 
+import time
 from functools import partial
 
 import pytest
@@ -136,6 +137,22 @@ def test_transforms_that_a_policy_needs_are_not_left_out_in_silence(module):
     with pytest.raises(ValueError, match="policy=policy"):
         first(pendulum, policy, auto_register_policy_transforms=True)
     assert column(first(envs.GymEnv("Pendulum-v1", policy=policy), policy, 2), "is_init") == [1, 0]
+
+
+@pytest.mark.exhaustive
+def test_shutdown_waits_for_a_parallel_env_that_is_slow_to_close(tmp_path):
+    class Slow(envs.ParallelEnv):
+        def close(self, **options):
+            time.sleep(6)
+            super().close(**options)
+            (tmp_path / "closed").touch()
+
+    def env():
+        return Slow(1, pendulum, mp_start_method="fork").append_transform(envs.StepCounter())
+
+    with make(MultiSync, env, steps=1, num_workers=1) as collector:
+        collector.next()
+    assert (tmp_path / "closed").exists()
 
 
 def chunked(plan):

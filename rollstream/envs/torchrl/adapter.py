@@ -53,6 +53,7 @@ class TorchRLEnvs(BatchedEnv):
             )
         self.batch_shape = tuple(envs[0].batch_size)
         self.num_envs = len(envs) * math.prod(self.batch_shape)
+        self.closes_slowly = any(is_torchrl(layer, "ParallelEnv") for layer in layers(envs[0]))
         self.structure = TensorDictStructure()
         self.observations, self.states, self.actions, self.rewards, self.flags = self._read(envs[0])
         self.obey_masks = TorchRLMasks(self.observations, self.actions)
