@@ -56,7 +56,7 @@ def test_seeds_share_a_curve_and_labels_say_what_differs(plot):
     labels, panels, err = plot("runs", "runs/b", "--out", "a.png", saves=True)
     assert labels == [("A-v0", "ppo, lr=0.1 (2 runs)"), ("A-v0", "ppo, lr=0.01"), ("$\\b$", "ppo")]
     assert panels == {"evaluation return": [[[10, 2], [20, 5], [30, 3.5]], [[10, 5]], [[10, 6]]]}
-    assert "no metrics to draw in runs/failed" in err
+    assert "no metrics to draw in runs/failed" in err and "linestyle" not in err
     assert Path("a.png").read_bytes().startswith(b"\x89PNG")
     assert plot("runs/b/metrics.csv", "--metric", "loss")[:2] == (
         [("", "runs/b/metrics.csv")],

@@ -74,7 +74,7 @@ def _draw_group(axes: Any, curves: Sequence[Any], style: Mapping[str, Any]) -> N
     values = np.array([np.interp(frames, x, y) for x, y in curves])
     if len(curves) > 1:
         for x, y in curves:
-            axes.plot(x, y, "." * (len(x) == 1), linewidth=0.7, alpha=0.45, **style)
+            axes.plot(x, y, marker="." if len(x) == 1 else "", linewidth=0.7, alpha=0.45, **style)
         low, high = values.min(0), values.max(0)
         axes.fill_between(frames, low, high, color=style["color"], alpha=0.15, linewidth=0)
     marker = "o" if len(frames) <= _MOST_MARKERS else ""
