@@ -39,7 +39,7 @@ CURVES = {
     "pendulum": (SACTrainer, "Pendulum-v1", 20_000, SEEDS, -200),
     "dqn_cartpole": (DQNTrainer, "CartPole-v1", 50_000, SEEDS, 400),
     "half_cheetah": (PPOTrainer, "HalfCheetah-v5", 1_000_000, (0,), 1443),
-    "taxi": (PPOTrainer, "Taxi-v4", 150_000, SEEDS, 0),
+    "taxi": (PPOTrainer, "Taxi-v4", 100_000, SEEDS, 0),
     "no_velocities_lstm": (PPOTrainer, cartpole_without_velocities, 100_000, SEEDS, 475, "lstm"),
     "no_velocities": (PPOTrainer, cartpole_without_velocities, 100_000, SEEDS, 475),
 }
