@@ -1,19 +1,21 @@
 import pytest
 import torch
 
-from rollstream.training import PPOTrainer, SACTrainer, load_policy
+from rollstream.training import DQNTrainer, PPOTrainer, SACTrainer, load_policy
 from tests.devices.support import on_each_device
+from tests.training.envs import Corridor, Strict
 from tests.training.test_agents import small
 
 
 @on_each_device
-@pytest.mark.parametrize("kind", [PPOTrainer, SACTrainer])
+@pytest.mark.parametrize("kind", [PPOTrainer, SACTrainer, DQNTrainer])
 def test_a_learner_on_a_device_trains_and_resumes(kind, device, tmp_path):
-    first = small(kind, device=device, save_trainer_file=tmp_path / "run.pt")
+    env = Corridor if kind is DQNTrainer else Strict
+    first = small(kind, env, device=device, save_trainer_file=tmp_path / "run.pt")
     first.train()
     assert {weight.device for weight in first.loss_module.parameters()} == {device}
     saved = load_policy(tmp_path / "run.pt").state_dict()
     torch.testing.assert_close(saved, {k: v.cpu() for k, v in first.policy.state_dict().items()})
-    second = small(kind, device=device, total_frames=80).load_from_file(tmp_path / "run.pt")
+    second = small(kind, env, device=device, total_frames=80).load_from_file(tmp_path / "run.pt")
     second.train()
     assert second.optim_count == 2 * first.optim_count > 0
