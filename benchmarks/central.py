@@ -64,7 +64,8 @@ CANDIDATES = {
 }
 UNEVEN_CANDIDATES = {
     "rollstream": [(32, False), (16, False), (16, True), (8, False)],
-    "PufferLib": [(workers, size, True) for workers in (8, 16, 32) for size in (4, 8)],
+    "PufferLib": [(workers, size, True) for workers in (4, 8, 16) for size in (8, 16)]
+    + [(8, 4, True), (16, 4, True)],
     "Sample Factory": [(32, 1, True), (32, 1, False), (16, 1, True), (16, 1, False), (8, 1, True)],
 }
 PEER = "the better peer"
@@ -152,7 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--search", choices=LIBRARIES, help="prints, and saves nothing")
-    add_flags(parser, "central.json", seconds=220, rounds=9, turn=0.3)
+    add_flags(parser, "central.json", seconds=280, rounds=7, turn=0.25)
     flags = parser.parse_args()
     known = WORKLOADS if flags.search else SECTIONS
     if unknown := set(flags.sections) - known.keys():
