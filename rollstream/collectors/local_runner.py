@@ -16,6 +16,7 @@ from rollstream.collectors.plan import EnvShare
 from rollstream.collectors.runners import Runners
 from rollstream.collectors.seeds import Seeds
 from rollstream.collectors.stats import Counters
+from rollstream.collectors.torchrl_options import close_at_exit
 from rollstream.common.seeding import PrivateRNGs, seed_rngs
 from rollstream.policies.compiled.compiler import explain, require_compilable
 from rollstream.policies.compiled.copying import copy_policy
@@ -41,6 +42,7 @@ class LocalRunner(Runners):
         self._heartbeat = Heartbeat()
         self.runner = Runner(self._heartbeat, settings)
         self._private_rngs = PrivateRNGs()
+        self._parallel_envs: list[Any] = []
         self._in_thread = self._shares_weights = False
 
     def _rngs(self) -> contextlib.AbstractContextManager[None]:
@@ -59,6 +61,8 @@ class LocalRunner(Runners):
             self.specs = [self.runner.build(*self._share, self._policy, self._requested)]
         is_copy = self.runner.acting_policy is not self._policy
         self._unsent = UnsentTensorDicts(self._policy if is_copy else None)
+        if self.specs[0].closes_slowly:
+            self._parallel_envs = list(self.runner.env.envs)
         self.env_states = [{}]
         self.episode_counts = [[0] * self.sizes[0]]
 
@@ -146,6 +150,8 @@ class LocalRunner(Runners):
         self._heartbeat.stop()
 
     def close(self, grace: float, strict: bool) -> None:
+        while self._parallel_envs:
+            close_at_exit(self._parallel_envs.pop())
         try:
             with self._rngs():
                 self.runner.close()

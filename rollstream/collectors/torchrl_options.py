@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import math
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -190,6 +192,19 @@ def meant_policy(policy: Any) -> Any:
     """`env.rand_step` stands for random actions. Called, it would step the env a second time."""
     is_envs_method = is_torchrl(getattr(policy, "__self__", None), "EnvBase")
     return None if is_envs_method and policy.__name__ == "rand_step" else policy
+
+
+def close_at_exit(parallel_env: Any) -> None:
+    """For a `ParallelEnv` that shutdown leaves open: Python would wait for its processes forever.
+
+    TorchRL's collectors close the user's env, so its programs do not.
+    """
+    alive = weakref.ref(parallel_env)
+
+    @atexit.register
+    def close() -> None:
+        if (env := alive()) is not None and not env.is_closed:
+            env.close()
 
 
 def _require_no_transforms(policy: Any) -> None:

@@ -1,5 +1,7 @@
 """Policies that TorchRL's collectors take, and TorchRL's own Trainer."""
 
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -153,6 +155,19 @@ def test_shutdown_waits_for_a_parallel_env_that_is_slow_to_close(tmp_path):
     with make(MultiSync, env, steps=1, num_workers=1) as collector:
         collector.next()
     assert (tmp_path / "closed").exists()
+
+
+@pytest.mark.exhaustive
+def test_a_program_ends_though_it_leaves_its_parallel_env_to_the_collector():
+    program = """
+from torchrl.envs import GymEnv, ParallelEnv
+from rollstream import Collector
+env = ParallelEnv(1, lambda: GymEnv("Pendulum-v1"), mp_start_method="fork")
+with Collector(env, frames_per_batch=2) as collector:
+    collector.next()
+assert not env.is_closed
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=150)
 
 
 def chunked(plan):
