@@ -63,6 +63,13 @@ def test_it_explores_only_when_asked_and_obeys_the_mask():
     assert {*inside.predict({"action_mask": masks}, deterministic=False)} == {2, 4}
 
 
+def test_a_vector_envs_info_may_hold_a_tuple_of_masks_for_each_env():
+    masks = np.empty(2, object)
+    masks[0], masks[1] = (np.int8([0, 1]), np.int8([0, 0, 1])), ([True, False], [0, 1, 0])
+    policy = new_policy(actions=spaces.MultiDiscrete([2, 3]))
+    assert policy.predict(np.zeros((2, 3)), False, action_mask=masks).tolist() == [[1, 2], [0, 1]]
+
+
 def test_recurrent_state_is_carried_and_reset_as_in_a_collector():
     env = gymnasium.make("Pendulum-v1")
     policy = new_policy(env.observation_space, spaces.Box(-99, 99, (1,)), recurrent="lstm")

@@ -14,6 +14,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
+from rollstream.common.arrays import OBJECT
 from rollstream.common.checks import flag
 from rollstream.common.keys import ACTION, OBSERVATION, Key, nest, show
 from rollstream.common.masks import ACTION_MASK, maskable, warn_of_unfit_masks
@@ -146,6 +147,8 @@ class Policy(nn.Module):
         inputs = inputs[()] if () in inputs else TensorDict(nest(inputs), [rows])
         further = {}
         if action_mask is not None:
+            if getattr(action_mask, "dtype", None) == OBJECT:  # a vector env's tuples or lists
+                action_mask = [np.hstack(each) for each in action_mask]
             in_parts = isinstance(action_mask, tuple) and np.ndim(action_mask[0]) > 0
             mask = tuple(map(as_rows, action_mask)) if in_parts else as_rows(action_mask)
             if self.masks is None or self.masks.fit(mask, rows) is None:
