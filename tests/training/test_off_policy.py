@@ -3,6 +3,7 @@
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -18,6 +19,7 @@ from rollstream.training import DQNTrainer, RewardNormalizer, SACTrainer, load_p
 from rollstream.training.agents import busy_cores
 from rollstream.training.agents.dqn import DQNLoss
 from rollstream.training.agents.dqn_networks import DQNPolicy
+from rollstream.training.agents.off_policy import pixel_options
 from rollstream.training.agents.sac import SACLoss
 from rollstream.training.agents.sac_networks import Critics, SACPolicy
 from rollstream.training.agents.spec import policy_spec
@@ -190,6 +192,16 @@ def test_each_frame_of_a_stack_is_stored_once(kind):
         assert buffer[key].equal(rows[key])
     columns = {column["key"]: column for column in buffer.state_dict()["columns"]}
     assert columns["observation",]["values"].numel() == 40 * 36 * 36
+
+
+@pytest.mark.parametrize(
+    ("shape", "stack"),
+    [((4, 36, 36, 3), 4), ((36, 36, 4), 4), ((12, 36, 36), 4), ((36, 36, 3), None)],
+)
+def test_frames_that_an_outer_wrapper_has_merged_are_no_stack(shape, stack):
+    spec = policy_spec("dqn", spaces.Box(0, 255, shape, np.uint8), CHOICES, None)
+    with SyncDataCollector(stacked_noise, frames_per_batch=1) as collector:
+        assert pixel_options(spec, collector)["frame_stack"] == stack
 
 
 class Encoder(nn.Sequential):

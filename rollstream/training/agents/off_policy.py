@@ -72,11 +72,19 @@ def pixel_options(
     spec: PolicySpec, collector: BaseCollector, frame_stack: int | None = None
 ) -> dict[str, Any]:
     """The options with which a buffer stores each image, and each frame of a stack, once."""
-    keys = [(*OBSERVATION, *part["key"]) for part in spec["parts"] if len(part["shape"]) > 2]
-    if keys and frame_stack is None:
+    images = [part for part in spec["parts"] if len(part["shape"]) > 2]
+    if images and frame_stack is None:
         with contextlib.suppress(AttributeError):  # Gymnasium's FrameStackObservation has it
-            frame_stack = collector.get_attr("stack_size")[0]
+            depth = collector.get_attr("stack_size")[0]
+            if any(_holds_stack(part["shape"], depth) for part in images):
+                frame_stack = depth
+    keys = [(*OBSERVATION, *part["key"]) for part in images]
     return {"compact_keys": keys or None, "frame_stack": frame_stack}
+
+
+def _holds_stack(shape: list[int], depth: int) -> bool:
+    """An outer wrapper may have moved the frames into the channels, or merged them into one."""
+    return shape[0] == depth or min(shape[0], shape[-1]) % depth == 0
 
 
 class Replay(ReplayBufferTrainer):
