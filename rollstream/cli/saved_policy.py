@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from rollstream.cli.loading import load_option
-from rollstream.cli.train.run_file import CHECKPOINT, FLAGS, Run, in_its_directory, read_flags
+from rollstream.cli.train.run_file import CHECKPOINT, Run, in_its_directory, read_flags
 from rollstream.common.arrays import to_tensor
 from rollstream.common.keys import ACTION, OBSERVATION
 from rollstream.common.spaces import leaves, sample
 from rollstream.policies.calling import make_caller
 from rollstream.policies.discovery import evaluating
 from rollstream.training import load_policy
+from rollstream.training.checkpoint.file_format import INDEX
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -25,9 +26,9 @@ def find_checkpoint(path: Path) -> Path:
         return path / CHECKPOINT
     if others := sorted(path.glob("checkpoint.*.pt")):
         raise ValueError(f"{path} has no {CHECKPOINT}. Name a checkpoint, such as {others[0]}.")
-    if not path.exists() or (path / FLAGS).exists():
+    if not (path.is_file() or (path / INDEX).exists()):  # the memmap backend writes a folder
         raise ValueError(f"There is no checkpoint at {path}. Give the --out of `rollstream train`.")
-    return path  # which may be a folder too, of the memmap backend
+    return path
 
 
 def load_saved_policy(path: Path) -> Any:

@@ -194,6 +194,7 @@ def test_mujoco_without_a_display_names_the_remedy(cli, tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["nowhere"], "There is no checkpoint at nowhere"),
+        (["."], "There is no checkpoint at ."),
         (["run/metrics.csv"], "metrics.csv"),
         (["alone.pt"], "names its env. Give --env"),
         (["alone.pt", "--env", "Acrobot-v1"], "does not fit Acrobot-v1"),
