@@ -14,10 +14,13 @@ from rollstream.common.spaces import Leaf
 _SMALLEST_IMAGE = 36  # what the three convolutions need
 
 
+def is_pixels(leaf: Leaf) -> bool:
+    return leaf.dtype == np.uint8 and sum(size >= _SMALLEST_IMAGE for size in leaf.shape) >= 2
+
+
 def is_image(leaf: Leaf) -> bool:
-    return (
-        len(leaf.shape) == 3 and leaf.dtype == np.uint8 and sorted(leaf.shape)[1] >= _SMALLEST_IMAGE
-    )
+    """Whether `NatureCNN` takes it."""
+    return len(leaf.shape) == 3 and is_pixels(leaf)
 
 
 class NatureCNN(nn.Module):

@@ -55,3 +55,6 @@ class Encoder(nn.Linear):
 
 def cleared(batch):
     return batch.set(("next", "reward"), batch["next", "reward"] * 0)
+
+
+PAIR = [Paid, make]

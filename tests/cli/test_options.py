@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollstream.cli.train.request import read_request, trainer_options
+from rollstream.cli.train.run import _with_envs
 from rollstream.cli.train.run_file import Run, overridden, read_flags, save_flags
 from rollstream.cli.values import parse_value
 from rollstream.common.collector_view import view_of
@@ -73,6 +74,17 @@ def test_a_new_learning_rate_replaces_the_one_in_the_checkpoint(cli, project):
     modules = read_checkpoint("run/checkpoint.pt")["modules"].values()
     groups = [each["optimizer"]["param_groups"] for each in modules if "optimizer" in each]
     assert {group["lr"] for each in groups for group in each} == {0.5}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "workers", "expected"),
+    [("sac", None, (2, 2)), ("ppo", None, (16, 2)), ("dqn", 1, (2, 1)), ("ppo", 1, (2, 1))],
+)
+def test_a_list_of_envs_is_counted_and_so_resumes_as_it_began(
+    project, algorithm, workers, expected
+):
+    run = _with_envs(Run(algorithm, "code/mine.py:PAIR", workers=workers))
+    assert (run.num_envs, run.workers) == expected and _with_envs(run) == run
 
 
 def test_collect_takes_the_same_env_flags(cli, project):
@@ -200,6 +212,7 @@ def test_a_bad_config_is_refused_with_its_line(cli, project, text, line, message
         (["--set", "max_restart=1"], "Did you mean 'max_restarts'?"),
         (["--set", "collector_options.max_restart=1"], "Did you mean 'max_restarts'?"),
         (["--set", "wrapers=a:b"], "Did you mean 'wrappers'?"),
+        (["--set", "xyz=1"], "Its options are batch_size, "),
         (["--set", "lr="], "takes NAME=VALUE"),
         (["--set", "hidden_sizes=[1"], "cannot be read"),
         (["--set", "total_frames=many"], "total_frames must be a whole number"),

@@ -146,7 +146,7 @@ def _unknown(trainer: type, name: str, own: set[str]) -> ValueError:
     key, advice = collector_option(name), ""
     if own:
         try:
-            require_known(trainer, [name], ())  # it knows other libraries' names
+            require_known(trainer, [name])  # it knows other libraries' names
         except TypeError as error:
             advice = str(error).partition(f"{name!r}.")[2]
     if not advice or advice.startswith((" Did you mean", " Its options")):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rollstream import loggers
-from rollstream.cli.loading import load_wrapped_env
+from rollstream.cli.loading import load_env, load_wrapped_env
 from rollstream.cli.train.request import TRAINERS, trainer_options
 from rollstream.cli.train.run_file import (
     CSV,
@@ -82,6 +82,11 @@ def _resume(trainer: Trainer, checkpoint: Path, sets_lr: bool) -> None:
 
 def _with_envs(request: Run) -> Run:
     """A resumed run keeps its envs, and so may have to do with fewer workers than were asked."""
+    if request.num_envs is None and isinstance(listed := load_env(request.env), (list, tuple)):
+        # As in a collector, a list has an entry for each worker, or if longer, for each env.
+        if len(listed) > (request.workers or math.inf):
+            request = request._replace(num_envs=len(listed))
+        request = request._replace(workers=request.workers or len(listed) or None)
     envs = request.num_envs or count_envs(request.algorithm, request.workers)
     workers = request.workers and min(request.workers, envs)
     while request.algorithm == "sac" and workers and envs % workers:  # it needs equal shares

@@ -32,8 +32,9 @@ from rollstream.training.agents.spec import (
     check_encoder,
     policy_spec,
     saved_spec,
+    warn_of_flattened_pixels,
 )
-from rollstream.training.agents.unknown_options import require_known
+from rollstream.training.agents.unknown_options import REFUSED, TAKEN, require_known
 from rollstream.training.checkpoint.files import read_checkpoint
 from rollstream.training.hooks.weights import UpdateWeights
 from rollstream.training.run_state import CheckedFirst
@@ -45,10 +46,6 @@ _POLICIES: dict[str, Callable[[PolicySpec, Encoder], Policy]] = {
     "dqn": DQNPolicy,
 }
 _POLICY_SPEC = "policy_design"
-#: Collector options that would hand the learner something other than plain rows.
-_REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
-#: The Trainer's options that the algorithms decide themselves.
-_TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 
 
 class Builder(CheckedFirst):
@@ -79,14 +76,14 @@ class Builder(CheckedFirst):
         encoder: Encoder = None,
         **design: Any,
     ) -> None:
-        require_known(trainer, trainer_options, _TAKEN + _REFUSED)
-        for name in trainer_options.keys() & _TAKEN:
+        require_known(trainer, trainer_options)
+        for name in trainer_options.keys() & TAKEN:
             raise ValueError(
                 f"{algorithm.upper()} sets {name} itself. Leave it out, or build a Trainer of your "
                 "own."
             )
         self.create_env_fn, self.options = create_env_fn, dict(collector_options or {})
-        for name in self.options.keys() & _REFUSED:
+        for name in self.options.keys() & REFUSED:
             raise ValueError(
                 f"{algorithm.upper()} cannot learn with the collector's {name}. Leave it out, or "
                 "build a Trainer of your own."
@@ -111,6 +108,8 @@ class Builder(CheckedFirst):
 
     def _build_policy(self, observations: Any, actions: Any) -> Any:
         self.spec = self._spec_for(observations=observations, actions=actions)
+        if self.encoder is None:
+            warn_of_flattened_pixels(observations)
         self._is_flattened_run = bool(self.spec["images"]) and self._continues_flattened_run()
         if self._is_flattened_run:
             self.spec["images"] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict, cast
 
@@ -15,7 +16,7 @@ from rollstream.common.arrays import OBJECT
 from rollstream.common.checks import flag, integer, one_of, optional, refuse
 from rollstream.common.keys import OBSERVATION, show
 from rollstream.common.spaces import Leaf, leaves
-from rollstream.policies.images import is_image
+from rollstream.policies.images import is_image, is_pixels
 
 #: Makes the user's module from one env's observation space. "flatten" asks for no CNN.
 Encoder = Callable[[Any], nn.Module] | Literal["flatten"] | None
@@ -129,6 +130,19 @@ def policy_spec(
         recurrent=optional(one_of("lstm", "gru"))("recurrent", recurrent),
         action_dtype=np.dtype(actions.dtype).name,
     )
+
+
+def warn_of_flattened_pixels(observations: Space[Any]) -> None:
+    """Such as a stack of colour frames. An MLP trains on them without an error, but badly."""
+    for leaf in leaves(observations, OBSERVATION):
+        if is_pixels(leaf) and not is_image(leaf):
+            warnings.warn(
+                f"{show(leaf.key)}, of shape {list(leaf.shape)}, looks like pixels, but is "
+                "flattened for an MLP, since the CNN takes three dimensions. Wrap the env to give "
+                "those, as FrameStackObservation does around GrayscaleObservation, or give an "
+                "encoder. If you want the MLP, give encoder='flatten'.",
+                stacklevel=1,
+            )
 
 
 def _part(leaf: Leaf) -> ObservationSpec:

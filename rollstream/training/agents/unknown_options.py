@@ -10,6 +10,10 @@ from rollstream.collectors.options import Settings, remedy_for
 from rollstream.collectors.torchrl_options import REMEDIES
 from rollstream.training.trainer import Trainer
 
+#: Collector options that would hand the learner something other than plain rows.
+REFUSED = ("policy_factory", "replay_buffer", "exploration_type", "split_trajs", "trajs_per_batch")
+#: The Trainer's options that the algorithms decide themselves.
+TAKEN = ("collector", "loss_module", "optimizer", "async_collection")
 #: Our names, and those of Stable-Baselines3, CleanRL and TorchRL.
 _SPELLINGS = {
     "total_frames": ("total_timesteps",),
@@ -22,6 +26,8 @@ _SPELLINGS = {
     "entropy_coeff": ("ent_coef", "entropy_coef"),
     "clip_norm": ("max_grad_norm",),
     "hidden_sizes": ("policy_kwargs", "net_arch", "num_cells"),
+    "recurrent": ("use_lstm",),
+    "shared": ("share_features_extractor",),
     "init_random_frames": ("learning_starts",),
     "optim_steps_per_batch": ("gradient_steps",),
     "n_step": ("n_steps", "multi_step"),
@@ -56,9 +62,10 @@ _FIXED = {
 }
 
 
-def require_known(trainer: type, given: Iterable[str], refused: Collection[str]) -> None:
-    """Refuses what neither the algorithm nor `Trainer` takes. Nothing suggests `refused` names."""
+def require_known(trainer: type, given: Iterable[str]) -> None:
+    """Refuses what neither the algorithm nor `Trainer` takes, and suggests only names that work."""
     known = _keywords(trainer) | _keywords(Trainer)
+    refused = {*REFUSED, *TAKEN} - _keywords(trainer)
     for name in given:
         if name not in known:
             advice = _advice(name, known.difference(refused), refused)
