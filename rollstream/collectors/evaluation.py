@@ -103,7 +103,7 @@ def evaluate(
     """Measures a policy over whole episodes, in this process.
 
     Your module and RNGs are left as they were. Each env's number of episodes is fixed beforehand,
-    so short ones are not favoured. A policy of PPO or SAC brings the statistics of
+    so short ones are not favoured. A policy of PPO, SAC or DQN brings the statistics of
     `NormalizeObservation` and `NormalizeReward` from its training. They are frozen, and the returns
     are scaled back to the env's own units.
 

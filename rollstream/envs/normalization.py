@@ -177,7 +177,7 @@ def _rows(state: Any) -> Iterator[Row]:
 
 
 def statistics_of_policy(roots: Iterable[nn.Module]) -> Statistics | None:
-    """The statistics that PPO or SAC stored on a policy among these modules.
+    """The statistics that a trainer stored on a policy among these modules.
 
     They are empty if it was trained without normalisation, and `None` if there is no such policy.
     """
