@@ -169,6 +169,26 @@ def test_the_trainers_count_only_real_frames(kind, env, options):
 
 
 @exhaustive
+@pytest.mark.parametrize(
+    ("lengths", "options"), [((2, 2), {}), ((2, 3), {"reset_at_each_iter": True})]
+)
+def test_an_async_vector_envs_filler_step_is_masked_after_a_reset_too(lengths, options):
+    members = [partial(CountingEnv, length) for length in lengths]
+    env = partial(AsyncVectorEnv, members, shared_memory=False, context="fork")
+    with Sync(env, frames_per_batch=4, **MASKED, **options) as collector:
+        batch = torch.cat(take(collector, 4), 1)
+    assert batch[MASK][0, :4].tolist() == [True, True, False, True]
+    rows = batch[batch[MASK]]
+    assert torch.equal(rows["next", "observation"][:, 0], rows["observation"][:, 0] + 1)
+
+
+def test_so_is_one_that_an_earlier_evaluation_has_left_due():
+    env = AsyncVectorEnv([partial(CountingEnv, 2)] * 2, shared_memory=False, context="fork")
+    lengths = [evaluate(env, episodes=2, filler_steps="mask").lengths.tolist() for _ in range(2)]
+    env.close()
+    assert lengths == [[2, 2], [2, 2]]
+
+
 def test_an_async_vector_env_without_shared_memory_is_taken_too():
     env = partial(AsyncVectorEnv, [lambda: CountingEnv((1, 5))] * 3, shared_memory=False)
     with Sync(env, frames_per_batch=60, **MASKED) as collector:

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv
 
 from rollstream.common.arrays import Array
 from rollstream.common.keys import Key
 from rollstream.envs.base import Ending, EnvSettings
 from rollstream.envs.vector.adapter import VectorEnvs
 from rollstream.envs.vector.traits import Traits
+
+#: An `AsyncVectorEnv` takes its due filler steps even after a reset, also under a later adapter.
+_DUE: WeakKeyDictionary[Any, Array] = WeakKeyDictionary()
 
 
 class FillerVectorEnvs(VectorEnvs):
@@ -29,12 +34,15 @@ class FillerVectorEnvs(VectorEnvs):
     def __init__(self, env: Any, settings: EnvSettings, traits: Traits) -> None:
         super().__init__(env, settings, traits)
         self._ended = np.zeros(self.num_envs, bool)
+        if isinstance(self._base_env, AsyncVectorEnv):
+            self._ended = _DUE.setdefault(self._base_env, self._ended)
         self._filled = np.zeros(self.num_envs, bool)
         self._first_inputs: dict[Key, Array] = {}
 
     def reset_envs(self, positions: Sequence[int], seeds: Sequence[int] | None = None) -> None:
         if len(positions) == self.num_envs:
-            self._ended[:] = False
+            if not isinstance(self._base_env, AsyncVectorEnv):
+                self._ended[:] = False
             super().reset_envs(positions, seeds)
             inputs = {**self.observed, **self.info_masks}
             self._first_inputs = {key: array[:1].copy() for key, array in inputs.items()}
@@ -53,8 +61,8 @@ class FillerVectorEnvs(VectorEnvs):
 
     def step_envs(self, actions: Mapping[Key, Array]) -> list[Ending]:
         endings = super().step_envs(actions)
-        self._filled = filled = self._ended
-        self._ended = np.zeros(self.num_envs, bool)
+        self._filled = filled = self._ended.copy()
+        self._ended[:] = False
         self.fillers.append(filled)
         for position, _, _ in endings:
             if filled[position]:
