@@ -168,7 +168,6 @@ def test_the_trainers_count_only_real_frames(kind, env, options):
     assert all(each.isfinite().all() for each in trainer.policy.parameters())
 
 
-@exhaustive
 @pytest.mark.parametrize(
     ("lengths", "options"), [((2, 2), {}), ((2, 3), {"reset_at_each_iter": True})]
 )
@@ -183,12 +182,14 @@ def test_an_async_vector_envs_filler_step_is_masked_after_a_reset_too(lengths, o
 
 
 def test_so_is_one_that_an_earlier_evaluation_has_left_due():
-    env = AsyncVectorEnv([partial(CountingEnv, 2)] * 2, shared_memory=False, context="fork")
-    lengths = [evaluate(env, episodes=2, filler_steps="mask").lengths.tolist() for _ in range(2)]
+    members = [partial(CountingEnv, length) for length in (1, 2, 3, 4)]
+    env = AsyncVectorEnv(members, shared_memory=False, context="fork")
+    lengths = [evaluate(env, episodes=4, filler_steps="mask").lengths.tolist() for _ in range(3)]
     env.close()
-    assert lengths == [[2, 2], [2, 2]]
+    assert lengths == [[1, 2, 3, 4]] * 3
 
 
+@exhaustive
 def test_an_async_vector_env_without_shared_memory_is_taken_too():
     env = partial(AsyncVectorEnv, [lambda: CountingEnv((1, 5))] * 3, shared_memory=False)
     with Sync(env, frames_per_batch=60, **MASKED) as collector:
