@@ -508,7 +508,7 @@ class BaseCollector(TorchRLMembers, ABC):
 
         Args:
             timeout: The seconds that a worker gets to close its envs before it is killed. The
-                default is 5, or 60 for TorchRL's `ParallelEnv`.
+                default is 5, or 60 for TorchRL's `ParallelEnv`. With 0, errors are only warnings.
             close_env: If false, leave all envs open. Only envs in this process can be.
             raise_on_error: If false, only warn of an error in closing.
 
@@ -517,7 +517,8 @@ class BaseCollector(TorchRLMembers, ABC):
         """
         default = _LONG_GRACE if any(spec.closes_slowly for spec in self._runners.specs) else GRACE
         grace = default if timeout is None else not_negative("timeout", timeout)
-        strict = flag("raise_on_error", raise_on_error)
+        # With no time at all, it is chance whether a worker is killed in `close` or before it.
+        strict = flag("raise_on_error", raise_on_error) and grace > 0
         if not flag("close_env", close_env):
             self._leave_envs_open()
         self._lifecycle.close(grace, strict=strict)
